@@ -1,0 +1,8 @@
+"""The errors that users are meant to read."""
+
+
+class InputError(Exception):
+    """Something the user gave is wrong. The message names the file, the place and the cause.
+
+    The command line prints it without a traceback and exits 2.
+    """

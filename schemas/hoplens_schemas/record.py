@@ -1,0 +1,107 @@
+"""A record is declared once. Its Arrow schema, table, view and reference page follow from that."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from hoplens_schemas.fields import Field
+
+
+class SchemaError(ValueError):
+    """Rows do not fit the record that they claim to be."""
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """One kind of row.
+
+    Adding a nullable or list field needs no new `version`: readers fill it in, or ignore it.
+    """
+
+    name: str
+    meaning: str
+    fields: tuple[Field, ...]
+    version: int = 1
+    topic: str | None = None
+    """The public Kafka topic that collectors publish it to."""
+    key: tuple[str, ...] = ()
+    """What identifies a stored row, its time first. A record without a key is not stored."""
+
+    @cached_property
+    def arrow(self) -> pa.Schema:
+        return pa.schema([field.arrow for field in self.fields])
+
+    @property
+    def stored(self) -> bool:
+        return bool(self.key)
+
+    def empty(self) -> pa.Table:
+        return self.arrow.empty_table()
+
+    def from_rows(self, rows: Iterable[Mapping[str, Any]]) -> pa.Table:
+        """Build a table from dicts. Times are integers of nanoseconds."""
+        rows = list(rows)
+        present = {name for row in rows for name in row}
+        if not rows:
+            return self.empty()
+        return self.from_columns({name: [row.get(name) for row in rows] for name in present})
+
+    def from_columns(self, columns: Mapping[str, Any]) -> pa.Table:
+        """Build a table from Arrow arrays, NumPy arrays or lists. NaN becomes NULL."""
+        if unknown := sorted(columns.keys() - set(self.arrow.names)):
+            raise SchemaError(f"{self.name} has no field {unknown[0]!r}")
+        arrays = {
+            name: values
+            if isinstance(values, pa.Array | pa.ChunkedArray)
+            else pa.array(values, self.arrow.field(name).type, from_pandas=True)
+            for name, values in columns.items()
+        }
+        return self.conform(pa.table(arrays))
+
+    def conform(self, table: pa.Table) -> pa.Table:
+        """Give `table` exactly this record's columns, in order and with their types."""
+        present = set(table.column_names)
+        columns = [
+            self._cast(field, table[field.name]) if field.name in present else self._fill(field, len(table))
+            for field in self.fields
+        ]
+        return pa.Table.from_arrays(columns, schema=self.arrow)
+
+    def _cast(self, field: Field, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if column.null_count and not field.nullable:
+            raise SchemaError(f"{self.name}.{field.name} may not be NULL")
+        if column.type == field.type.arrow:
+            return column
+        try:
+            return column.cast(field.type.arrow)
+        except pa.ArrowException as error:
+            raise SchemaError(f"{self.name}.{field.name} is {column.type}: {error}") from error
+
+    def _fill(self, field: Field, rows: int) -> pa.Array:
+        if field.nullable:
+            return pa.nulls(rows, field.type.arrow)
+        if pa.types.is_list(field.type.arrow):
+            return pa.repeat(pa.scalar([], field.type.arrow), rows)
+        raise SchemaError(f"{self.name}.{field.name} is missing")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of one record. `table` has exactly the record's Arrow schema."""
+
+    record: Record
+    table: pa.Table
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a source hands over in one step.
+
+    The watermark promises that no later report of this source has a row whose `time` is before it.
+    """
+
+    batches: Sequence[Batch]
+    watermark_ns: int

@@ -1,0 +1,191 @@
+"""The tables of the site file, and the look-ups that they answer."""
+
+import ipaddress
+from typing import Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from hoplens_schemas.errors import InputError
+from hoplens_schemas.site.telemetry import Telemetry
+from hoplens_schemas.site.values import (
+    Endpoints,
+    EndpointValue,
+    Names,
+    Networks,
+    Rate,
+    Section,
+    join_endpoint,
+)
+from hoplens_schemas.site.worker import Worker
+from hoplens_schemas.site.workloads import Objectives, Workloads
+
+Role = Literal["edge", "cluster", "storage"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+
+class Tap(Section):
+    """A place where packets are captured."""
+
+    role: Role | None = None
+    """edge (clients' side of the switch), cluster (servers' side) or storage. Defaults to the name."""
+    clock_offset_s: float = Field(default=0, ge=-1e9, le=1e9)
+    """How far this tap's clock is known to run ahead. It is taken off every packet's time."""
+
+
+class Port(Section):
+    """A switch port, for the microburst model."""
+
+    addresses: Networks = Field(min_length=1)
+    """The destination addresses behind it."""
+    rate: Rate
+    """Its rate, such as "100Gbit"."""
+    burst_threshold_bytes: int | None = Field(default=None, gt=0, lt=2**50)
+    """The queue that makes a burst. Defaults to the larger of 32 KB and 100 µs at the port's rate."""
+
+
+class Service(Section):
+    """A named set of inference endpoints."""
+
+    endpoints: Endpoints = Field(min_length=1)
+    """Addresses or networks, each with an optional port."""
+    objectives: Objectives = Objectives()
+    """What the service promises."""
+
+
+class Node(Section):
+    """A machine that serves requests."""
+
+    addresses: Networks = ()
+    """All its addresses, those that it reads storage from included."""
+    endpoints: Endpoints = ()
+    """Endpoints that it serves on an address that it shares with other nodes."""
+    gpus: Names = ()
+    """UUIDs or indexes of the GPUs that serve requests. Defaults to all."""
+    nics: Names = ()
+    """Names of the RDMA devices that serve requests. Defaults to all."""
+
+
+class Storage(Section):
+    """A named set of storage endpoints."""
+
+    endpoints: Endpoints = Field(min_length=1)
+    """Addresses or networks, each with an optional port."""
+    kv_cache: bool = False
+    """Whether it holds KV cache."""
+
+
+class AddressMap(Section):
+    """A gateway between the edge and cluster taps."""
+
+    outside: EndpointValue
+    """The endpoint that clients connect to."""
+    inside: Endpoints = Field(min_length=1)
+    """The endpoints that it forwards to."""
+    mode: Literal["nat", "proxy"] = "nat"
+    """nat rewrites addresses and keeps sequence numbers; proxy ends the connection."""
+    trusted: bool = False
+    """Whether to believe the client address in its PROXY protocol or X-Forwarded-For header."""
+
+
+class Clocks(Section):
+    """How the taps' clocks relate."""
+
+    max_skew_s: float = Field(default=10, gt=0, le=3600)
+    """How long a request waits for its copy from another tap. It must exceed the clocks' difference."""
+    synchronised: bool = False
+    """Whether all taps share a clock (PTP, or one machine), so that one-way latency can be trusted."""
+
+
+class Capture(Section):
+    """Limits of the packet collector, per tap."""
+
+    max_flows: int = Field(default=262_144, ge=1, le=2**26)
+    """Connections tracked at once. Past it the one silent for longest is reported and forgotten."""
+
+
+class Store(Section):
+    """The database."""
+
+    retention_days: int | None = Field(default=None, ge=1, le=36_500)
+    """Days that rows are kept after ingestion. Unset, a database keeps its own: 30 when new."""
+
+
+class Site(Section):
+    """Everything that the site file and the SITE flags say."""
+
+    link_rate: Rate | None = None
+    """The rate toward any address that no port lists."""
+    servers: Endpoints = ()
+    """Inference endpoints outside any named service, as `--server` gives them."""
+    storage_servers: Endpoints = ()
+    """Storage endpoints outside any named storage, as `--storage` gives them."""
+    taps: dict[str, Tap] = {}
+    ports: dict[str, Port] = {}
+    services: dict[str, Service] = {}
+    nodes: dict[str, Node] = {}
+    storage: dict[str, Storage] = {}
+    address_maps: dict[str, AddressMap] = {}
+    clocks: Clocks = Clocks()
+    capture: Capture = Capture()
+    store: Store = Store()
+    worker: Worker = Worker()
+    telemetry: Telemetry = Telemetry()
+    workloads: Workloads = Workloads()
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name, tap in self.taps.items():
+            if tap.role is None and name not in ROLES:
+                raise ValueError(f"taps.{name}.role: expected edge, cluster or storage, got nothing")
+        if both := set(self.server_endpoints) & set(self.storage_endpoints):
+            raise ValueError(f"{min(map(str, both))} is named both as a server and as storage")
+        return self
+
+    @property
+    def server_endpoints(self) -> Endpoints:
+        """Every endpoint that serves requests. Empty means every TCP server that is not storage."""
+        named = (*self.servers, *(e for service in self.services.values() for e in service.endpoints))
+        mapped = (e for gateway in self.address_maps.values() for e in (gateway.outside, *gateway.inside))
+        return (*named, *mapped) if named else ()
+
+    @property
+    def storage_endpoints(self) -> Endpoints:
+        return (*self.storage_servers, *(e for storage in self.storage.values() for e in storage.endpoints))
+
+    def role_of(self, tap: str) -> Role:
+        if tap in self.taps and (role := self.taps[tap].role):
+            return role
+        if tap in ROLES:
+            return tap
+        raise InputError(
+            f"tap {tap!r} has no role: name it edge, cluster or storage, "
+            f'or put role = "edge" under [taps.{tap}] in the site file'
+        )
+
+    def service_of(self, address: str, port: int) -> str | None:
+        """The service that lists this endpoint most specifically, if any does."""
+        return _most_specific({name: s.endpoints for name, s in self.services.items()}, address, port)
+
+    def storage_of(self, address: str, port: int) -> str:
+        name = _most_specific({name: s.endpoints for name, s in self.storage.items()}, address, port)
+        return name or join_endpoint(address, port)
+
+    def gateway_of(self, address: str, port: int) -> str | None:
+        """The address map that has this endpoint on either side."""
+        sides = {name: (gateway.outside, *gateway.inside) for name, gateway in self.address_maps.items()}
+        return _most_specific(sides, address, port)
+
+    def node_of(self, address: str, port: int = 0) -> str:
+        if name := _most_specific({name: n.endpoints for name, n in self.nodes.items()}, address, port):
+            return name
+        parsed = ipaddress.ip_address(address)
+        owners = [
+            (n.prefixlen, name) for name, node in self.nodes.items() for n in node.addresses if parsed in n
+        ]
+        return max(owners)[1] if owners else address
+
+
+def _most_specific(candidates: dict[str, Endpoints], address: str, port: int) -> str | None:
+    parsed = ipaddress.ip_address(address)
+    holders = [(e.specificity, name) for name, es in candidates.items() for e in es if e.holds(parsed, port)]
+    return max(holders)[1] if holders else None

@@ -1,0 +1,84 @@
+"""The wire format: one Arrow IPC stream a message, with its header in the schema's metadata."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from hoplens_schemas.record import Batch, SchemaError
+from hoplens_schemas.records import all_records
+
+FORMAT_VERSION = 1
+_HEADER_KEY = b"hoplens"
+
+
+class WireError(ValueError):
+    """A message cannot be read. The text says why."""
+
+
+@dataclass(frozen=True)
+class Message:
+    """A batch, or a bare watermark, with the identity that lets a reader drop repeats."""
+
+    source: str
+    sequence: int
+    watermark_ns: int
+    batch: Batch | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def encode(message: Message) -> bytes:
+    header: dict[str, object] = {
+        "format": FORMAT_VERSION,
+        "source": message.source,
+        "sequence": message.sequence,
+        "watermark_ns": message.watermark_ns,
+        "labels": dict(message.labels),
+    }
+    table = pa.table({})
+    if message.batch is not None:
+        header |= {"record": message.batch.record.name, "version": message.batch.record.version}
+        table = message.batch.table.combine_chunks()
+    table = table.replace_schema_metadata({_HEADER_KEY: json.dumps(header)})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def decode(data: bytes) -> Message:
+    try:
+        table = pa.ipc.open_stream(data).read_all()
+        table.validate(full=True)
+        header = json.loads((table.schema.metadata or {})[_HEADER_KEY])
+        if header["format"] != FORMAT_VERSION:
+            raise WireError(f"wire format {header['format']!r} is unknown; this reads {FORMAT_VERSION}")
+        batch = _batch(header["record"], header["version"], table) if "record" in header else None
+        labels = {str(name): str(value) for name, value in header.get("labels", {}).items()}
+        return Message(
+            str(header["source"]), int(header["sequence"]), int(header["watermark_ns"]), batch, labels
+        )
+    except WireError:
+        raise
+    except SchemaError as error:
+        raise WireError(str(error)) from error
+    except (
+        pa.ArrowException,
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+    ) as error:
+        raise WireError(f"not a hoplens message: {type(error).__name__}: {error}") from error
+
+
+def _batch(name: str, version: int, table: pa.Table) -> Batch:
+    record = all_records().get(name)
+    if record is None:
+        raise WireError(f"record {name!r} is unknown")
+    if version != record.version:
+        raise WireError(f"{name} version {version!r} is unknown; this reads {record.version}")
+    return Batch(record, record.conform(table))
