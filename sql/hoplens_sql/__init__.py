@@ -1,0 +1,1 @@
+"""The ClickHouse store: migrations, views and the client."""

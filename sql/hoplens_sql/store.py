@@ -1,0 +1,88 @@
+"""The store client."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import pyarrow as pa
+from clickhouse_connect.driver.exceptions import ClickHouseError
+
+from hoplens_schemas.errors import InputError
+from hoplens_schemas.record import Batch
+from hoplens_sql import ddl
+from hoplens_sql.connect import connect, is_url
+from hoplens_sql.migrate import migrate
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# An insert may span many days, and is not done until it is on disk.
+_INSERT_SETTINGS = {"max_partitions_per_insert_block": 0, "async_insert": 0}
+_OWN_FORMAT = re.compile(r"\sFORMAT\s+\w+$", re.IGNORECASE)
+_HAS_RESULT = re.compile(
+    r"(?!(INSERT|CREATE|ALTER|DROP|DELETE|TRUNCATE|RENAME|SYSTEM|SET|USE)\b)", re.IGNORECASE
+)
+
+
+class Store:
+    """The `hoplens` database in a directory or behind a URL.
+
+    With `create`, it is made if missing. Without, a server's schema is left alone, so that a read-only
+    account is enough.
+    """
+
+    def __init__(self, db: str | Path, *, create: bool = True, retention_days: int | None = None) -> None:
+        self.client = connect(str(db), create=create)
+        try:
+            self.applied = migrate(self.client, retention_days) if create or not is_url(str(db)) else []
+        except BaseException:
+            self.client.close()
+            raise
+        self.client.database = ddl.DATABASE
+
+    def insert(self, batch: Batch, token: str | None = None) -> None:
+        """Store a batch. A second insert under one token, by default the content's hash, does nothing."""
+        if len(batch.table):
+            settings = _INSERT_SETTINGS | {"insert_deduplication_token": token or _content_hash(batch.table)}
+            self.client.insert_arrow(ddl.table_of(batch.record), batch.table, settings=settings)
+
+    def arrow(self, query: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
+        """Run a query with `{name:Type}` parameters."""
+        return self.client.query_arrow(query, dict(parameters or {}), use_strings=True)
+
+    def rows(self, query: str, parameters: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = self.arrow(query, parameters).to_pylist()
+        return rows
+
+    def frame(self, query: str, parameters: Mapping[str, Any] | None = None) -> "pd.DataFrame":
+        frame: pd.DataFrame = self.arrow(query, parameters).to_pandas()
+        return frame
+
+    def formatted(self, statement: str, output_format: str) -> Iterator[bytes]:
+        """Run a user's statement, and give its result in a ClickHouse format, unless it names its own."""
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", output_format):
+            raise InputError(f"--format: expected the name of a ClickHouse format, got {output_format!r}")
+        statement = statement.strip().rstrip("; \n\t")
+        named = _OWN_FORMAT.search(statement) or not _HAS_RESULT.match(statement)
+        try:
+            yield self.client.raw_query(statement, fmt=None if named else output_format)
+        except ClickHouseError as error:
+            raise InputError(f"the query failed: {error}") from error
+
+    def close(self) -> None:
+        self.client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _content_hash(table: pa.Table) -> str:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return hashlib.sha256(sink.getvalue()).hexdigest()
