@@ -1,0 +1,1 @@
+"""Collectors: they measure and publish, and leave judging to the stages."""

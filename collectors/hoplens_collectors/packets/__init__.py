@@ -1,0 +1,1 @@
+"""The packet collector. Payload never leaves it."""

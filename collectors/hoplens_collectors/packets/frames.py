@@ -1,0 +1,31 @@
+"""Captured frames, as every source hands them to the packet engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_VLAN = -1
+
+FRAME = np.dtype(
+    [
+        ("time", np.int64),  # nanoseconds since the epoch
+        ("offset", np.int64),  # of the frame's first byte in `Frames.data`
+        ("captured", np.int32),
+        ("length", np.int32),  # on the wire
+        ("link_type", np.int32),  # a LINKTYPE_ number of pcap: 1 is Ethernet
+        ("vlan", np.int32),  # the id of a tag that the kernel took out of the frame, or NO_VLAN
+    ],
+    align=True,
+)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Frames in one buffer. Both arrays are contiguous, writable, and valid until the next block."""
+
+    data: NDArray[np.uint8]
+    index: NDArray[np.void]
+    """One FRAME for each."""
+    dropped: int | None = None
+    """Frames that the capture itself lost since the last block, if it can tell."""

@@ -1,0 +1,1 @@
+"""hoplens: where each inference request spent its time."""

@@ -1,0 +1,3 @@
+from hoplens.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""The command line. Each module here adds its commands in `register`.
+
+They import what they need inside the command, so that `collect host` runs where Numba, pandas, Faust and
+chDB are absent.
+"""
+
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+
+import typer
+
+from hoplens_schemas.errors import InputError
+
+BAD_INPUT = 2
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Where each inference request spent its time.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    collect = typer.Typer(help="Collect and publish telemetry.", no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(collect, name="collect")
+    for info in pkgutil.iter_modules(__path__):
+        if register := getattr(importlib.import_module(f"{__name__}.{info.name}"), "register", None):
+            register(collect if info.name.startswith("collect_") else app)
+    return app
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    for package in ("hoplens", "hoplens_collectors", "hoplens_sql", "hoplens_streams"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        build_app()(prog_name="hoplens")
+    except InputError as error:
+        print(f"hoplens: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""The stages, and the Faust app that runs them."""

@@ -1,0 +1,47 @@
+"""Moving between Arrow columns and NumPy arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from hoplens_streams.hashing import hash_text, mix
+
+NO_TIME = -1
+"""Stands for a NULL time among nanoseconds."""
+
+
+def integers(table: pa.Table, name: str) -> NDArray[np.int64]:
+    """An integer or time column. NULL becomes -1."""
+    values: NDArray[np.int64] = table[name].cast(pa.int64(), safe=False).fill_null(NO_TIME).to_numpy()
+    return values
+
+
+def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
+    """A numeric column. NULL becomes NaN."""
+    values: NDArray[np.float64] = table[name].cast(pa.float64(), safe=False).to_numpy()
+    return values
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """Replace or add columns. A replaced column keeps its type, and NaN becomes NULL."""
+    for name, values in columns.items():
+        index = table.schema.get_field_index(name)
+        kind = table.schema.field(index).type if index >= 0 else None
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
+            values = pa.array(values, from_pandas=True)
+        if kind is None:
+            table = table.append_column(name, values)
+        else:
+            table = table.set_column(index, table.schema.field(index), values.cast(kind))
+    return table
+
+
+def map_endpoints(table: pa.Table, side: str, describe: Callable[[str, int], str | None]) -> pa.Array:
+    """`describe(address, port)` for each row's client or server, called once per distinct endpoint."""
+    addresses, ports = table[f"{side}_ip"], integers(table, f"{side}_port")
+    _, first, inverse = np.unique(mix(hash_text(addresses), ports), return_index=True, return_inverse=True)
+    names = map(describe, addresses.take(first).to_pylist(), ports[first].tolist())
+    return pa.array(names, pa.string()).take(inverse)

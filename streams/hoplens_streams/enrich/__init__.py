@@ -1,0 +1,1 @@
+"""The enrich stage: what a request's node was doing."""

@@ -1,0 +1,1 @@
+"""The match stage: one request from every tap's view of it."""

@@ -1,0 +1,52 @@
+"""The order of the stages, and running them in one process.
+
+Both runners route alike. A collector's batch goes to the first stage that takes its record. A stage's
+output goes to the next stage that takes it, and to the store if its record is stored. So a stage passes
+on what collectors sent it, if that is to be stored; and it does not pass on what a stage sent it.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.site import Site
+from hoplens_streams.enrich.stage import EnrichStage
+from hoplens_streams.match.stage import MatchStage
+from hoplens_streams.stage import Stage
+
+STAGES: tuple[type[Stage], ...] = (MatchStage, EnrichStage)
+
+
+def next_stage(record: Record, after: int = -1) -> int | None:
+    """The index of the first stage beyond `after` that takes this record."""
+    return next((i for i in range(after + 1, len(STAGES)) if record in STAGES[i].inputs), None)
+
+
+class Pipeline:
+    """All stages, each with one partition."""
+
+    def __init__(self, site: Site) -> None:
+        self.stages = [stage(site) for stage in STAGES]
+
+    def step(self, batches: Iterable[Batch], watermark_ns: int) -> list[Batch]:
+        """Run collectors' batches through every stage, and return what is to be stored."""
+        results = []
+        for batch in batches:
+            if not self._route(batch, -1) and batch.record.stored:
+                results.append(batch)
+        for index, stage in enumerate(self.stages):
+            for batch in stage.advance(watermark_ns):
+                self._route(batch, index)
+                if batch.record.stored:
+                    results.append(batch)
+        return results
+
+    @property
+    def counters(self) -> Counter[str]:
+        return sum((stage.counters for stage in self.stages), Counter())
+
+    def _route(self, batch: Batch, after: int) -> bool:
+        index = next_stage(batch.record, after)
+        if index is not None:
+            self.stages[index].feed(batch)
+        return index is not None
