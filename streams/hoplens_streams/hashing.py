@@ -21,7 +21,7 @@ def hash_text(column: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:
     return hashes
 
 
-def mix(*columns: NDArray[np.integer]) -> NDArray[np.uint64]:
+def mix(*columns: NDArray[np.integer | np.bool_]) -> NDArray[np.uint64]:
     """One hash per row of several integer columns, in order, by SplitMix64's finaliser."""
     state = np.zeros(len(columns[0]), np.uint64)
     for column in columns:

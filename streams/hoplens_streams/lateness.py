@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 
 from hoplens_schemas.clock import BEGINNING, END, MILLISECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.late import LATE_RECORDS
-from hoplens_streams.columns import integers
+from hoplens_streams.columns import integers, with_columns
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import State
 
@@ -40,6 +41,11 @@ class Watermark:
             "row": rows,
         }
         self._late = pa.concat_tables([self._late, LATE_RECORDS.from_columns(columns)])
+
+    def caught_up(self, table: pa.Table) -> pa.Table:
+        """The rows, with the `time` of late ones moved up to the watermark, so that they get a window."""
+        time = integers(table, "time")
+        return with_columns(table, time=np.maximum(time, self.ns)) if (time < self.ns).any() else table
 
     def advance(self, watermark_ns: int) -> int:
         """Return the watermark now in force. After `END` the next one starts from the beginning."""

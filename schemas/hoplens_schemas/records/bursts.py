@@ -24,7 +24,8 @@ MICROBURSTS = Record(
         Field("senders", f.UINT32, "Distinct source addresses"),
         Field("incast", f.BOOL, "Three or more senders, and none sent over half of the bytes"),
         Field("top_flows", f.TEXTS, "The largest flows, as `source > destination bytes`"),
-        Field("retransmits", f.UINT32, "Segments toward the port sent again during it or just after"),
+        Field("retransmits", f.UINT32, "Segments of the burst that were sent again, so likely dropped"),
+        Field("requests", f.UINT32, "Requests that had a packet in it; see requests.microburst"),
     ),
     topic=PACKETS_TOPIC,
     key=("start", "tap", "port"),
@@ -32,9 +33,9 @@ MICROBURSTS = Record(
 
 PORT_RATES = Record(
     "port_rates",
-    "Traffic toward one port in one second.",
+    "Traffic toward one port in one second. An unnamed port has a row only if 100 µs brought over 4 KB.",
     (
-        Field("start", f.TIME, "Start of the second"),
+        Field("start", f.TIME, "First packet of the second"),
         REPORTED,
         TAP,
         _PORT,

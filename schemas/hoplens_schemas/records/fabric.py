@@ -1,75 +1,56 @@
-"""RDMA ports and switch queues."""
+"""RoCEv2 and priority flow control, as seen on the wire."""
 
 from hoplens_schemas import fields as f
 from hoplens_schemas.fields import Field, optional
 from hoplens_schemas.record import Record
-from hoplens_schemas.records.sample_fields import INTERVAL, NODE, SAMPLED, gauge, increase
+from hoplens_schemas.records.flow_fields import PACKETS_TOPIC, TAP
 
-RNIC_SAMPLES = Record(
-    "rnic_samples",
-    "One port of an RDMA NIC in one interval.",
+_SECOND = (Field("time", f.TIME, "End of the second"), Field("start", f.TIME, "Its first packet"), TAP)
+
+ROCE_FLOWS = Record(
+    "roce_flows",
+    "RoCEv2 packets from one address to one queue pair in one second.",
     (
-        SAMPLED,
-        NODE,
-        Field("device", f.LABEL, "The RDMA device, such as mlx5_0"),
-        Field("port", f.UINT16, "Its port, from 1"),
-        INTERVAL,
-        optional("link_layer", f.LABEL, "InfiniBand or Ethernet"),
-        optional("state", f.LABEL, "active, armed, init, down or active_defer"),
-        optional("rate_bps", f.FLOAT64, "The link's rate", "bit/s"),
-        increase("rx_bytes", "Received", "bytes"),
-        increase("tx_bytes", "Sent", "bytes"),
-        increase("rx_packets", "Packets received"),
-        increase("tx_packets", "Packets sent"),
-        increase("retransmits", "Times that it sent again after a time-out or a sequence NAK"),
-        increase("ack_timeouts", "Times that its ACK timer expired"),
-        increase("sequence_naks", "Sequence NAKs received"),
-        increase("out_of_sequence", "Packets received out of order"),
-        increase("rnr_naks", "Receiver-not-ready NAKs received"),
-        increase("out_of_buffer", "Packets dropped for lack of a posted receive"),
-        increase("completion_errors", "Work requests that completed with an error"),
-        increase("remote_access_errors", "Remote access errors, as requester or responder"),
-        increase("icrc_errors", "RoCE packets with a bad ICRC"),
-        increase("ecn_marked", "Packets received with a congestion mark"),
-        increase("cnps_sent", "Congestion notifications sent"),
-        increase("cnps_handled", "Congestion notifications that slowed it"),
-        increase("cnps_ignored", "Congestion notifications ignored, as congestion control is off"),
-        increase("rx_pause_frames", "PFC and global pause frames received"),
-        increase("tx_pause_frames", "PFC and global pause frames sent"),
-        increase("rx_pause_us", "Time that the switch paused it, on the worst priority", "µs"),
-        increase("tx_pause_us", "Time that it paused the switch, on the worst priority", "µs"),
-        increase("tx_wait_ticks", "Ticks with data to send and no credit", "ticks"),
-        increase("tx_discards", "Packets dropped on the way out"),
-        increase("rx_errors", "Packets received with an error"),
-        increase("symbol_errors", "Errors on the physical lanes"),
-        increase("link_recoveries", "Times that the link retrained"),
-        increase("link_downs", "Times that the link went down"),
+        *_SECOND,
+        Field("source_ip", f.LABEL, "The sender"),
+        Field("destination_ip", f.LABEL, "The receiver"),
+        Field("queue_pair", f.UINT32, "The destination queue pair"),
+        Field("packets", f.UINT64, "All packets, acknowledgements and CNPs included"),
+        Field("bytes", f.UINT64, "RDMA payload, repeats included", "bytes"),
+        Field("sends", f.UINT32, "SEND messages"),
+        Field("writes", f.UINT32, "RDMA WRITE messages"),
+        Field("reads", f.UINT32, "RDMA READ requests"),
+        Field("atomics", f.UINT32, "Atomic requests"),
+        Field("acks", f.UINT32, "Positive acknowledgement packets"),
+        Field("retransmits", f.UINT32, "Request packets whose sequence number had been passed"),
+        Field("naks", f.UINT32, "NAKs in this direction, other than RNR"),
+        Field("rnr_naks", f.UINT32, "Receiver-not-ready NAKs in this direction"),
+        Field("access_errors", f.UINT32, "The NAKs that report a remote access error"),
+        Field("cnps", f.UINT32, "Congestion notification packets"),
+        Field("ecn_marked", f.UINT32, "Packets marked as having met congestion"),
+        optional("rtt_us", f.FLOAT32, "Mean time from these requests to their acknowledgements", "µs"),
+        optional("rtt_max_us", f.FLOAT32, "The longest of those", "µs"),
+        Field("answered", f.BOOL, "The queue pair has accepted a request from this source"),
+        Field("foreign_packets", f.UINT32, "Packets sent while another source was connected to it"),
     ),
-    topic="hoplens.rnic",
-    key=("time", "node", "device", "port"),
+    topic=PACKETS_TOPIC,
+    key=("time", "tap", "source_ip", "destination_ip", "queue_pair", "start"),
 )
 
-SWITCH_SAMPLES = Record(
-    "switch_samples",
-    "One port or queue of a switch in one interval.",
+PFC_PAUSES = Record(
+    "pfc_pauses",
+    "Pause frames from one MAC address for one priority in one second.",
     (
-        SAMPLED,
-        Field("switch", f.LABEL, "The switch"),
-        Field("port", f.LABEL, "Its port"),
-        Field("queue", f.LABEL, "The queue or priority; empty for the whole port"),
-        optional("node", f.LABEL, "The machine on that port, where the site file says"),
-        INTERVAL,
-        gauge("queue_bytes", "Queue depth", "bytes"),
-        gauge("peak_queue_bytes", "The switch's own high-water mark", "bytes"),
-        increase("rx_bytes", "Received", "bytes"),
-        increase("tx_bytes", "Sent", "bytes"),
-        increase("drops", "Packets dropped"),
-        increase("ecn_marked", "Packets given a congestion mark"),
-        increase("rx_pause_frames", "PFC frames received"),
-        increase("tx_pause_frames", "PFC frames sent"),
+        *_SECOND,
+        Field("source_mac", f.LABEL, "Who asked for the pause"),
+        Field("priority", f.UINT8, "0 to 7; 8 stands for a pause of the whole link"),
+        Field("pauses", f.UINT32, "Frames that asked for a pause"),
+        Field("resumes", f.UINT32, "Frames that ended one"),
+        Field("quanta", f.UINT64, "Pause time asked for", "512 bit times"),
+        optional("requested_us", f.FLOAT32, "The same at the site's link rate", "µs"),
     ),
-    topic="hoplens.switch",
-    key=("time", "switch", "port", "queue"),
+    topic=PACKETS_TOPIC,
+    key=("time", "tap", "source_mac", "priority", "start"),
 )
 
-RECORDS = (RNIC_SAMPLES, SWITCH_SAMPLES)
+RECORDS = (ROCE_FLOWS, PFC_PAUSES)

@@ -7,6 +7,8 @@ PACKETS_TOPIC = "hoplens.packets"
 
 REPORTED = Field("time", f.TIME, "When the row was complete, on its tap's clock. Watermarks refer to this")
 TAP = Field("tap", f.LABEL, "The tap that saw it")
+ROLE = Field("role", f.LABEL, "The tap's role: edge, cluster or storage")
+NODE = Field("node", f.LABEL, "The site's name for the inference server, else its address")
 
 ADDRESSES = (
     Field("client_ip", f.TEXT, "Address of the side that opened the connection"),
@@ -26,7 +28,7 @@ DESCRIPTION = (
         "ending",
         f.LABEL,
         "complete; quiet (inferred from silence); client_left; server_closed; stalled; unanswered; "
-        "or, where only the observation ended, capture_end, evicted or lost",
+        "or, where the end could not be seen, multiplexed, capture_end, evicted or lost",
     ),
     optional("method", f.LABEL, "HTTP method, in clear text only"),
     optional("route", f.LABEL, "Path without its query string and with ids masked, in clear text only"),
@@ -43,5 +45,6 @@ DESCRIPTION = (
     optional("inter_chunk_max_ms", f.FLOAT32, "Longest of those gaps", "ms"),
     optional("tpot_ms", f.FLOAT32, "First to last content, over output tokens less one", "ms"),
     Field("retransmits", f.UINT32, "Segments sent again on the connection during the request"),
+    optional("microburst", f.TIME, "`start` of a microburst that held up one of its packets"),
 )
 """What one tap can say of a request by itself."""

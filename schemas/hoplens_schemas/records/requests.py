@@ -4,7 +4,15 @@ from hoplens_schemas import fields as f
 from hoplens_schemas.fields import Field, optional
 from hoplens_schemas.record import Record
 from hoplens_schemas.records import request_telemetry
-from hoplens_schemas.records.flow_fields import ADDRESSES, DESCRIPTION, PACKETS_TOPIC, REPORTED, TAP
+from hoplens_schemas.records.flow_fields import (
+    ADDRESSES,
+    DESCRIPTION,
+    NODE,
+    PACKETS_TOPIC,
+    REPORTED,
+    ROLE,
+    TAP,
+)
 
 EXCHANGES = Record(
     "exchanges",
@@ -12,20 +20,39 @@ EXCHANGES = Record(
     (
         REPORTED,
         TAP,
-        Field("role", f.LABEL, "The tap's role: edge, cluster or storage"),
+        ROLE,
         *ADDRESSES,
         Field("seq", f.UINT32, "TCP sequence number of the request's first byte"),
         Field("start", f.TIME, "First request byte"),
         Field("request_end", f.TIME, "Last request byte"),
+        optional("first_byte", f.TIME, "First byte of the response"),
         optional("first_content", f.TIME, "First chunk that carried output"),
+        optional("content_offset", f.UINT64, "Response bytes up to the end of that chunk", "bytes"),
+        optional("last_content", f.TIME, "Last chunk that carried output"),
         Field("end", f.TIME, "Last byte of the response, or of the request if there was none"),
         *DESCRIPTION,
         optional("client_rtt_ms", f.FLOAT32, "Round trip from the tap to the client", "ms"),
+        Field("client_rtt_carried", f.BOOL, "That round trip was measured before this request"),
         optional("server_rtt_ms", f.FLOAT32, "Round trip from the tap to the server", "ms"),
+        optional("request_id", f.HASH, "Hash of X-Request-Id, or of the trace id in traceparent"),
+        optional("forwarded_for", f.TEXT, "Client address in the PROXY protocol or X-Forwarded-For"),
         Field("inferred", f.BOOL, "First content and chunks come from sizes and times, not from text"),
         Field("disturbed", f.BOOL, "A segment was lost or repeated before first content"),
     ),
     topic=PACKETS_TOPIC,
+)
+
+REQUEST_STARTS = Record(
+    "request_starts",
+    "The first byte of a request, reported at once, so that overlapping requests know of each other.",
+    (REPORTED, TAP, *ADDRESSES, Field("start", f.TIME, "First request byte")),
+    topic=PACKETS_TOPIC,
+)
+
+ARRIVALS = Record(
+    "arrivals",
+    "The start of a request, with the node that it went to.",
+    (REPORTED, TAP, NODE, Field("start", f.TIME, "First request byte")),
 )
 
 _REQUEST = (
@@ -35,7 +62,7 @@ _REQUEST = (
     Field("time", f.TIME, "When every tap had reported it. Watermarks refer to this"),
     Field("client_id", f.TEXT, "The client's address, or what a trusted gateway says it is"),
     Field("service", f.LABEL, "The site's name for the endpoint, else the endpoint"),
-    Field("node", f.LABEL, "The site's name for the server, else its address"),
+    NODE,
     *ADDRESSES,
     Field("taps", f.LABELS, "The taps that saw it, outermost first"),
     *DESCRIPTION,
@@ -48,6 +75,9 @@ _REQUEST = (
     optional("wait_ms", f.FLOAT32, "The sum of the known hops: the client's wait for first content", "ms"),
     optional("ttft_ms", f.FLOAT32, "wait_ms for a stream", "ms"),
     Field("duration_ms", f.FLOAT32, "First request byte to last response byte at the outermost tap", "ms"),
+    optional("one_way_in_ms", f.FLOAT32, "Edge tap to cluster tap. Needs synchronised clocks", "ms"),
+    optional("one_way_out_ms", f.FLOAT32, "Cluster tap to edge tap. Needs synchronised clocks", "ms"),
+    optional("clock_offset_ms", f.FLOAT32, "How far the inner tap's clock is ahead of the outer's", "ms"),
     Field("estimated", f.LABELS, "The columns whose values were inferred"),
 )
 
@@ -74,4 +104,4 @@ REQUESTS = Record(
     key=("start", "id"),
 )
 
-RECORDS = (EXCHANGES, MATCHED_REQUESTS, REQUESTS)
+RECORDS = (EXCHANGES, REQUEST_STARTS, ARRIVALS, MATCHED_REQUESTS, REQUESTS)

@@ -30,6 +30,8 @@ class Tap(Section):
     """edge (clients' side of the switch), cluster (servers' side) or storage. Defaults to the name."""
     clock_offset_s: float = Field(default=0, ge=-1e9, le=1e9)
     """How far this tap's clock is known to run ahead. It is taken off every packet's time."""
+    timestamps: Literal["capture", "arista", "cpacket", "metamako"] = "capture"
+    """Where packet times come from: the capture, or a packet broker's header or trailer."""
 
 
 class Port(Section):
@@ -85,6 +87,8 @@ class AddressMap(Section):
     """nat rewrites addresses and keeps sequence numbers; proxy ends the connection."""
     trusted: bool = False
     """Whether to believe the client address in its PROXY protocol or X-Forwarded-For header."""
+    sources: Networks = ()
+    """The addresses that it connects from. If given, only they are trusted."""
 
 
 class Clocks(Section):
@@ -99,8 +103,12 @@ class Clocks(Section):
 class Capture(Section):
     """Limits of the packet collector, per tap."""
 
-    max_flows: int = Field(default=262_144, ge=1, le=2**26)
-    """Connections tracked at once. Past it the one silent for longest is reported and forgotten."""
+    max_flows: int = Field(default=1_048_576, ge=1, le=2**26)
+    """Connections tracked at once. Past it, one that has long been silent is reported and forgotten."""
+    stall_s: float = Field(default=60, ge=3, le=86_400)
+    """Silence in the middle of an answer after which it is reported as stalled."""
+    answer_s: float = Field(default=600, ge=3, le=86_400)
+    """Time without any output after which a request is reported as unanswered."""
 
 
 class Store(Section):

@@ -99,9 +99,14 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _as_names(value: object) -> object:
+    values = [value] if isinstance(value, str | int) else value
+    return [str(v) if type(v) is int else v for v in values] if isinstance(values, list) else values
+
+
 EndpointValue = Annotated[Endpoint, PlainValidator(Endpoint.parse), PlainSerializer(str)]
 Endpoints = Annotated[tuple[EndpointValue, ...], BeforeValidator(_as_list)]
 NetworkValue = Annotated[Network, PlainValidator(parse_network), PlainSerializer(str)]
 Networks = Annotated[tuple[NetworkValue, ...], BeforeValidator(_as_list)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 Rate = Annotated[float, PlainValidator(parse_rate)]

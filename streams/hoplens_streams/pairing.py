@@ -1,0 +1,201 @@
+"""Pairs the copies that two taps made of one thing, within an event-time window."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Record
+from hoplens_streams.columns import integers, with_columns
+from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.stage import State
+
+MAX_WAITING = 1_000_000
+MAX_REMEMBERED = 1_000_000
+_REMEMBER_NS = 900 * SECOND
+# One tap shows a thing twice when it mirrors two VLANs. Later than this it is a new use of the same key.
+_SAME_TAP_REPEAT_NS = SECOND
+_ANY_TAP = np.uint64(0)
+_SEEN = np.dtype([("copy", np.uint64), ("tap", np.uint64), ("start", np.int64), ("until", np.int64)])
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Row i of `outer` and of `inner` are one thing. A lone copy stands on both sides."""
+
+    outer: pa.Table
+    inner: pa.Table
+    both: NDArray[np.bool_]
+    time: NDArray[np.int64]
+    """When the pair was complete, or the lone copy's window closed."""
+
+    @classmethod
+    def concat(cls, *parts: "Paired") -> "Paired":
+        return cls(
+            pa.concat_tables(part.outer for part in parts),
+            pa.concat_tables(part.inner for part in parts),
+            np.concatenate([part.both for part in parts]),
+            np.concatenate([part.time for part in parts]),
+        )
+
+
+class Pairing:
+    """Holds each copy until the other side's comes or its window closes.
+
+    Rows need `time`, `start` and `tap`. They are judged in order of `time`, once the watermark has passed.
+    """
+
+    def __init__(self, record: Record, skew_ns: int, counters: Counter[str]) -> None:
+        self._record = record
+        self._skew_ns = skew_ns
+        self._counters = counters
+        self._seen = np.zeros(0, _SEEN)
+        self._waiting = self._tagged(
+            record.empty(), np.zeros(0, np.uint64), np.zeros(0, bool), np.zeros(0, int)
+        )
+        self._fresh = self._waiting
+
+    def add(
+        self, rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], wait_ns: NDArray[np.int64]
+    ) -> None:
+        """Copies pair if they have the same key and differ in `inner`."""
+        self._fresh = pa.concat_tables([self._fresh, self._tagged(rows, key, inner, wait_ns)])
+
+    def take_pairs(self, watermark_ns: int) -> Paired:
+        self._admit(watermark_ns)
+        rows = self._waiting
+        key, inner = rows["_key"].to_numpy(), rows["_inner"].to_numpy()
+        time, start = integers(rows, "time"), integers(rows, "start")
+        order = np.lexsort((inner, time, key))
+        first, second = order[:-1], order[1:]
+        fits = (key[first] == key[second]) & (inner[first] != inner[second])
+        fits &= np.abs(start[first] - start[second]) <= self._skew_ns
+        # In a run of copies that each fit the next, every other one starts a pair.
+        steps = np.arange(len(fits))
+        fits &= (steps - np.maximum.accumulate(np.where(fits, -1, steps))) % 2 == 1
+        first, second = first[fits], second[fits]
+        # With smaller steps of the watermark, a copy that missed the window finds its partner gone.
+        until = integers(rows, "_until")[first]
+        missed = time[second] > until
+        self._counters["repeated_copies"] += int(missed.sum())
+        partner, swap = np.where(missed, first, second), inner[first]
+        sides = np.where(swap, partner, first), np.where(swap, first, partner)
+        return self.take(*sides, np.minimum(time[second], until), discard=second[missed])
+
+    def take_expired(self, watermark_ns: int) -> Paired:
+        until = integers(self._waiting, "_until")
+        expired = until < watermark_ns
+        if (excess := int((~expired).sum()) - MAX_WAITING) > 0:
+            self._counters["unpaired_for_room"] += excess
+            expired[np.argsort(until, kind="stable")[: len(until) - MAX_WAITING]] = True
+            until = np.minimum(until, watermark_ns)
+        lone = np.flatnonzero(expired)
+        paired = self.take(lone, lone, until[lone])
+        # The other side's copy, should it still come, must not become a second row.
+        self._remember(
+            paired.outer, ~paired.outer["_inner"].to_numpy(), np.full(len(lone), _ANY_TAP), paired.time
+        )
+        self._forget(watermark_ns)
+        return paired
+
+    @property
+    def waiting(self) -> pa.Table:
+        """Admitted copies without a partner, with the columns `_key`, `_inner` and `_until`."""
+        return self._waiting
+
+    def take(
+        self,
+        outer: NDArray[np.intp],
+        inner: NDArray[np.intp],
+        time: NDArray[np.int64],
+        discard: NDArray[np.intp] | None = None,
+    ) -> Paired:
+        """Remove these rows of `waiting` as pairs."""
+        paired = Paired(self._waiting.take(outer), self._waiting.take(inner), outer != inner, time)
+        if len(outer):
+            keep = np.ones(len(self._waiting), bool)
+            keep[outer] = keep[inner] = False
+            if discard is not None:
+                keep[discard] = False
+            self._waiting = self._waiting.filter(keep)
+        return paired
+
+    def save(self) -> dict[str, pa.Table]:
+        seen = pa.table({name: np.ascontiguousarray(self._seen[name]) for name in _SEEN.names or ()})
+        return {"unpaired": self._waiting, "unadmitted": self._fresh, "seen": seen}
+
+    def restore(self, state: State) -> None:
+        self._waiting, self._fresh = (
+            with_columns(self._record.conform(t), _key=t["_key"], _inner=t["_inner"], _until=t["_until"])
+            for t in (state["unpaired"], state["unadmitted"])
+        )
+        self._seen = np.zeros(len(state["seen"]), _SEEN)
+        for name in _SEEN.names or ():
+            self._seen[name] = state["seen"][name].to_numpy()
+
+    @staticmethod
+    def _tagged(
+        rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], wait_ns: NDArray[np.int64]
+    ) -> pa.Table:
+        return with_columns(rows, _key=key, _inner=inner, _until=integers(rows, "time") + wait_ns)
+
+    def _admit(self, watermark_ns: int) -> None:
+        """Move rows that the watermark has passed to `waiting`, less those that repeat an earlier one."""
+        due = integers(self._fresh, "time") < watermark_ns
+        if not due.any():
+            return
+        rows, self._fresh = self._fresh.filter(due), self._fresh.filter(~due)
+        inner, tap = rows["_inner"].to_numpy(), hash_text(rows["tap"])
+        copy, time, start = (
+            mix(rows["_key"].to_numpy(), inner),
+            integers(rows, "time"),
+            integers(rows, "start"),
+        )
+        order = np.lexsort((tap, start, time, copy))
+        repeat = np.zeros(len(rows), bool)
+        earlier, later = order[:-1], order[1:]
+        repeat[later] = (copy[earlier] == copy[later]) & self._close(
+            tap[earlier], start[earlier], tap[later], start[later]
+        )
+        if len(self._seen):
+            seen = self._seen[np.searchsorted(self._seen["copy"], copy, side="right") - 1]
+            repeat |= (seen["copy"] == copy) & self._close(seen["tap"], seen["start"], tap, start)
+        self._counters["repeated_copies"] += int(repeat.sum())
+        order = order[~repeat[order]]
+        rows = rows.take(order)
+        self._remember(rows, inner[order], tap[order], time[order])
+        self._waiting = pa.concat_tables([self._waiting, rows]).combine_chunks()
+
+    def _close(
+        self,
+        tap: NDArray[np.uint64],
+        start: NDArray[np.int64],
+        other_tap: NDArray[np.uint64],
+        other_start: NDArray[np.int64],
+    ) -> NDArray[np.bool_]:
+        limit = np.where(tap == other_tap, _SAME_TAP_REPEAT_NS, self._skew_ns)
+        return np.less_equal(np.abs(start - other_start), limit)
+
+    def _remember(
+        self, rows: pa.Table, inner: NDArray[np.bool_], tap: NDArray[np.uint64], time: NDArray[np.int64]
+    ) -> None:
+        if not len(rows):
+            return
+        new = np.zeros(len(rows), _SEEN)
+        new["copy"], new["tap"] = mix(rows["_key"].to_numpy(), inner), tap
+        new["start"], new["until"] = integers(rows, "start"), time + _REMEMBER_NS
+        new = new[np.argsort(new["copy"], kind="stable")]
+        self._seen = np.insert(
+            self._seen, np.searchsorted(self._seen["copy"], new["copy"], side="right"), new
+        )
+
+    def _forget(self, watermark_ns: int) -> None:
+        until = self._seen["until"]
+        if len(until) > MAX_REMEMBERED and watermark_ns != END:
+            watermark_ns = max(watermark_ns, int(np.median(until)) + 1)
+            self._counters["forgotten_early"] += int((until < watermark_ns).sum())
+        if (old := until < watermark_ns).any():
+            self._seen = self._seen[~old]
