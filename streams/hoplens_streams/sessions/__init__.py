@@ -1,0 +1,1 @@
+"""The sessions stage: who each client is, from the pattern of its requests."""

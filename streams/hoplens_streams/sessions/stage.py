@@ -1,0 +1,155 @@
+"""Gathers requests into sessions, and writes a labelled row for each as it changes and when it ends."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS
+from hoplens_schemas.site import Site
+from hoplens_streams.columns import floats, integers
+from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.lateness import Watermark
+from hoplens_streams.sessions.classify import classify
+from hoplens_streams.sessions.clients import Clients, Snapshot
+from hoplens_streams.sessions.measures import measure
+from hoplens_streams.sessions.tally import TURN, Settings
+from hoplens_streams.stage import Stage, State
+
+ROUND = 4096
+"""The table is cut back after every so many requests, whatever the batches, so it can run over by as many."""
+
+_USED = ("id", "time", "start", "end", "kind", "request_bytes", "response_bytes", "chunks", "wait_ms")
+_COLUMNS = pa.schema(
+    [
+        *(REQUESTS.arrow.field(name) for name in (*_USED, "storage_ms", "storage_bytes")),
+        *(field.arrow for field in TAGS),
+    ]
+)
+_STATES = pa.array(["open", "closed", "evicted"])
+
+
+class SessionStage(Stage):
+    """Rows of ended sessions keep the contract of a stage. How many provisional rows come before depends on
+    the steps of the watermark, and the store keeps only the last.
+    """
+
+    name = "sessions"
+    inputs = (REQUESTS,)
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._workloads = workloads = site.workloads
+        idle_ns = int(workloads.idle_minutes * 60 * SECOND)
+        self._settings = Settings(idle_ns, float(workloads.human_pause_s), float(workloads.max_period_jitter))
+        self._watermark = Watermark(self.name, self.counters)
+        self._waiting = _COLUMNS.empty_table()
+        self._clients = Clients()
+        self._in_round = 0
+
+    def keys(self, batch: Batch) -> NDArray[np.uint64]:
+        return hash_text(batch.table["client_id"])
+
+    def feed(self, batch: Batch) -> None:
+        self._watermark.note_late(batch)
+        requests = batch.table.select(_COLUMNS.names).cast(_COLUMNS)
+        self._waiting = pa.concat_tables([self._waiting, requests.filter(pc.field("kind") != "probe")])
+
+    def advance(self, watermark_ns: int) -> list[Batch]:
+        floor_ns = self._watermark.ns
+        watermark_ns = self._watermark.advance(watermark_ns)
+        tables = [self._rows(ended, floor_ns) for ended in self._take(watermark_ns) if len(ended.tallies)]
+        if len((fresh := self._clients.refresh(watermark_ns)).tallies):
+            tables.append(self._rows(fresh, watermark_ns, provisional=True))
+        if watermark_ns == END:
+            self._clients, self._in_round = Clients(), 0
+        rows = [Batch(SESSIONS, pa.concat_tables(tables))] if tables else []
+        return self._watermark.take_late() + rows
+
+    def save(self) -> State:
+        state = {"waiting": self._waiting, "clients": self._clients.save(), **self._watermark.save()}
+        return state | {"round": pa.table({"requests": [self._in_round]})}
+
+    def restore(self, state: State) -> None:
+        self._waiting = state["waiting"].cast(_COLUMNS)
+        self._clients = Clients.restore(state["clients"])
+        self._in_round = state["round"]["requests"][0].as_py()
+        self._watermark.restore(state)
+
+    def _take(self, watermark_ns: int) -> Iterator[Snapshot]:
+        """Add the requests before the watermark, and yield the sessions that end."""
+        ready = integers(self._waiting, "time") < watermark_ns
+        if ready.any():
+            requests = self._waiting.filter(ready).sort_by(
+                [(key, "ascending") for key in ("time", "end", "id")]
+            )
+            self._waiting = self._waiting.filter(~ready)
+            while len(requests):
+                part, requests = requests[: ROUND - self._in_round], requests[ROUND - self._in_round :]
+                yield from self._add(part)
+        yield self._clients.expire(watermark_ns)
+
+    def _add(self, requests: pa.Table) -> Iterator[Snapshot]:
+        keys = mix(hash_text(requests["client_id"]), hash_text(requests["service"]))
+        turns = self._turns(requests, keys)
+        yield self._clients.add(keys, turns, requests, self._settings)
+        self._in_round = (self._in_round + len(requests)) % ROUND
+        if self._in_round == 0 and len(self._clients) > self._workloads.max_clients:
+            now_ns = int(turns["time"][-1])
+            yield self._clients.expire(now_ns)
+            self.counters["clients_forgotten"] += len(self._clients) - self._workloads.max_clients
+            evicted = self._clients.evict(self._workloads.max_clients, now_ns)
+            self.counters["sessions_evicted"] += len(evicted.tallies)
+            yield evicted
+
+    def _turns(self, requests: pa.Table, keys: NDArray[np.uint64]) -> NDArray[Any]:
+        turns = np.zeros(len(requests), TURN)
+        turns["id"] = mix(keys, requests["id"].to_numpy()).view(np.int64)
+        for name in ("time", "start", "chunks", "storage_bytes"):
+            turns[name] = integers(requests, name)
+        turns["end"] = np.maximum(integers(requests, "end"), turns["start"])
+        turns["ingress"], turns["egress"] = (
+            integers(requests, f"{s}_bytes") for s in ("request", "response")
+        )
+        turns["wait_ms"], turns["storage_ms"] = floats(requests, "wait_ms"), floats(requests, "storage_ms")
+        turns["stream"], turns["whole"] = (
+            pc.equal(requests["kind"], k).to_numpy() for k in ("stream", "unary")
+        )
+        turns["hour"] = hours = _hours(turns["start"], self._workloads.time_zone)
+        if working := self._workloads.working_hours:
+            begin, end = working
+            turns["off_hours"] = (hours - begin) % 24 >= ((end - begin) % 24 or 24)
+        return turns
+
+    def _rows(self, sessions: Snapshot, earliest_ns: int, provisional: bool = False) -> pa.Table:
+        tallies, tags = sessions.tallies, sessions.tag_table()
+        measures = measure(tallies, self._workloads)
+        state = np.zeros(len(tallies), np.int64) if provisional else 1 + tallies["evicted"]
+        columns = {
+            "id": tallies["id"].astype(np.uint64),
+            **{name: tallies[name] for name in ("start", "end", "opened")},
+            "time": np.maximum(tallies["last_time" if provisional else "deadline"], earliest_ns),
+            "revision": 2 * tallies["requests"] + (not provisional),
+            "state": _STATES.take(state),
+            **dict(zip(tags.column_names, tags.columns, strict=True)),
+            **classify(tallies, measures, tags, self._workloads),
+            **{field.name: measures[field.name] for field in MEASURES},
+        }
+        return SESSIONS.from_columns(columns)
+
+
+def _hours(times_ns: NDArray[np.int64], time_zone: str) -> NDArray[np.int64]:
+    """The local hour of each time. Zones differ from UTC by whole quarters of an hour."""
+    quarters, inverse = np.unique(times_ns // (900 * SECOND), return_inverse=True)
+    zone = ZoneInfo(time_zone)
+    hours = np.array([datetime.fromtimestamp(900 * quarter, zone).hour for quarter in quarters.tolist()])
+    result: NDArray[np.int64] = hours[inverse]
+    return result

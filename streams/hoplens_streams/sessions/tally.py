@@ -1,0 +1,295 @@
+"""The running totals of a session, of a fixed size however long it lasts.
+
+Requests are added one by one in the order in which they were reported, so no total depends on how they were
+cut into batches. That is the order of their ends: each is compared with a ring of the latest ones to find
+what came before it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from hoplens_schemas.clock import END, SECOND
+
+RING: Final = 32
+THINK_BINS: Final = 40
+SHORTEST_THINK_S: Final = 2.0**-7
+"""Think times are counted in half octaves from here."""
+
+RUN_PAUSES_S: Final = (0.0, 15.0, 600.0)
+"""A schedule may start single requests, bursts or long jobs, so runs are cut at three lengths of pause."""
+MAX_BEATS: Final = 8
+GRACE_NS: Final = 600 * SECOND
+"""How long past the idle time a session waits for a request that began in time but has not ended."""
+
+OPENING_NS: Final = SECOND // 4
+
+_SETTLED_REQUESTS: Final = 8
+_REFRESH_NS: Final = 10 * SECOND
+_HUMAN_BYTES_PER_S: Final = 20.0  # reading at 240 words a minute
+_ALIKE: Final = math.log(1.6)
+
+# The log odds of a person against a program, by the pause over `human_pause_s`. A quick turn says much, since
+# nobody reads and answers in seconds. A slow one says less, since agents wait for tools and for approval.
+_PAUSES: Final = tuple(math.log(share) for share in (1 / 30, 0.1, 0.27, 0.5, 1.0, 2.0, 4.0))
+_ODDS_OF_HEAVY_TURN: Final = (-3.0, -2.8, -2.2, -1.3, 0.0, 0.9, 1.2)
+_ODDS_OF_LIGHT_TURN: Final = (-3.0, -1.9, -0.9, -0.3, 0.5, 1.0, 1.3)
+_ODDS_OF_NEW_TOPIC: Final = (-3.0, -1.0, 0.5, 1.0, 1.2, 1.3, 1.3)
+_ODDS_OF_OVERLAP: Final = -1.0
+_ODDS_OF_STEADY_GROWTH: Final = 0.7
+_ODDS_OF_ERRATIC_GROWTH: Final = -0.5
+
+_RHYTHM = [
+    ("run_start", np.int64),
+    ("run_log_size", np.float64),
+    ("period_s", np.float64),
+    ("jitter", np.float64),
+    ("runs", np.int64),
+    ("beats", np.int64),  # recent runs that came on time with a like size
+    ("rises", np.int64),  # runs in a row that began with a larger request than the last
+]
+_COUNTS = (
+    *("id", "opened", "start", "end", "last_time", "deadline", "due", "evicted"),
+    *("requests", "ingress", "egress", "largest", "source", "streams", "wholes", "whole_bytes", "chunks"),
+    *("followers", "grown", "thinks", "overlapping", "together", "handoff_trials", "handoffs", "even_starts"),
+    *("start_hour", "hours", "off_hours", "waits", "stored", "storage_bytes", "latest_end", "last_step"),
+    *("last_answer", "opening"),
+)
+_SUMS = (
+    *("log_size", "log_size_squares", "think_s", "pace_odds", "flight_s", "busy_s", "together_by_chance"),
+    *("wait_ms", "storage_ms", "last_growth"),
+)
+TALLY: Final = np.dtype(
+    [
+        *((name, np.int64) for name in _COUNTS),
+        *((name, np.float64) for name in _SUMS),
+        *((name, kind, (len(RUN_PAUSES_S),)) for name, kind in _RHYTHM),
+        ("think_bins", np.uint32, (THINK_BINS,)),
+        ("ring_start", np.int64, (RING,)),
+        ("ring_end", np.int64, (RING,)),
+        ("ring_size", np.uint32, (RING,)),
+    ],
+    align=True,
+)
+"""One client of one service. `deadline` is END between its sessions, and `due` while its row is current."""
+
+TURN: Final = np.dtype(
+    [
+        *((name, np.int64) for name in ("slot", "id", "time", "start", "end", "ingress", "egress", "chunks")),
+        *((name, np.int64) for name in ("stream", "whole", "hour", "off_hours", "storage_bytes")),
+        ("wait_ms", np.float64),
+        ("storage_ms", np.float64),
+    ]
+)
+"""One request. Unknown is -1 or NaN."""
+
+
+class Settings(NamedTuple):
+    idle_ns: int
+    human_pause_s: float
+    max_jitter: float
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(boundscheck=True, _nrt=False, no_cpython_wrapper=True)(function))
+
+
+@_compiled
+def _pace_odds(think_s: float, added_bytes: int, settings: Settings) -> float:
+    """A turn is heavy if the conversation grew faster than a person reads: a long answer, or tool output.
+    After a request that did not grow there was no tool to wait for, so a shorter pause means a person.
+    """
+    odds = _ODDS_OF_HEAVY_TURN if added_bytes > _HUMAN_BYTES_PER_S * think_s else _ODDS_OF_LIGHT_TURN
+    if added_bytes < 0:
+        odds = _ODDS_OF_NEW_TOPIC
+    pause = math.log(max(think_s, SHORTEST_THINK_S) / settings.human_pause_s)
+    for i in range(1, len(_PAUSES)):
+        if pause < _PAUSES[i]:
+            along = max(pause - _PAUSES[i - 1], 0.0) / (_PAUSES[i] - _PAUSES[i - 1])
+            return odds[i - 1] + along * (odds[i] - odds[i - 1])
+    return odds[-1]
+
+
+@_compiled
+def _growth_odds(tally: Any, added_bytes: int) -> float:
+    """A chat grows by the last answer and a few words, so in steady proportion to that answer, whatever the
+    bytes per token. A tool loop also grows by tool output, which can have any size.
+    """
+    last = tally.last_growth
+    tally.last_growth = growth = added_bytes / tally.last_answer if tally.last_answer > 0 else 0.0
+    if last <= 0 or growth <= 0:
+        return 0.0
+    change = max(growth / last, last / growth)
+    return _ODDS_OF_STEADY_GROWTH if change < 1.2 else _ODDS_OF_ERRATIC_GROWTH if change > 1.6 else 0.0
+
+
+@_compiled
+def _note_run(tally: Any, scale: int, turn: Any, settings: Settings) -> None:
+    """Compare the start of a run with the schedule so far. An established one survives a miss."""
+    log_size = math.log(turn.ingress + 1.0)
+    if tally.runs[scale]:
+        interval = (turn.start - tally.run_start[scale]) / SECOND
+        period, beats = tally.period_s[scale], tally.beats[scale]
+        periods = min(max(round(interval / period), 1), 3) if beats >= 3 else 1
+        off = abs(interval / period - periods) if period > 0 else 1.0
+        change = log_size - tally.run_log_size[scale]
+        tally.rises[scale] = tally.rises[scale] + 1 if change > 0 else 0
+        if off <= settings.max_jitter and (abs(change) <= _ALIKE or off <= settings.max_jitter / 10):
+            tally.beats[scale] = min(beats + 1, MAX_BEATS)
+            tally.period_s[scale] += (interval / periods - period) / (beats + 2)
+            tally.jitter[scale] += (off - tally.jitter[scale]) / (beats + 1)
+        elif beats >= 3:
+            tally.beats[scale] = beats - 2
+        else:
+            tally.beats[scale], tally.period_s[scale] = 0, interval
+    tally.runs[scale] += 1
+    tally.run_start[scale], tally.run_log_size[scale] = turn.start, log_size
+
+
+@_compiled
+def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
+    """Think time and growth, against the requests that began before this one."""
+    before, answered = -1, 0
+    for i in range(min(tally.requests, RING)):
+        if tally.ring_start[i] <= turn.start:
+            answered = max(answered, tally.ring_end[i])
+            if before < 0 or tally.ring_start[i] >= tally.ring_start[before]:
+                before = i
+    if before < 0:
+        return
+    added = turn.ingress - np.int64(tally.ring_size[before])
+    tally.followers += 1
+    tally.grown += added > 0
+    step = turn.start - tally.ring_start[before]
+    tally.even_starts += abs(step - tally.last_step) * 20 < step
+    tally.last_step = step
+    tally.pace_odds += _growth_odds(tally, added)
+    if turn.start < answered:
+        tally.pace_odds += _ODDS_OF_OVERLAP
+        return
+    think_s = (turn.start - answered) / SECOND
+    tally.thinks += 1
+    tally.think_s += think_s
+    tally.think_bins[min(int(2 * math.log2(max(think_s / SHORTEST_THINK_S, 1.0))), THINK_BINS - 1)] += 1
+    # People read while an answer streams, so part of a long one counts as their pause.
+    reading_s = min((answered - tally.ring_start[before]) / SECOND / 2, think_s)
+    tally.pace_odds += _pace_odds(think_s + reading_s, added, settings)
+
+
+@_compiled
+def _note_parallel(tally: Any, turn: Any) -> None:
+    """Whether its start was set off by another request. Among independent people that is only chance."""
+    duration = turn.end - turn.start
+    overlaps, nearest_start, end_before, end_after, covered = 0, END, 0, END, 0
+    for i in range(min(tally.requests, RING)):
+        start, end = tally.ring_start[i], tally.ring_end[i]
+        if end <= turn.start:
+            end_before = max(end_before, end)
+        elif start < turn.end:
+            overlaps += 1
+            nearest_start = min(nearest_start, abs(start - turn.start))
+            end_after = min(end_after, end)
+            covered = max(covered, min(end, turn.end) - max(start, turn.start))
+    tally.flight_s += duration / SECOND
+    if not overlaps:
+        tally.busy_s += duration / SECOND
+        return
+    new = max(turn.end - tally.end, 0) + max(tally.start - turn.start, 0)
+    tally.busy_s += (min(new, duration - covered) if overlaps > 1 else duration - covered) / SECOND
+    tally.overlapping += 1
+    # If starts are random, each overlapping one falls within a fiftieth of the duration at this rate.
+    tally.together += nearest_start * 50 <= duration
+    tally.together_by_chance += 1 - 0.97**overlaps
+    if end_before:
+        tally.handoff_trials += 1
+        tally.handoffs += (turn.start - end_before) * 4 <= end_after - end_before
+
+
+@_compiled
+def _add(tally: Any, turn: Any, row: int, settings: Settings) -> None:
+    for scale in range(len(RUN_PAUSES_S)):
+        if turn.start - tally.latest_end > RUN_PAUSES_S[scale] * SECOND:
+            _note_run(tally, scale, turn, settings)
+    _note_sequence(tally, turn, settings)
+    _note_parallel(tally, turn)
+    at = tally.requests % RING
+    tally.ring_start[at], tally.ring_end[at] = turn.start, turn.end
+    tally.ring_size[at] = min(turn.ingress, 2**32 - 1)
+    if turn.start <= tally.start:
+        tally.start, tally.start_hour = turn.start, turn.hour
+    tally.end = max(tally.end, turn.end)
+    tally.latest_end = max(tally.latest_end, turn.end)
+    tally.last_time = max(tally.last_time, turn.time)
+    tally.deadline = tally.last_time + settings.idle_ns + GRACE_NS
+    tally.requests += 1
+    tally.due = min(tally.due, turn.time + (_REFRESH_NS if tally.requests > _SETTLED_REQUESTS else 0))
+    if turn.ingress > tally.largest:
+        tally.largest, tally.source = turn.ingress, row
+    tally.last_answer = turn.chunks if turn.stream else turn.egress
+    tally.opening += abs(turn.start - tally.opened) <= OPENING_NS
+    tally.ingress += turn.ingress
+    tally.egress += turn.egress
+    log_size = math.log(turn.ingress + 1.0)
+    tally.log_size += log_size
+    tally.log_size_squares += log_size * log_size
+    tally.streams += turn.stream
+    tally.chunks += turn.stream * max(turn.chunks, 0)
+    tally.wholes += turn.whole
+    tally.whole_bytes += (1 - turn.stream) * turn.egress
+    tally.hours |= 1 << turn.hour
+    tally.off_hours += turn.off_hours
+    if not math.isnan(turn.wait_ms):
+        tally.waits += 1
+        tally.wait_ms += turn.wait_ms
+    if not math.isnan(turn.storage_ms):
+        tally.stored += 1
+        tally.storage_ms += turn.storage_ms
+        tally.storage_bytes += max(turn.storage_bytes, 0)
+
+
+@_compiled
+def _begin(tally: Any, past: Any, turn: Any) -> None:
+    """Open a session in a blank tally. Of the client's past, only its rhythm is kept."""
+    tally.id, tally.opened, tally.start, tally.end = turn.id, turn.start, turn.start, turn.end
+    tally.due, tally.largest, tally.latest_end = END, -1, past.latest_end
+    for scale in range(len(RUN_PAUSES_S)):
+        tally.run_start[scale], tally.run_log_size[scale] = past.run_start[scale], past.run_log_size[scale]
+        tally.period_s[scale], tally.jitter[scale] = past.period_s[scale], past.jitter[scale]
+        tally.runs[scale], tally.beats[scale] = past.runs[scale], past.beats[scale]
+        tally.rises[scale] = past.rises[scale]
+
+
+def _add_turns(
+    tallies: NDArray[np.void],
+    turns: NDArray[np.void],
+    settings: Settings,
+    blank: NDArray[np.void],
+    ended: NDArray[np.void],
+    ended_slots: NDArray[np.int64],
+) -> int:
+    """Add each turn to its slot. Sessions that a turn ends are copied to `ended`; returns their number."""
+    count = 0
+    for row in range(len(turns)):
+        turn: Any = turns[row]
+        tally: Any = tallies[turn.slot]
+        is_open = tally.deadline != END
+        if not is_open or turn.time > tally.deadline or turn.start - tally.end > settings.idle_ns:
+            ended[count] = tally
+            ended_slots[count] = turn.slot
+            past: Any = ended[count]
+            past.deadline = min(past.deadline, turn.time)
+            tallies[turn.slot] = blank[0]
+            _begin(tally, past, turn)
+            count += is_open
+        _add(tally, turn, row, settings)
+    return count
+
+
+add_turns = cast(Callable[..., int], numba.njit(boundscheck=True, _nrt=False, cache=True)(_add_turns))
