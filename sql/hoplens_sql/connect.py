@@ -1,24 +1,84 @@
 """Opening a database: embedded chDB for a directory, HTTP for a URL."""
 
+import logging
 import os
+import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.secrets import file_named_by, secret
+
+# REQUIRED_PASSWORD, WRONG_PASSWORD, UNKNOWN_USER and AUTHENTICATION_FAILED.
+_LOGIN_CODES = (194, 193, 192, 516)
+
+# Both log each failed attempt, and the caller says once what is wrong.
+logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
+logging.getLogger("urllib3").setLevel(logging.ERROR)
 
 
 def is_url(db: str) -> bool:
-    return db.startswith(("http://", "https://"))
+    return db.lower().startswith(("http://", "https://"))
+
+
+def shown(db: str) -> str:
+    """`db` without credentials, for messages."""
+    return re.sub(r"://.*@", "://", db).partition("?")[0] if "://" in db else db
 
 
 def connect(db: str, *, create: bool) -> Client:
     """A client for `db`. A directory that holds no database is made only if `create` is set."""
     if is_url(db):
-        return clickhouse_connect.get_client(dsn=db)
+        return _server(db)
+    if re.match(r"\w+://|[\w.-]+:[0-9]+$", db):
+        raise InputError(f"--db: expected a directory or a URL such as http://host:8123, got {shown(db)!r}")
     return _embedded(Path(db).expanduser(), create)
+
+
+def cause_of(error: BaseException) -> str:
+    """The innermost reason for a failed request, on one line."""
+    while deeper := error.__cause__ or getattr(error, "reason", None):
+        if not isinstance(deeper, BaseException):
+            break
+        error = deeper
+    return " ".join((getattr(error, "strerror", None) or str(error)).split())[:400]
+
+
+def _server(db: str) -> Client:
+    try:
+        url = urlsplit(db)
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = port = None
+    if not host:
+        raise InputError(f"--db: expected a URL such as http://host:8123, got {shown(db)!r}")
+    user = unquote(url.username or "") or secret("HOPLENS_DB_USERNAME") or "default"
+    try:
+        return clickhouse_connect.get_client(
+            interface=url.scheme,
+            host=f"[{host}]" if ":" in host else host,
+            port=port,
+            proxy_path=url.path.strip("/"),
+            username=user,
+            password=unquote(url.password or "") or secret("HOPLENS_DB_PASSWORD") or "",
+            ca_cert=file_named_by("HOPLENS_DB_CA_FILE"),
+            # A session allows one query at a time, and stays locked after a request that timed out.
+            autogenerate_session_id=False,
+            client_name="hoplens",
+        )
+    except ClickHouseError as error:
+        if getattr(error, "code", None) in _LOGIN_CODES:
+            raise InputError(
+                f"ClickHouse at {shown(db)} refused the login of {user!r}. "
+                "Check HOPLENS_DB_USERNAME and HOPLENS_DB_PASSWORD, or the password in the URL"
+            ) from None
+        cause = cause_of(error)
+        hint = "HOPLENS_DB_CA_FILE" if "CERTIFICATE" in cause else "--db, which needs the HTTP(S) port"
+        raise InputError(f"cannot reach ClickHouse at {shown(db)}: {cause}. Check {hint}") from None
 
 
 def _embedded(path: Path, create: bool) -> Client:

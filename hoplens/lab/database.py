@@ -1,0 +1,24 @@
+"""The lab's ClickHouse, as a child process."""
+
+import secrets
+import sys
+from pathlib import Path
+
+from hoplens.lab.process import LOOPBACK, Child, free_ports, is_listening
+
+USER = "hoplens"
+
+
+class Database(Child):
+    """Keeps its data in FOLDER/clickhouse. With `pem`, a key and its certificate, it speaks HTTPS."""
+
+    def __init__(self, folder: Path, pem: Path | None = None) -> None:
+        (self.port,) = free_ports(1)
+        self.password = secrets.token_hex(16)
+        self.url = f"{'https' if pem else 'http'}://{USER}:{self.password}@{LOOPBACK}:{self.port}"
+        arguments = [folder.resolve() / "clickhouse", self.port, *([pem] if pem else [])]
+        command = [sys.executable, "-P", "-m", "hoplens.lab.front", *map(str, arguments)]
+        super().__init__("clickhouse", folder, command, {"HOPLENS_DB_PASSWORD": self.password})
+
+    def wait_ready(self) -> None:
+        self.wait_until(lambda: is_listening(self.port))

@@ -1,0 +1,24 @@
+"""Messages that the workers never got."""
+
+from hoplens_schemas import fields as f
+from hoplens_schemas.fields import Field
+from hoplens_schemas.record import Record
+
+GAPS = Record(
+    "gaps",
+    "A run of messages that the workers never got, so that results are missing rows.",
+    (
+        Field("time", f.TIME, "When it was noticed, on Kafka's clock"),
+        Field(
+            "cause",
+            f.LABEL,
+            "expired: Kafka deleted them unread; missing: a collector numbered them, and no readable copy came",
+        ),
+        Field("place", f.TEXT, "topic/partition if they expired, else the collector"),
+        Field("first", f.UINT64, "Offset or sequence number of the first"),
+        Field("messages", f.UINT64, "How many"),
+    ),
+    key=("time", "place", "first"),
+)
+
+RECORDS = (GAPS,)

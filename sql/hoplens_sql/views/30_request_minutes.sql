@@ -1,0 +1,26 @@
+-- A minute is always computed whole. Its older versions may hold groups that no longer exist.
+CREATE OR REPLACE VIEW hoplens.request_minutes
+(
+    `minute` DateTime64(9, 'UTC') COMMENT 'The minute in which the requests started',
+    `service` LowCardinality(String) COMMENT 'Their service',
+    `node` LowCardinality(String) COMMENT 'Their node',
+    `kind` LowCardinality(String) COMMENT 'Their kind',
+    `requests` UInt64 COMMENT 'How many there were',
+    `errors` UInt64 COMMENT 'Those with an HTTP status from 500 or a gRPC error, in clear text only',
+    `request_bytes` UInt64 COMMENT 'Sum of request_bytes [bytes]',
+    `response_bytes` UInt64 COMMENT 'Sum of response_bytes [bytes]',
+    `ttft_p50_ms` Nullable(Float32) COMMENT 'Median of ttft_ms [ms]',
+    `ttft_p95_ms` Nullable(Float32) COMMENT '95th percentile of ttft_ms [ms]',
+    `ttft_p99_ms` Nullable(Float32) COMMENT '99th percentile of ttft_ms [ms]',
+    `client_network_mean_ms` Nullable(Float32) COMMENT 'Mean of client_network_ms where it is known [ms]',
+    `upload_mean_ms` Nullable(Float32) COMMENT 'Mean of upload_ms [ms]',
+    `switch_mean_ms` Nullable(Float32) COMMENT 'Mean of switch_ms where it is known [ms]',
+    `gateway_mean_ms` Nullable(Float32) COMMENT 'Mean of gateway_ms where it is known [ms]',
+    `storage_mean_ms` Nullable(Float32) COMMENT 'Mean of storage_ms where it is known [ms]',
+    `cluster_mean_ms` Nullable(Float32) COMMENT 'Mean of cluster_ms where it is known [ms]',
+    `wait_mean_ms` Nullable(Float32) COMMENT 'Mean of wait_ms where it is known [ms]'
+)
+AS SELECT * EXCEPT (version, ingested)
+FROM hoplens.request_minutes_data FINAL
+WHERE (minute, version) IN (SELECT minute, max(version) FROM hoplens.request_minutes_data GROUP BY minute)
+COMMENT 'The requests of one kind that one node served for one service in one minute.';

@@ -1,0 +1,133 @@
+"""The router: from the collectors' topics to the stages' logs.
+
+Its own log holds ticks. Each says how far to read every public partition, and the router merges those
+messages by append time. So its output, like a stage's, is a function of one log. It does no I/O.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.site import Site
+from hoplens_streams.worker import intake, metrics, snapshot
+from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Place, Skip, dead_letter
+from hoplens_streams.worker.timelines import Timelines
+
+STEP_BYTES = 4_000_000
+"""A tick that covers more than this is done in several steps."""
+_TICK_FORMAT = 1
+_SEQUENCE_BITS = 28
+
+_Rows = dict[tuple[str, Record], list[tuple[Entry, pa.Table]]]
+
+
+def encode_tick(ends: Mapping[Place, int]) -> bytes:
+    return json.dumps({"format": _TICK_FORMAT, "ends": [[*place, end] for place, end in ends.items()]}).encode()
+
+
+def decode_tick(value: bytes) -> dict[Place, int]:
+    tick = json.loads(value)
+    if tick["format"] != _TICK_FORMAT:
+        raise ValueError(f"tick format {tick['format']!r} is unknown")
+    return {Place(str(topic), int(partition)): int(end) for topic, partition, end in tick["ends"]}
+
+
+class Router:
+    def __init__(self, site: Site, pipeline_id: str, partitions: int) -> None:
+        self.offset = 0
+        """Of the tick that is being done, or comes next."""
+        self.positions: dict[Place, int] = {}
+        self.timelines = Timelines(site)
+        self._pipeline_id = pipeline_id
+        self._forwarder = Forwarder(site, f"{ROUTE}@{pipeline_id}", -1, partitions)
+
+    @property
+    def version(self) -> int:
+        """Rises with every step."""
+        return max(self._forwarder.sequence, self.offset << _SEQUENCE_BITS)
+
+    def step(self, tick: Entry, items: Sequence[Entry | Skip], *, last: bool) -> Effects:
+        """Route the next messages that `tick` covers."""
+        effects = Effects()
+        step = self._forwarder.sequence = self.version + 1
+        rows: _Rows = defaultdict(list)
+        latest: dict[str, int] = {}
+        for item in items:
+            if isinstance(item, Entry):
+                self.positions[item.place] = item.offset + 1
+                self._take(item._replace(appended_ns=min(item.appended_ns, tick.appended_ns)), rows, latest, effects)
+            else:
+                self.positions[item.place] = item.offsets.stop
+                if item.expired:
+                    effects.gap(tick.appended_ns, "expired", str(item.place), item.offsets)
+        fed = dict.fromkeys(latest, 0)
+        for (name, record), parts in rows.items():
+            fed[name] += self._route(effects, name, record, parts)
+        marks = {}
+        for name, count in fed.items():
+            if count:
+                self.timelines.hold(self.timelines.open[name], latest[name], count)
+                marks[name] = self.timelines.open[name].watermark_ns
+        if last:
+            self.timelines.pass_time(tick.appended_ns, tick=True)
+        for source, lost in self.timelines.overdue():
+            effects.gap(self.timelines.now_ns, "missing", source, lost)
+        for name, watermark_ns in (marks | self.timelines.advance()).items():
+            self._forwarder.mark(effects, name, 0, step, watermark_ns)
+        if last:
+            self.offset = tick.offset + 1
+        return effects
+
+    def save(self) -> bytes:
+        return snapshot.pack(
+            {
+                "offset": self.offset,
+                "sequence": self._forwarder.sequence,
+                "positions": [[*place, position] for place, position in self.positions.items()],
+                "timelines": self.timelines.save(),
+            }
+        )
+
+    def restore(self, data: bytes) -> None:
+        saved, _ = snapshot.unpack(data)
+        self.offset, self._forwarder.sequence = saved["offset"], saved["sequence"]
+        self.positions = {Place(topic, partition): at for topic, partition, at in saved["positions"]}
+        self.timelines.restore(saved["timelines"])
+
+    def _take(self, entry: Entry, rows: _Rows, latest: dict[str, int], effects: Effects) -> None:
+        self.timelines.pass_time(entry.appended_ns)
+        try:
+            message, sighting = intake.read(entry)
+        except Exception as error:  # Anyone may write to a public topic, and no message may stop the log.
+            effects.then.append(dead_letter(ROUTE, f"{entry.place}@{entry.offset}", entry.value, error))
+            return
+        if not self.timelines.take(message.source, message.sequence, message.watermark_ns):
+            metrics.REPEATS.labels(ROUTE).inc()
+        elif sighting is not None:
+            name = self.timelines.place(message.source, sighting, f"{self._pipeline_id[:6]}-{self.offset}").name
+            if message.batch is not None and len(message.batch.table):
+                rows[name, message.batch.record].append((entry, message.batch.table))
+                latest[name] = max(latest.get(name, 0), sighting.time_ns)
+
+    def _route(
+        self, effects: Effects, timeline: str, record: Record, parts: Sequence[tuple[Entry, pa.Table]]
+    ) -> int:
+        """Send many messages' rows on as one batch, and return how many went to a stage."""
+        batch = Batch(record, pa.concat_tables(table for _, table in parts).combine_chunks())
+        try:
+            intake.check_addresses(batch)
+            forwarded = self._forwarder.rows(effects, timeline, batch)
+        except Exception as error:  # A stage's keys may fail in any way on values that it did not expect.
+            if len(parts) > 1:
+                halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+                return sum(self._route(effects, timeline, record, half) for half in halves)
+            entry = parts[0][0]
+            effects.then.append(dead_letter(ROUTE, f"{entry.place}@{entry.offset}", entry.value, error))
+            return 0
+        metrics.ROWS_IN.labels(ROUTE, record.name).inc(len(batch.table))
+        if not forwarded and record.stored:
+            effects.stored.append(batch)
+        return len(batch.table) if forwarded else 0

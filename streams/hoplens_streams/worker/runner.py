@@ -1,0 +1,266 @@
+"""Driving the router and the stages' partitions that this worker holds.
+
+The order is always: write results, save state with its offset, commit. Any worker can therefore load a
+checkpoint and replay the log from there, and two that do so at once write the same things.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any
+
+from hoplens_schemas.errors import InputError
+from hoplens_schemas.kafka import Kafka
+from hoplens_schemas.record import Batch
+from hoplens_schemas.site import Site
+from hoplens_streams.worker import metrics
+from hoplens_streams.worker.effects import ROUTE, TICKS, Effects, Entry, Parcel, Place, Skip, dead_letter
+from hoplens_streams.worker.layout import START_AFRESH, Layout, stage_topics
+from hoplens_streams.worker.logs import Logs
+from hoplens_streams.worker.partition import Partition
+from hoplens_streams.worker.reader import Reader
+from hoplens_streams.worker.router import STEP_BYTES, Router, decode_tick, encode_tick
+from hoplens_streams.worker.sink import Checkpoint, Sink
+from hoplens_streams.worker.threads import Outbox, in_thread
+
+_TICK_S = 0.4
+_INSERT_S = 0.7
+_WATCH_S = 2
+_OUTBOX_BYTES = 32 << 20
+_WINDOW_PER_PARTITION = 50
+"""A checkpoint is due after this many messages for each partition that sends. Three such hold the router."""
+_MAX_TICKS_QUEUED = 4
+
+log = logging.getLogger(__name__)
+
+Commit = Callable[[Mapping[Place, int]], Awaitable[bool]]
+
+
+class Runner:
+    def __init__(self, site: Site, kafka: Kafka, layout: Layout, logs: Logs, sink: Sink) -> None:
+        self._site, self._kafka, self._layout, self._logs, self._sink = site, kafka, layout, logs, sink
+        self._window = _WINDOW_PER_PARTITION * layout.partitions
+        self._to_kafka = Outbox(logs.append, _OUTBOX_BYTES, metrics.BUFFERED.labels("kafka"))
+        self._to_store = Outbox(self._insert, _OUTBOX_BYTES, metrics.BUFFERED.labels("store"))
+        self._public = Reader(kafka)
+        self._units: dict[Place, Router | Partition] = {}
+        self._turns: dict[Place, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._saved: dict[Place, tuple[int, int]] = {}
+        """The version and offset of each unit's last checkpoint."""
+        self._committed: dict[Place, int] = {}
+        self._assigned: set[Place] = set()
+        self._checkpoint_due = asyncio.Event()
+        self._closed = False
+
+    def assign(self, places: set[Place]) -> None:
+        if places != self._assigned:
+            log.info("working on %d partitions%s", len(places), ", the router too" if TICKS in places else "")
+        self._assigned, self._committed = places, {}
+        metrics.PARTITIONS.set(len(places))
+        self._checkpoint_due.set()
+
+    def duties(self, commit: Commit) -> list[Coroutine[Any, Any, None]]:
+        """What must run beside the agents. None of them returns."""
+        return [self._send(), self._store(), self._tick(), self._watch(), self._keep_checkpoints(commit)]
+
+    async def deliver(self, entry: Entry) -> None:
+        """Take a message from an agent. After a rebalance it may be behind the state, or ahead of it."""
+        async with self._turns[entry.place]:
+            unit = await self._catch_up(entry.place, entry.offset)
+            if entry.offset == unit.offset:
+                await self._apply(unit, entry)
+
+    async def finish(self, commit: Commit) -> None:
+        """Write a last checkpoint, so that nothing is replayed under another release or site file."""
+        self._closed = True
+        await self._checkpoint(commit)
+
+    async def close(self) -> None:
+        await self._public.close()
+
+    async def _catch_up(self, place: Place, offset: int) -> Router | Partition:
+        unit = self._units.get(place) or await self._load(place)
+        if unit.offset < offset:
+            reader = Reader(self._kafka)
+            try:
+                async for item in reader.read({place: range(unit.offset, offset)}):
+                    metrics.REFETCHED.inc()
+                    await self._apply(unit, item)
+            finally:
+                await reader.close()
+        return unit
+
+    async def _load(self, place: Place) -> Router | Partition:
+        pipeline_id, count = self._layout.pipeline_id, self._layout.partitions
+        unit: Router | Partition
+        if place == TICKS:
+            unit = Router(self._site, pipeline_id, count)
+        elif place.topic != TICKS.topic and place.partition < count:
+            unit = Partition(self._site, pipeline_id, count, stage_topics().index(place.topic), place.partition)
+        else:
+            raise InputError(f"{place.topic} has gained partitions, which its keys cannot follow. {START_AFRESH}")
+        if data := await in_thread(partial(self._sink.load, str(place))):
+            try:
+                unit.restore(data)
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"cannot use the checkpoint of {place}: {error!r}. {START_AFRESH}") from error
+        self._units[place], self._saved[place] = unit, (unit.version, unit.offset)
+        return unit
+
+    async def _apply(self, unit: Router | Partition, item: Entry | Skip) -> None:
+        await self._make_room()
+        if isinstance(item, Skip):
+            effects, unit.offset = Effects(), item.offsets.stop
+            # Ticks only point into the public topics, so the next one covers what expired ones did.
+            if item.expired and isinstance(unit, Partition):
+                effects.gap(time.time_ns(), "expired", str(item.place), item.offsets)
+            self._emit(effects)
+        elif isinstance(unit, Router):
+            await self._route(unit, item)
+        else:
+            self._emit(unit.handle(item))
+            if unit.offset - self._saved[item.place][1] >= self._window:
+                self._checkpoint_due.set()
+
+    async def _route(self, router: Router, tick: Entry) -> None:
+        try:
+            ends = decode_tick(tick.value)
+        except (ValueError, KeyError, TypeError) as error:
+            ends = {}
+            self._emit(Effects(then=[dead_letter(ROUTE, f"{tick.place}@{tick.offset}", tick.value, error)]))
+        items: list[Entry | Skip] = []
+        size = 0
+        async for item in self._public.read({p: range(router.positions.get(p, 0), end) for p, end in ends.items()}):
+            items.append(item)
+            size += len(item.value) + 100 if isinstance(item, Entry) else 0
+            if size >= STEP_BYTES:
+                await self._wait_for_stages(tick)
+                await self._make_room()
+                self._emit(router.step(tick, items, last=False))
+                items, size = [], 0
+        await self._make_room()
+        self._emit(router.step(tick, items, last=True))
+
+    async def _wait_for_stages(self, tick: Entry) -> None:
+        """On a backlog, keep the rows that pass over a stage from running far ahead of those that do not."""
+        places = [Place(topic, n) for topic in stage_topics() for n in range(self._layout.partitions)]
+        while True:
+            ends = await in_thread(partial(self._logs.ends, [TICKS, *places]))
+            committed = await in_thread(self._logs.committed)
+            behind = max(ends.get(place, 0) - committed.get(place, 0) for place in places)
+            # Queued ticks can fill the agent's buffer, and Faust then feeds the stages nothing.
+            if behind < 3 * self._window or ends.get(TICKS, 0) - tick.offset > _MAX_TICKS_QUEUED:
+                return
+            await asyncio.sleep(_TICK_S)
+
+    async def _make_room(self) -> None:
+        await self._to_kafka.make_room()
+        await self._to_store.make_room()
+        if self._closed:
+            await asyncio.Future()
+
+    def _emit(self, effects: Effects) -> None:
+        """Follows a change of state with no await between, so a checkpoint never has one without the other."""
+        if parcels := effects.first + effects.then:
+            self._to_kafka.add(Effects(effects.first, effects.then), sum(len(p.value) for p in parcels))
+        for batch in effects.stored:
+            self._to_store.add(batch, batch.table.get_total_buffer_size() + 4096)
+
+    def _insert(self, batches: list[Batch]) -> None:
+        if refused := self._sink.insert(batches):
+            self._logs.append([Effects(then=refused)])
+
+    async def _send(self) -> None:
+        while True:
+            await self._to_kafka.filled.wait()
+            await self._to_kafka.flush()
+
+    async def _store(self) -> None:
+        while True:
+            await self._to_store.filled.wait()
+            await asyncio.sleep(_INSERT_S)
+            await self._to_store.flush()
+
+    async def _tick(self) -> None:
+        """If this worker has the router, write down what it is to read next."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            router = self._units.get(TICKS)
+            if TICKS not in self._assigned or not isinstance(router, Router):
+                continue
+            offset, positions = router.offset, dict(router.positions)
+            ends = await in_thread(partial(self._logs.ends, [TICKS], public=True))
+            for place, end in ends.items():
+                if end < (offset if place == TICKS else positions.get(place, 0)):
+                    raise InputError(f"{place} is shorter than what was read of it. {START_AFRESH}")
+            # Without every partition's end, a source in a missing one would seem to have fallen silent.
+            if ends.pop(TICKS, None) != router.offset or self._logs.problem:
+                continue
+            unread = {place: end for place, end in ends.items() if end > router.positions.get(place, 0)}
+            if unread or router.timelines.busy:
+                self._emit(Effects(then=[Parcel(TICKS, encode_tick(unread))]))
+                await self._to_kafka.flush()
+
+    async def _watch(self) -> None:
+        """Measure the lag, and read whatever an agent will not deliver: Faust starts at the commit."""
+        before: dict[Place, tuple[int, int]] = {}
+        async with asyncio.TaskGroup() as helpers:
+            while True:
+                for place in self._assigned - self._units.keys():
+                    if not self._turns[place].locked():
+                        helpers.create_task(self._read_up_to(place, 0))
+                ends = await in_thread(partial(self._logs.ends, set(self._assigned), public=TICKS in self._assigned))
+                now = {place: (unit.offset, ends.get(place, 0)) for place, unit in self._units.items()}
+                for place, (offset, end) in before.items():
+                    stuck = place in now and now[place][0] == offset < end
+                    if stuck and place in self._assigned and not self._turns[place].locked():
+                        helpers.create_task(self._read_up_to(place, end))
+                before = now
+                self._show_lag(ends)
+                await asyncio.sleep(_WATCH_S if self._assigned <= self._units.keys() and self._assigned else 0.2)
+
+    async def _read_up_to(self, place: Place, offset: int) -> None:
+        async with self._turns[place]:
+            await self._catch_up(place, offset)
+
+    def _show_lag(self, ends: Mapping[Place, int]) -> None:
+        router = self._units.get(TICKS)
+        read = dict(router.positions) if isinstance(router, Router) else {}
+        read |= {place: unit.offset for place, unit in self._units.items()}
+        lags: Counter[str] = Counter()
+        for place, end in ends.items():
+            lags[place.topic] += max(end - read.get(place, 0), 0)
+        metrics.LAG.clear()
+        for topic, lag in lags.items():
+            metrics.LAG.labels(topic).set(lag)
+
+    async def _keep_checkpoints(self, commit: Commit) -> None:
+        while True:
+            try:
+                await asyncio.wait_for(self._checkpoint_due.wait(), self._site.worker.checkpoint_s)
+            except TimeoutError:
+                pass
+            await self._checkpoint(commit)
+
+    async def _checkpoint(self, commit: Commit) -> None:
+        changed = {p: (u.version, u.offset) for p, u in self._units.items() if u.version != self._saved[p][0]}
+        checkpoints = [Checkpoint(str(p), version, self._units[p].save()) for p, (version, _) in changed.items()]
+        if checkpoints:
+            await self._to_kafka.flush()
+            await self._to_store.flush()
+            await in_thread(partial(self._sink.save, checkpoints))
+            metrics.CHECKPOINTS.inc(len(checkpoints))
+            self._saved |= changed
+        self._checkpoint_due.clear()
+        for place in self._units.keys() - self._assigned:
+            if not self._turns[place].locked():
+                del self._units[place], self._saved[place]
+                if place == TICKS:
+                    async with self._turns[place]:
+                        await self._public.close()
+        offsets = {place: offset for place, (_, offset) in self._saved.items() if place in self._assigned}
+        if offsets and offsets != self._committed and await commit(offsets):
+            self._committed = offsets

@@ -1,0 +1,275 @@
+"""Combining the collectors' watermarks.
+
+Sources whose rows belong together share a timeline, and each timeline has its own watermark and its own
+copy of every stage. So an old recording, or a host with a wild clock, neither closes the live windows nor
+finds its own closed. Waiting is measured by Kafka's append times, never by a worker's clock, so a replay
+decides the same.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hoplens_schemas.clock import BEGINNING, END, SECOND
+from hoplens_schemas.site import Site
+from hoplens_streams.worker import metrics
+from hoplens_streams.worker.sources import Source
+
+_MAX_STRIDE_NS = 2 * SECOND
+"""A longer pause in the log means that Kafka or the workers were away, not that the sources were."""
+_CLOCK_SET_BACK_NS = 60 * SECOND
+_SAME_RECORDING_NS = 3600 * SECOND
+_DRAIN_NS = 10 * SECOND
+_CLOSE_LIVE_NS = 1800 * SECOND
+_MAX_TIMELINES = 64
+_MAX_SOURCES = 20_000
+_MAX_HELD_STEPS = 1000
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What one message shows of its source."""
+
+    time_ns: int
+    """Its latest row or its watermark."""
+    sent_ns: int
+    """When it was made, on Kafka's clock."""
+    recorded: bool = False
+    taps: tuple[str, ...] = ()
+    expects: tuple[str, ...] = ()
+    """The taps in its collector's site file."""
+
+
+@dataclass
+class Timeline:
+    name: str
+    live: bool
+    low_ns: int
+    high_ns: int
+    watermark_ns: int = BEGINNING
+    members: dict[str, None] = field(default_factory=dict)
+    """The sources that it waits for, in a fixed order."""
+    taps: list[str] = field(default_factory=list)
+    expects: list[str] = field(default_factory=list)
+    gathering_since: int | None = None
+    """While more taps may join, the watermark stays at the beginning."""
+    quiet_since: int | None = None
+    lost_a_source: bool = False
+    held: list[list[int]] = field(default_factory=list)
+    """[time, rows] for the rows that the watermark has not passed."""
+
+
+class Timelines:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._idle_ns = int(site.worker.idle_s * SECOND)
+        self._tolerance_ns = int(site.worker.clock_tolerance_s * SECOND)
+        self._skew_ns = int(site.clocks.max_skew_s * SECOND)
+        self.open: dict[str, Timeline] = {}
+        self.now_ns = 0
+        """The latest append time."""
+        self.clock = 0
+        """Nanoseconds for which the log has been running."""
+        self._founded = 0
+        self._sources: dict[str, Source] = {}
+        self._incomplete: dict[str, None] = {}
+
+    @property
+    def busy(self) -> bool:
+        """Whether time alone can change anything."""
+        return bool(self.open or self._incomplete)
+
+    def pass_time(self, appended_ns: int, *, tick: bool = False) -> None:
+        self.clock += min(max(appended_ns - self.now_ns, 0), _MAX_STRIDE_NS)
+        if appended_ns > self.now_ns or (tick and appended_ns < self.now_ns - _CLOCK_SET_BACK_NS):
+            self.now_ns = appended_ns
+
+    def take(self, name: str, sequence: int, watermark_ns: int) -> bool:
+        """Note a message. False if it is a repeat."""
+        # The last to be heard stands last, and is the last to be forgotten.
+        source = self._sources[name] = self._sources.pop(name, None) or Source()
+        fresh = source.take(sequence, watermark_ns, self.clock)
+        if source.ahead:
+            self._incomplete[name] = None
+        return fresh
+
+    def place(self, name: str, sighting: Sighting, epoch: str) -> Timeline:
+        """The timeline of a message that was taken. `epoch` makes a new one's name unique."""
+        source = self._sources[name]
+        live = not sighting.recorded and abs(sighting.time_ns - sighting.sent_ns) <= self._tolerance_ns
+        timeline = self.open.get(source.timeline or "")
+        if timeline is None or (not sighting.recorded and timeline.live != live):
+            if timeline is not None:
+                timeline.members.pop(name, None)
+            if not (live or sighting.recorded):
+                offset_s = (sighting.time_ns - sighting.sent_ns) / SECOND
+                log.warning("%s is %+.0f s off Kafka's clock, so its rows are kept apart", name, offset_s)
+                metrics.EVENTS.labels("route", "source_off_clock").inc()
+            timeline = self._find(sighting, live) or self._found(sighting, live, epoch)
+            self._join(timeline, source, sighting)
+        if self.clock - source.moved_at < self._idle_ns:
+            timeline.members[name] = None
+        if sighting.recorded and timeline.gathering_since is not None:
+            timeline.gathering_since = self.clock
+        timeline.low_ns = min(timeline.low_ns, sighting.time_ns)
+        timeline.high_ns = max(timeline.high_ns, sighting.time_ns)
+        return timeline
+
+    def hold(self, timeline: Timeline, time_ns: int, rows: int) -> None:
+        """Note rows that went to the stages."""
+        if len(timeline.held) >= _MAX_HELD_STEPS:
+            last_ns, last_rows = timeline.held.pop()
+            time_ns, rows = max(time_ns, last_ns), rows + last_rows
+        timeline.held.append([time_ns, rows])
+
+    def overdue(self) -> Iterator[tuple[str, range]]:
+        """Give up the messages that should have come by now."""
+        for name in list(self._incomplete):
+            source = self._sources[name]
+            for lost in source.give_up(self.clock, self._idle_ns // 2):
+                yield name, lost
+            if not source.ahead:
+                del self._incomplete[name]
+
+    def advance(self) -> dict[str, int]:
+        """Move the watermarks, and return those that moved. A timeline that reaches END is closed."""
+        moved = {}
+        for timeline in list(self.open.values()):
+            watermark_ns = self._promised(timeline)
+            if (forced_ns := self._forced(timeline)) > watermark_ns:
+                metrics.EVENTS.labels("route", "max_held_rows").inc()
+                watermark_ns = forced_ns
+            if timeline.live and watermark_ns != END:
+                # A source with a fast clock must not close windows that others have yet to fill.
+                watermark_ns = min(watermark_ns, self.now_ns + self._skew_ns)
+            if watermark_ns > timeline.watermark_ns:
+                moved[timeline.name] = timeline.watermark_ns = watermark_ns
+                timeline.held = [entry for entry in timeline.held if entry[0] >= watermark_ns]
+            if watermark_ns == END:
+                del self.open[timeline.name]
+        self._forget()
+        self._show()
+        return moved
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "clocks": [self.now_ns, self.clock, self._founded],
+            "open": [vars(timeline) for timeline in self.open.values()],
+            "sources": {name: vars(source) for name, source in self._sources.items()},
+            "incomplete": list(self._incomplete),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.now_ns, self.clock, self._founded = saved["clocks"]
+        self.open = {values["name"]: Timeline(**values) for values in saved["open"]}
+        self._sources = {name: Source(**values) for name, values in saved["sources"].items()}
+        self._incomplete = dict.fromkeys(saved["incomplete"])
+
+    def _find(self, sighting: Sighting, live: bool) -> Timeline | None:
+        if live:
+            return next((timeline for timeline in self.open.values() if timeline.live), None)
+
+        def distance(timeline: Timeline) -> tuple[int, int]:
+            outside = max(timeline.low_ns - sighting.time_ns, sighting.time_ns - timeline.high_ns, 0)
+            return outside, abs(timeline.low_ns - sighting.time_ns)
+
+        def fits(timeline: Timeline) -> bool:
+            slack_ns = 0 if sighting.recorded else self._tolerance_ns
+            return (
+                (sighting.recorded or not timeline.live)
+                and distance(timeline)[0] <= _SAME_RECORDING_NS
+                and timeline.watermark_ns <= sighting.time_ns + slack_ns
+                and not set(sighting.taps) & set(timeline.taps)
+            )
+
+        candidates = list(filter(fits, self.open.values()))
+        if not candidates and len(self.open) >= _MAX_TIMELINES:
+            metrics.EVENTS.labels("route", "too_many_timelines").inc()
+            candidates = [timeline for timeline in self.open.values() if not timeline.live]
+        return min(candidates, key=distance, default=None)
+
+    def _found(self, sighting: Sighting, live: bool, epoch: str) -> Timeline:
+        self._founded += 1
+        name = f"{'live' if live else 'apart'}-{epoch}-{self._founded}"
+        timeline = Timeline(name, live, sighting.time_ns, sighting.time_ns, gathering_since=self.clock)
+        self.open[name] = timeline
+        return timeline
+
+    def _join(self, timeline: Timeline, source: Source, sighting: Sighting) -> None:
+        source.timeline, source.moved_at = timeline.name, self.clock
+        timeline.taps = sorted({*timeline.taps, *sighting.taps})
+        timeline.expects = sorted({*timeline.expects, *sighting.expects})
+        # A live tap that starts later has not seen the earlier packets, so waiting for it gains nothing.
+        captures_now = timeline.live and sighting.taps and not sighting.recorded
+        if captures_now or not self._missing_taps(timeline):
+            timeline.gathering_since = None
+
+    def _missing_taps(self, timeline: Timeline) -> list[str]:
+        declared = {*self._site.taps, *timeline.expects}
+        # Without a site file a tap can only be named after its role.
+        possible = {"edge", "cluster", *(["storage"] if self._site.storage_endpoints else [])}
+        return sorted((declared or possible) - set(timeline.taps))
+
+    def _promised(self, timeline: Timeline) -> int:
+        promises = self._promises(timeline)
+        if promises:
+            timeline.quiet_since, timeline.lost_a_source = None, False
+        elif timeline.quiet_since is None:
+            timeline.quiet_since = self.clock
+        if timeline.gathering_since is not None:
+            if self.clock - timeline.gathering_since < self._idle_ns:
+                return BEGINNING
+            timeline.gathering_since = None
+            if timeline.taps:
+                log.info("going on without the taps %s", ", ".join(self._missing_taps(timeline)))
+        if timeline.quiet_since is None:
+            return min(promises)
+        # Live sources may come back, so their sessions stay open while what is held drains.
+        quiet_ns = self.clock - timeline.quiet_since
+        if timeline.live and quiet_ns < (_CLOSE_LIVE_NS if timeline.lost_a_source else self._idle_ns):
+            return min(timeline.high_ns + min(quiet_ns, self._skew_ns + _DRAIN_NS), END - 1)
+        return END
+
+    def _promises(self, timeline: Timeline) -> list[int]:
+        """The watermarks of the sources worth waiting for. The others leave until they are heard again."""
+        promises = []
+        for name in list(timeline.members):
+            source = self._sources[name]
+            if source.watermark_ns == END:
+                del timeline.members[name]
+            elif self.clock - source.moved_at >= self._idle_ns:
+                del timeline.members[name]
+                timeline.lost_a_source = True
+                metrics.EVENTS.labels("route", "source_idle").inc()
+                log.warning("%s has made no progress for %g s; going on without it", name, self._idle_ns / SECOND)
+            else:
+                promises.append(source.watermark_ns)
+        # One that drains an old spool is late already, and must not stop the others meanwhile.
+        return [ns for ns in promises if ns >= timeline.watermark_ns - self._tolerance_ns] or promises
+
+    def _forced(self, timeline: Timeline) -> int:
+        """The watermark that keeps the rows held in the stages within their limit."""
+        excess = sum(rows for _, rows in timeline.held) - self._site.worker.max_held_rows
+        watermark_ns = BEGINNING
+        for time_ns, rows in sorted(timeline.held) if excess > 0 else ():
+            watermark_ns, excess = min(time_ns + 1, END - 1), excess - rows
+            if excess <= 0:
+                break
+        return watermark_ns
+
+    def _forget(self) -> None:
+        while len(self._sources) > _MAX_SOURCES:
+            name = next(iter(self._sources))
+            self._incomplete.pop(name, None)
+            if timeline := self.open.get(self._sources.pop(name).timeline or ""):
+                timeline.members.pop(name, None)
+            metrics.EVENTS.labels("route", "source_forgotten").inc()
+
+    def _show(self) -> None:
+        for label, live in (("live", True), ("apart", False)):
+            metrics.SOURCES.labels(label).set(sum(len(t.members) for t in self.open.values() if t.live == live))
+        marks = [t.watermark_ns for t in self.open.values() if t.live and t.watermark_ns != BEGINNING]
+        metrics.WATERMARK_LAG.set((self.now_ns - marks[0]) / SECOND if marks else 0)
