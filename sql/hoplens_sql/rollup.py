@@ -54,7 +54,7 @@ class Rollup:
         # Read before the rows are, so of several writers' results the highest version has seen the most.
         version = int(str(self._client.command("SELECT toUnixTimestamp64Micro(now64(6))")))
         spans = [
-            f"(start >= toDateTime64({first * 60:d}, 0, 'UTC') AND start < toDateTime64({end * 60:d}, 0, 'UTC'))"
+            f"(start >= toDateTime64({first * 60:d}, 0) AND start < toDateTime64({end * 60:d}, 0))"
             for first, end in _spans(self._minutes)
         ]
         for at in range(0, len(spans), _SPANS_PER_QUERY):

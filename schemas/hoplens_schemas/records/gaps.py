@@ -12,7 +12,7 @@ GAPS = Record(
         Field(
             "cause",
             f.LABEL,
-            "expired: Kafka deleted them unread; missing: a collector numbered them, and no readable copy came",
+            "expired: Kafka deleted them unread; missing: no readable copy came from their collector",
         ),
         Field("place", f.TEXT, "topic/partition if they expired, else the collector"),
         Field("first", f.UINT64, "Offset or sequence number of the first"),

@@ -72,9 +72,9 @@ class Worker:
 
         app.on_partitions_assigned.connect(on_assigned, weak=False)
         tasks = [asyncio.create_task(work) for work in (_serve(app), *runner.duties(commit))]
-        stopped = asyncio.create_task(in_thread(stop.wait))
+        ends: list[asyncio.Future[Any]] = [failed, asyncio.create_task(in_thread(stop.wait)), *tasks]
         try:
-            done, _ = await asyncio.wait([failed, stopped, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 _raise_cause(task.exception())
             try:
@@ -129,7 +129,9 @@ def _add_agent(
             # Faust gives seconds as a float. The log has whole milliseconds.
             appended_ns = round(message.timestamp * 1000) * MILLISECOND
             try:
-                await deliver(Entry(Place(topic, message.partition), message.offset, appended_ns, message.value or b""))
+                await deliver(
+                    Entry(Place(topic, message.partition), message.offset, appended_ns, message.value or b"")
+                )
             except Exception as error:
                 # Faust would restart the agent and go on with the next message.
                 if not failed.done():

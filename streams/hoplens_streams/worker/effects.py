@@ -113,7 +113,9 @@ class Forwarder:
             for table in topics.cut(batch.table.take(pa.array(np.flatnonzero(targets == partition)))):
                 value = self._encode(BEGINNING, Batch(batch.record, table), {"timeline": timeline})
                 if len(value) > topics.MAX_MESSAGE_BYTES:
-                    effects.then.append(dead_letter(stage.name, f"a row of {batch.record.name}", value, "oversized"))
+                    effects.then.append(
+                        dead_letter(stage.name, f"a row of {batch.record.name}", value, "oversized")
+                    )
                 else:
                     parcels.append(Parcel(place, value))
         return True

@@ -46,28 +46,36 @@ def stage_topics() -> list[str]:
 
 def prepare(admin: AdminClient, settings: Worker) -> Layout:
     """Make the topics that are missing, and describe them all."""
-    create_topics(admin, public_topics(settings) | {TICKS.topic: 1, stage_topics()[0]: settings.partitions}, settings)
+    create_topics(
+        admin, public_topics(settings) | {TICKS.topic: 1, stage_topics()[0]: settings.partitions}, settings
+    )
     # A stage that a later release adds gets the partitions of the others, whatever the site file now says.
-    (_, count), = _describe(admin, stage_topics()[:1]).values()
+    ((_, count),) = _describe(admin, stage_topics()[:1]).values()
     create_topics(admin, dict.fromkeys(stage_topics(), count), settings)
     found = _describe(admin, [*topics.collector_topics(), TICKS.topic, *stage_topics()])
     counts = {name: found[name][1] for name in stage_topics()}
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
-        raise InputError(f"the stages' topics must have equal numbers of partitions, but {listed}. {START_AFRESH}")
+        raise InputError(
+            f"the stages' topics must have equal numbers of partitions, but {listed}. {START_AFRESH}"
+        )
     return Layout({name: topic_id for name, (topic_id, _) in found.items()}, counts)
 
 
 def verify(layout: Layout, sink: Sink) -> None:
     """Refuse checkpoints that were made for other topics or keys. Else store the layout beside them."""
-    current: dict[str, Any] = {"key_hash": hashing.KEY_HASH, "partitions": layout.partitions, "ids": layout.ids}
+    current: dict[str, Any] = {
+        "key_hash": hashing.KEY_HASH,
+        "partitions": layout.partitions,
+        "ids": layout.ids,
+    }
     data = sink.load(_NAME)
     saved = snapshot.unpack(data)[0] if data else current
     remade = [name for name, topic_id in layout.ids.items() if saved["ids"].get(name, topic_id) != topic_id]
     if saved["key_hash"] != hashing.KEY_HASH:
         problem = f"the checkpoints use the key hash {saved['key_hash']}, and this release {hashing.KEY_HASH}"
     elif saved["partitions"] != layout.partitions:
-        problem = f"the checkpoints are for {saved['partitions']} partitions a stage, and Kafka has {layout.partitions}"
+        problem = f"the checkpoints are for {saved['partitions']} partitions, not {layout.partitions}"
     elif remade:
         problem = f"{remade[0]} was deleted and made again since the checkpoints were written"
     else:

@@ -4,8 +4,15 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Message, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Message,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
 from hoplens_schemas import topics
 from hoplens_schemas.errors import InputError
@@ -13,6 +20,7 @@ from hoplens_schemas.kafka import Kafka
 from hoplens_streams.worker.effects import Effects, Parcel, Place
 
 GROUP = "hoplens"
+_LATEST = OffsetSpec.latest()  # type: ignore[no-untyped-call]
 _ASK_S = 5
 _RELIST_S = 30
 
@@ -48,7 +56,7 @@ class Logs:
         """
         try:
             wanted = {*places, *(self._public_places() if public else ())}
-            specs = {TopicPartition(*place): OffsetSpec.latest() for place in wanted}
+            specs = {TopicPartition(*place): _LATEST for place in wanted}
             answers = self._admin.list_offsets(specs, request_timeout=_ASK_S) if specs else {}
         except KafkaException as error:
             self._note(error)
@@ -68,7 +76,9 @@ class Logs:
             answer = self._admin.list_consumer_group_offsets(request, request_timeout=_ASK_S)[GROUP].result()
         except KafkaException:
             return {}
-        return {Place(found.topic, found.partition): max(found.offset, 0) for found in answer.topic_partitions}
+        return {
+            Place(found.topic, found.partition): max(found.offset, 0) for found in answer.topic_partitions
+        }
 
     def _public_places(self) -> list[Place]:
         if time.monotonic() - self._listed_at >= _RELIST_S:
@@ -79,7 +89,7 @@ class Logs:
         return self._public
 
     def _send(self, parcels: Iterable[Parcel]) -> None:
-        failures: list[tuple[KafkaError, str]] = []
+        failures: list[tuple[KafkaError, str | None]] = []
 
         def on_failure(error: KafkaError | None, message: Message) -> None:
             if error is not None:

@@ -63,7 +63,9 @@ class Partition:
     def save(self) -> bytes:
         lanes = {name: [lane.marks, lane.done] for name, lane in self._lanes.items()}
         tables = {
-            f"{name}/{key}": table for name, lane in self._lanes.items() for key, table in lane.stage.save().items()
+            f"{name}/{key}": table
+            for name, lane in self._lanes.items()
+            for key, table in lane.stage.save().items()
         }
         return snapshot.pack({"offset": self.offset, "seen": self._seen, "lanes": lanes}, tables)
 
@@ -72,7 +74,9 @@ class Partition:
         self.offset, self._seen = saved["offset"], saved["seen"]
         for name, (marks, done) in saved["lanes"].items():
             stage, prefix = self._kind(self._site), f"{name}/"
-            stage.restore({key.removeprefix(prefix): t for key, t in tables.items() if key.startswith(prefix)})
+            stage.restore(
+                {key.removeprefix(prefix): t for key, t in tables.items() if key.startswith(prefix)}
+            )
             # A release that adds a stage before the first one changes the number of senders.
             known = [(step, ns) for step, ns in marks] if len(marks) == self._senders else []
             self._lanes[name] = _Lane(stage, known or [_NO_MARK] * self._senders, (done[0], done[1]))

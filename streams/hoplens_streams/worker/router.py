@@ -25,7 +25,9 @@ _Rows = dict[tuple[str, Record], list[tuple[Entry, pa.Table]]]
 
 
 def encode_tick(ends: Mapping[Place, int]) -> bytes:
-    return json.dumps({"format": _TICK_FORMAT, "ends": [[*place, end] for place, end in ends.items()]}).encode()
+    return json.dumps(
+        {"format": _TICK_FORMAT, "ends": [[*place, end] for place, end in ends.items()]}
+    ).encode()
 
 
 def decode_tick(value: bytes) -> dict[Place, int]:
@@ -58,7 +60,9 @@ class Router:
         for item in items:
             if isinstance(item, Entry):
                 self.positions[item.place] = item.offset + 1
-                self._take(item._replace(appended_ns=min(item.appended_ns, tick.appended_ns)), rows, latest, effects)
+                self._take(
+                    item._replace(appended_ns=min(item.appended_ns, tick.appended_ns)), rows, latest, effects
+                )
             else:
                 self.positions[item.place] = item.offsets.stop
                 if item.expired:
@@ -107,7 +111,9 @@ class Router:
         if not self.timelines.take(message.source, message.sequence, message.watermark_ns):
             metrics.REPEATS.labels(ROUTE).inc()
         elif sighting is not None:
-            name = self.timelines.place(message.source, sighting, f"{self._pipeline_id[:6]}-{self.offset}").name
+            name = self.timelines.place(
+                message.source, sighting, f"{self._pipeline_id[:6]}-{self.offset}"
+            ).name
             if message.batch is not None and len(message.batch.table):
                 rows[name, message.batch.record].append((entry, message.batch.table))
                 latest[name] = max(latest.get(name, 0), sighting.time_ns)

@@ -5,6 +5,7 @@ checkpoint and replay the log from there, and two that do so at once write the s
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
@@ -99,14 +100,20 @@ class Runner:
         if place == TICKS:
             unit = Router(self._site, pipeline_id, count)
         elif place.topic != TICKS.topic and place.partition < count:
-            unit = Partition(self._site, pipeline_id, count, stage_topics().index(place.topic), place.partition)
+            unit = Partition(
+                self._site, pipeline_id, count, stage_topics().index(place.topic), place.partition
+            )
         else:
-            raise InputError(f"{place.topic} has gained partitions, which its keys cannot follow. {START_AFRESH}")
+            raise InputError(
+                f"{place.topic} has gained partitions, which its keys cannot follow. {START_AFRESH}"
+            )
         if data := await in_thread(partial(self._sink.load, str(place))):
             try:
                 unit.restore(data)
             except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f"cannot use the checkpoint of {place}: {error!r}. {START_AFRESH}") from error
+                raise InputError(
+                    f"cannot use the checkpoint of {place}: {error!r}. {START_AFRESH}"
+                ) from error
         self._units[place], self._saved[place] = unit, (unit.version, unit.offset)
         return unit
 
@@ -133,7 +140,9 @@ class Runner:
             self._emit(Effects(then=[dead_letter(ROUTE, f"{tick.place}@{tick.offset}", tick.value, error)]))
         items: list[Entry | Skip] = []
         size = 0
-        async for item in self._public.read({p: range(router.positions.get(p, 0), end) for p, end in ends.items()}):
+        async for item in self._public.read(
+            {p: range(router.positions.get(p, 0), end) for p, end in ends.items()}
+        ):
             items.append(item)
             size += len(item.value) + 100 if isinstance(item, Entry) else 0
             if size >= STEP_BYTES:
@@ -163,7 +172,7 @@ class Runner:
             await asyncio.Future()
 
     def _emit(self, effects: Effects) -> None:
-        """Follows a change of state with no await between, so a checkpoint never has one without the other."""
+        """No await may come between a change of state and this, or a checkpoint could lose the output."""
         if parcels := effects.first + effects.then:
             self._to_kafka.add(Effects(effects.first, effects.then), sum(len(p.value) for p in parcels))
         for batch in effects.stored:
@@ -212,7 +221,9 @@ class Runner:
                 for place in self._assigned - self._units.keys():
                     if not self._turns[place].locked():
                         helpers.create_task(self._read_up_to(place, 0))
-                ends = await in_thread(partial(self._logs.ends, set(self._assigned), public=TICKS in self._assigned))
+                ends = await in_thread(
+                    partial(self._logs.ends, set(self._assigned), public=TICKS in self._assigned)
+                )
                 now = {place: (unit.offset, ends.get(place, 0)) for place, unit in self._units.items()}
                 for place, (offset, end) in before.items():
                     stuck = place in now and now[place][0] == offset < end
@@ -220,7 +231,9 @@ class Runner:
                         helpers.create_task(self._read_up_to(place, end))
                 before = now
                 self._show_lag(ends)
-                await asyncio.sleep(_WATCH_S if self._assigned <= self._units.keys() and self._assigned else 0.2)
+                await asyncio.sleep(
+                    _WATCH_S if self._assigned <= self._units.keys() and self._assigned else 0.2
+                )
 
     async def _read_up_to(self, place: Place, offset: int) -> None:
         async with self._turns[place]:
@@ -239,15 +252,15 @@ class Runner:
 
     async def _keep_checkpoints(self, commit: Commit) -> None:
         while True:
-            try:
+            with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._checkpoint_due.wait(), self._site.worker.checkpoint_s)
-            except TimeoutError:
-                pass
             await self._checkpoint(commit)
 
     async def _checkpoint(self, commit: Commit) -> None:
         changed = {p: (u.version, u.offset) for p, u in self._units.items() if u.version != self._saved[p][0]}
-        checkpoints = [Checkpoint(str(p), version, self._units[p].save()) for p, (version, _) in changed.items()]
+        checkpoints = [
+            Checkpoint(str(p), version, self._units[p].save()) for p, (version, _) in changed.items()
+        ]
         if checkpoints:
             await self._to_kafka.flush()
             await self._to_store.flush()

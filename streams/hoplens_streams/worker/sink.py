@@ -67,7 +67,9 @@ class Sink:
             }
         )
         settings = {"async_insert": 0}
-        self._persist(lambda: self._store.client.insert_arrow("hoplens.checkpoints", table, settings=settings))
+        self._persist(
+            lambda: self._store.client.insert_arrow("hoplens.checkpoints", table, settings=settings)
+        )
 
     def load(self, name: str) -> bytes | None:
         parameters = {"pipeline": self._pipeline_id, "name": name}

@@ -90,7 +90,7 @@ class Timelines:
     def take(self, name: str, sequence: int, watermark_ns: int) -> bool:
         """Note a message. False if it is a repeat."""
         # The last to be heard stands last, and is the last to be forgotten.
-        source = self._sources[name] = self._sources.pop(name, None) or Source()
+        source = self._sources[name] = self._sources.pop(name) if name in self._sources else Source()
         fresh = source.take(sequence, watermark_ns, self.clock)
         if source.ahead:
             self._incomplete[name] = None
@@ -178,8 +178,10 @@ class Timelines:
 
         def fits(timeline: Timeline) -> bool:
             slack_ns = 0 if sighting.recorded else self._tolerance_ns
+            over = not timeline.live and all(self._sources[n].watermark_ns == END for n in timeline.members)
             return (
                 (sighting.recorded or not timeline.live)
+                and not (over and sighting.time_ns > timeline.high_ns + self._tolerance_ns)
                 and distance(timeline)[0] <= _SAME_RECORDING_NS
                 and timeline.watermark_ns <= sighting.time_ns + slack_ns
                 and not set(sighting.taps) & set(timeline.taps)
@@ -244,7 +246,9 @@ class Timelines:
                 del timeline.members[name]
                 timeline.lost_a_source = True
                 metrics.EVENTS.labels("route", "source_idle").inc()
-                log.warning("%s has made no progress for %g s; going on without it", name, self._idle_ns / SECOND)
+                log.warning(
+                    "%s has made no progress for %g s; going on without it", name, self._idle_ns / SECOND
+                )
             else:
                 promises.append(source.watermark_ns)
         # One that drains an old spool is late already, and must not stop the others meanwhile.
@@ -270,6 +274,8 @@ class Timelines:
 
     def _show(self) -> None:
         for label, live in (("live", True), ("apart", False)):
-            metrics.SOURCES.labels(label).set(sum(len(t.members) for t in self.open.values() if t.live == live))
+            metrics.SOURCES.labels(label).set(
+                sum(len(t.members) for t in self.open.values() if t.live == live)
+            )
         marks = [t.watermark_ns for t in self.open.values() if t.live and t.watermark_ns != BEGINNING]
         metrics.WATERMARK_LAG.set((self.now_ns - marks[0]) / SECOND if marks else 0)

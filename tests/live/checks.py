@@ -1,0 +1,85 @@
+"""Publishing made-up taps, and comparing what reaches the database with a straight run."""
+
+import json
+import time
+from contextlib import ExitStack, contextmanager
+
+from hoplens_collectors.publish import open_publisher
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records import all_records
+from hoplens_schemas.records.gaps import GAPS
+from hoplens_schemas.records.requests import REQUESTS
+from tests.support.stack import PATIENCE_S
+from tests.support.traffic import latest_rows
+
+_BY_MINUTE = """SELECT toUInt32(toStartOfMinute(start)) AS m, service, node, kind, count() AS n,
+    sum(response_bytes) AS size FROM requests GROUP BY ALL ORDER BY ALL"""
+_ROLLUP = """SELECT toUInt32(minute) AS m, service, node, kind, requests AS n, response_bytes AS size
+    FROM request_minutes ORDER BY ALL"""
+
+
+def tap_publisher(stack, tap, recording="a", kafka=None):
+    labels = {"taps": json.dumps([tap])}
+    return open_publisher(
+        f"packets/{tap}", kafka=kafka or stack.kafka, out=None, recording=recording, labels=labels
+    )
+
+
+def publish(stack, tap, reports, recording="a", kafka=None):
+    with tap_publisher(stack, tap, recording, kafka) as publisher:
+        for report in reports:
+            publisher.publish(report)
+
+
+@contextmanager
+def feeding(stack, taps):
+    """Gives `feed(n)`, which publishes each tap's next n reports. The rest follow at the end."""
+    with ExitStack() as open_ones:
+        publishers = {tap: open_ones.enter_context(tap_publisher(stack, tap)) for tap in taps}
+        left = {tap: list(reports) for tap, reports in taps.items()}
+
+        def feed(count):
+            for tap, publisher in publishers.items():
+                for report in left[tap][:count]:
+                    publisher.publish(report)
+                del left[tap][:count]
+
+        yield feed
+        feed(max(map(len, left.values())))
+
+
+def stored_rows(store):
+    records = [record for record in all_records().values() if record.stored and record is not GAPS]
+    filled = {r["name"] for r in store.rows("SELECT name FROM system.tables WHERE total_rows > 0")}
+    tables = {r: store.arrow(f"SELECT * FROM {r.name}") for r in records if f"{r.name}_data" in filled}
+    return latest_rows(Batch(record, record.conform(table)) for record, table in tables.items())
+
+
+def differences(found, expected):
+    def size(tables, record):
+        return len(tables.get(record, ()))
+
+    problems = []
+    for record in found.keys() | expected.keys():
+        if size(found, record) != size(expected, record):
+            problems.append(f"{record.name}: {size(found, record)} rows, not {size(expected, record)}")
+        elif wrong := [n for n in record.arrow.names if not found[record][n].equals(expected[record][n])]:
+            problems.append(f"{record.name}: other values in {wrong}")
+    return problems
+
+
+def assert_same_rows(stack, expected, *workers):
+    """Wait until every view shows exactly `expected`, and the rollup agrees with `requests`."""
+    assert len(expected[REQUESTS])
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        problems = [f"{stack.count('requests')} requests, not {len(expected[REQUESTS])}"]
+        if stack.count("requests") >= len(expected[REQUESTS]):
+            problems = differences(stored_rows(stack.store), expected)
+        if not problems and stack.store.rows(_ROLLUP) != stack.store.rows(_BY_MINUTE):
+            problems = ["request_minutes differs from requests"]
+        if not problems:
+            return
+        assert all(worker.alive() for worker in workers)
+        assert time.monotonic() < deadline, problems
+        time.sleep(0.5)
