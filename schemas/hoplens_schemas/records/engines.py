@@ -1,6 +1,7 @@
 """What runs on a machine: inference engines and jobs."""
 
 from hoplens_schemas import fields as f
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.fields import Field, optional
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.sample_fields import INTERVAL, NODE, SAMPLED, gauge, increase, ratio
@@ -37,6 +38,9 @@ ENGINE_SAMPLES = Record(
     topic="hoplens.engine",
     key=("time", "node", "engine", "instance", "model"),
 )
+
+JOB_REPEAT_NS = 60 * SECOND
+"""How often a collector reports a job that goes on running."""
 
 JOBS = Record(
     "jobs",

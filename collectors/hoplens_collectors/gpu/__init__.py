@@ -1,0 +1,1 @@
+"""GPUs: NVML, DCGM and the output of their tools."""

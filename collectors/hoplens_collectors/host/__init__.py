@@ -1,0 +1,1 @@
+"""Inside the host: CPUs, memory, interrupts and PCIe."""

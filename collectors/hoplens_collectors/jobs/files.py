@@ -1,0 +1,42 @@
+"""Saved lists of jobs."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from hoplens_collectors.jobs import kubernetes, slurm
+from hoplens_collectors.sampling.rows import Row
+from hoplens_collectors.sampling.text_file import TextFile
+from hoplens_schemas.errors import InputError
+from hoplens_schemas.record import Record
+from hoplens_schemas.records.engines import JOBS
+
+_JOB_LIST = re.compile(r'"jobs"\s*:\s*\[|"kind"\s*:\s*"(?:Pod|PodList)"')
+
+
+def recognises(file: TextFile) -> bool:
+    return any(map(_JOB_LIST.search, file.lines)) if _is_json(file) else slurm.recognises(file)
+
+
+def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
+    for job in _read_json(file) if _is_json(file) else slurm.read(file):
+        # The whole run is known at once, so the row counts from its start.
+        job["time"] = job["start"]
+        job.setdefault("last_seen", job["end"] or max(file.time_ns, job["start"]))
+        yield JOBS, job
+
+
+def _is_json(file: TextFile) -> bool:
+    return next((line.lstrip().startswith("{") for _, line in file.numbered()), False)
+
+
+def _read_json(file: TextFile) -> list[Row]:
+    try:
+        document = json.loads("\n".join(file.lines))
+        return list(slurm.read_json(file, document) if "jobs" in document else kubernetes.pods(document))
+    except json.JSONDecodeError as error:
+        raise file.error(error.lineno, f"not valid JSON: {error.msg}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{file.path}: not a list of jobs as squeue, sacct or kubectl give it: {error!r:.120}"
+        ) from None

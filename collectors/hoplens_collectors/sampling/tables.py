@@ -1,0 +1,91 @@
+"""Delimited tables, as a tool wrote them or as a spreadsheet saved them."""
+
+import csv
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from hoplens_collectors.sampling.text_file import TextFile
+
+_DELIMITERS = (",", ";", "\t", "|#", "|")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table under the first line that its reader knows as a header. Lines above it are titles."""
+
+    file: TextFile
+    start: int
+    delimiter: str
+    is_header: Callable[[list[str]], bool]
+    free_text: Collection[str]
+    """Headings of a column in which the tool prints a user's text, delimiters and all."""
+
+    @classmethod
+    def find(
+        cls, file: TextFile, is_header: Callable[[list[str]], bool], free_text: Collection[str] = ()
+    ) -> "Table | None":
+        for start, line in enumerate(file.head):
+            found = [(len(cells), d) for d in _DELIMITERS if is_header(cells := _split(line, d))]
+            if found:
+                return cls(file, start, max(found, key=lambda option: option[0])[1], is_header, free_text)
+        return None
+
+    def rows(self) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Each row's line number, header and cells. A header that comes again is a new list."""
+        header: list[str] = []
+        for number, line in self.file.numbered(self.start):
+            cells = _split(line, self.delimiter)
+            if not any(cells) or line.startswith("#"):
+                continue
+            if self.delimiter == "|" and len(cells) > len(header):
+                self._rejoin(header, cells)
+            if self.is_header(cells[:8]) or not header or cells == header:
+                header = cells
+            elif len(cells) < len(header) and any(header[len(cells) :]) and self.file.is_cut(number):
+                _log.warning("%s: line %d is cut short and was left out", self.file.path, number)
+            elif any(header[len(cells) :]) or any(cells[len(header) :]):
+                hint = ", as decimal commas without quotes would give" * (
+                    self.delimiter == "," and len(cells) > len(header)
+                )
+                raise self.file.error(
+                    number, f"{len(cells)} cells under a header of {len(header)}{hint}: {line!r:.80}"
+                )
+            else:
+                yield number, header, cells
+
+    def _rejoin(self, header: list[str], cells: list[str]) -> None:
+        at = next((at for at, name in enumerate(header) if name in self.free_text), None)
+        if at is not None:
+            end = at + 1 + len(cells) - len(header)
+            cells[at:end] = [self.delimiter.join(cells[at:end])]
+
+
+def parse_number(text: str, *, is_whole: bool) -> float:
+    """A number with a decimal point or comma. `is_whole` says that the tool never prints a fraction."""
+    digits = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3})", "", text)
+    if _GROUPED.fullmatch(digits):
+        if not is_whole:
+            raise ValueError(f"in {text!r} the mark may be a decimal one or may group thousands")
+        digits = digits.replace(",", "").replace(".", "")
+    elif "," in digits and "." in digits:
+        digits = digits.replace(min(",.", key=digits.rindex), "")
+    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", digits):
+        raise ValueError(f"expected a number, got {text!r:.40}")
+    return float(digits.replace(",", "."))
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = line.split(delimiter)
+    if '"' in line and not delimiter.startswith("|"):
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:
+            return []
+        # A spreadsheet that expected another delimiter keeps the whole line in one cell.
+        if len(cells) == 1:
+            cells = cells[0].split(delimiter)
+    return [cell.strip() for cell in cells]

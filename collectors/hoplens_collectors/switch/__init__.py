@@ -1,0 +1,1 @@
+"""Switch ports and queues."""

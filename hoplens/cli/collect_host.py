@@ -1,0 +1,145 @@
+"""`hoplens collect host`."""
+
+import math
+import re
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from hoplens.cli import live_options, options
+from hoplens_schemas.errors import InputError
+
+if TYPE_CHECKING:
+    from hoplens_schemas.site.telemetry import Telemetry
+
+_LEAST_INTERVAL_S = 0.01
+
+
+def host(
+    node: Annotated[
+        str | None,
+        typer.Option(
+            "--node",
+            envvar="HOPLENS_NODE",
+            metavar="NAME",
+            help="This machine's name in the site file, or else the address that it serves on. "
+            "Default: its host name.",
+        ),
+    ] = None,
+    root: Annotated[
+        Path, typer.Option("--root", metavar="DIR", help="Stands in for / when reading sys/ and proc/.")
+    ] = Path("/"),
+    interval: Annotated[
+        float, typer.Option("--interval", metavar="SECONDS", help="Time between samples.")
+    ] = 1,
+    count: Annotated[
+        int | None,
+        typer.Option("--count", metavar="N", help="Stop after N samples. Increases and rates need two."),
+    ] = None,
+    scrape: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scrape",
+            metavar="[NAME=]URL",
+            help="A Prometheus endpoint: dcgm-exporter, vLLM, Triton, node_exporter, or one with a name map.",
+        ),
+    ] = None,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Ask squeue and sacct for this node's jobs.")
+    ] = False,
+    kubernetes: Annotated[
+        str | None,
+        typer.Option(
+            "--kubernetes",
+            metavar="URL",
+            help="Ask this API server for the node's pods. In a pod: https://kubernetes.default.svc.",
+        ),
+    ] = None,
+    config: options.Config = None,
+    kafka: live_options.Kafka = None,
+    out: live_options.Out = None,
+    listen: live_options.Listen = None,
+) -> None:
+    """Sample this machine's GPUs, RDMA NICs, storage, CPUs, engines and jobs."""
+    if not (math.isfinite(interval) and _LEAST_INTERVAL_S <= interval <= 86_400):
+        raise InputError(f"--interval: expected seconds from {_LEAST_INTERVAL_S} to 86400, got {interval}")
+    if count is not None and count < 1:
+        raise InputError(f"--count: expected 1 or more, got {count}")
+    if not root.is_dir():
+        raise InputError(f"--root {root}: no such directory")
+    if node is not None and not (node.strip() and node.isprintable()):
+        raise InputError(f"--node: expected a name, got {node!r}")
+    with _light_arrow():
+        from hoplens_collectors.publish import open_publisher
+        from hoplens_collectors.service import run_service
+        from hoplens_collectors.telemetry.daemon import HostCollector
+        from hoplens_collectors.telemetry.nodes import NodeNames, is_address
+        from hoplens_collectors.telemetry.sources import host_runners
+        from hoplens_schemas.site import load_site
+
+    site = load_site(config)
+    settings = _with_flags(site.telemetry, scrape or [], slurm, kubernetes)
+    hostname = socket.gethostname()
+    name = NodeNames(site).resolve(node or hostname)
+    scheduler_name = node if node and not is_address(node) else hostname
+    with (
+        run_service("host", listen) as service,
+        open_publisher(
+            f"host/{name}", kafka=kafka, out=out, settings=site.worker, stop=service.stop
+        ) as publisher,
+    ):
+        service.checks.append(publisher.problem)
+        runners = host_runners(str(root.absolute()).rstrip("/"), name, scheduler_name, settings)
+        for report in HostCollector(name, runners, interval, settings.timeout_s).reports(service.stop, count):
+            publisher.publish(report)
+
+
+def _with_flags(
+    settings: "Telemetry", scrapes: list[str], slurm: bool, kubernetes: str | None
+) -> "Telemetry":
+    from hoplens_schemas.site.telemetry import Scrape, Server, check_url
+
+    def checked(flag: str, url: str) -> str:
+        try:
+            return check_url(url)
+        except ValueError as error:
+            raise InputError(f"{flag}: {error}") from None
+
+    endpoints = dict(settings.scrape)
+    for spec in scrapes:
+        parts = re.fullmatch(r"([\w.-]+)=(.*)", spec)
+        url = checked("--scrape", parts[2] if parts else spec)
+        name = parts[1] if parts else urlsplit(url).netloc
+        if name in endpoints:
+            raise InputError(f"--scrape: two endpoints are called {name}; give each its own NAME=")
+        endpoints[name] = Scrape(url=url)
+    server = Server(url=checked("--kubernetes", kubernetes)) if kubernetes else settings.kubernetes
+    return settings.model_copy(
+        update={"scrape": endpoints, "slurm": slurm or settings.slurm, "kubernetes": server}
+    )
+
+
+@contextmanager
+def _light_arrow() -> Iterator[None]:
+    """Arrow loads NumPy and pandas wherever they are installed, which takes 50 MB. Here it finds neither."""
+    hidden = [] if "pyarrow" in sys.modules else [n for n in ("numpy", "pandas") if n not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        import pyarrow as pa
+
+        # It looks for pandas once, at its first conversion.
+        pa.array([0])
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(host)
