@@ -1,0 +1,114 @@
+"""The join that gives a request the jobs that ran on its node at its start."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.engines import JOB_REPEAT_NS, JOBS
+from hoplens_schemas.site import Site
+from hoplens_streams.columns import NO_TIME, integers, with_columns
+from hoplens_streams.enrich.join import Join
+from hoplens_streams.enrich.timeline import pairs, pieces
+from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.stage import State
+
+MAX_ROWS = 1_000_000
+"""Beyond it, the rows of the jobs that were seen longest ago are dropped."""
+_GRACE_NS = 5 * JOB_REPEAT_NS // 2
+"""A job without an end is taken to run for this long after it was last seen."""
+
+
+class RunningJobs(Join):
+    """A job is reported many times. A request goes by the last report that came before its own."""
+
+    name = "jobs"
+    inputs = (JOBS,)
+
+    def __init__(self, site: Site, counters: Counter[str]) -> None:
+        super().__init__(site, counters)
+        self._history_ns = round(site.telemetry.history_s * SECOND)
+        self._unsent: list[pa.Table] = []
+        self._fed: list[pa.Table] = []
+        self._index(_brief(JOBS.empty()))
+
+    def feed(self, batch: Batch) -> None:
+        self._unsent.append(batch.table)
+        self._fed.append(batch.table)
+
+    def join(self, requests: pa.Table) -> pa.Table:
+        self._absorb()
+        if not len(self._rows):
+            return requests
+        nodes = hash_text(requests["node"])
+        starts, reported = integers(requests, "start"), integers(requests, "time")
+        starts = np.where(reported - starts <= self._history_ns, starts, NO_TIME)
+        near = np.flatnonzero(
+            (self._time <= reported.max()) & (self._replaced > reported.min()) & (self._until > starts.min())
+        )
+        counts, running = np.zeros(len(requests), np.int32), []
+        for piece in pieces(nodes, self._nodes[near]):
+            request, row = pairs(nodes[piece], self._nodes[near])
+            row, start, time = near[row], starts[piece][request], reported[piece][request]
+            current = (self._time[row] <= time) & (time < self._replaced[row])
+            current &= (self._start[row] <= start) & (start < self._until[row])
+            counts[piece] = np.bincount(request[current], minlength=len(counts[piece]))
+            running.append(row[current])
+        offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
+        ids = self._rows["id"].take(np.concatenate(running)).combine_chunks()
+        return with_columns(requests, jobs=pa.ListArray.from_arrays(offsets, ids))
+
+    def advance(self, watermark_ns: int) -> list[Batch]:
+        self._absorb()
+        # A row that is not yet in force stays in any case, since it ends the one before it.
+        needed = (self._until > watermark_ns - self._history_ns) | (self._time > watermark_ns)
+        keep = needed & (self._replaced > watermark_ns)
+        if keep.sum() > MAX_ROWS:
+            self.counters["jobs_evicted"] += int(keep.sum()) - MAX_ROWS
+            keep[np.argsort(np.where(keep, self._time, -1), kind="stable")[:-MAX_ROWS]] = False
+        # Rebuilding costs more than a few rows that no request can match.
+        if keep.sum() * 4 < len(keep) * 3 or len(keep) > MAX_ROWS:
+            self._index(self._rows.filter(keep))
+        unsent, self._unsent = self._unsent, []
+        return [Batch(JOBS, pa.concat_tables(unsent))] if unsent else []
+
+    def save(self) -> State:
+        self._absorb()
+        return {"rows": self._rows, "unsent": pa.concat_tables([JOBS.empty(), *self._unsent])}
+
+    def restore(self, state: State) -> None:
+        self._fed = []
+        self._unsent = [JOBS.conform(state["unsent"])] if len(state["unsent"]) else []
+        self._index(state["rows"])
+
+    def _absorb(self) -> None:
+        if self._fed:
+            fed, self._fed = self._fed, []
+            self._index(pa.concat_tables([self._rows, _brief(pa.concat_tables(fed))]))
+
+    def _index(self, rows: pa.Table) -> None:
+        """Sort by node, then by job in the order of their starts, then by time."""
+        order = np.lexsort([rows[name].to_numpy() for name in ("time", "job", "start", "node")])
+        self._rows = rows.take(order).combine_chunks()
+        self._nodes, jobs, self._start, self._until, self._time = (
+            self._rows[name].to_numpy() for name in ("node", "job", "start", "until", "time")
+        )
+        self._replaced = np.full(len(rows), END)
+        self._replaced[:-1] = np.where(jobs[1:] == jobs[:-1], self._time[1:], END)
+
+
+def _brief(jobs: pa.Table) -> pa.Table:
+    nodes, start, end = hash_text(jobs["node"]), integers(jobs, "start"), integers(jobs, "end")
+    last_seen = np.minimum(integers(jobs, "last_seen"), END - _GRACE_NS)
+    return pa.table(
+        {
+            "node": nodes,
+            "job": mix(nodes, hash_text(jobs["id"]), start),
+            "id": jobs["id"],
+            "start": start,
+            "until": np.where(end == NO_TIME, last_seen + _GRACE_NS, end),
+            "time": integers(jobs, "time"),
+        }
+    )
