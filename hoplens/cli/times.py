@@ -1,0 +1,29 @@
+"""Times as they are typed on the command line."""
+
+from datetime import UTC, datetime
+
+from hoplens_schemas.errors import InputError
+
+
+def parse_time(flag: str, text: str) -> datetime:
+    """ISO 8601. Without a zone it is UTC, as in the views."""
+    try:
+        time = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InputError(f"{flag}: expected a time such as 2026-01-05T09:30, got {text!r}") from None
+    if not 1971 <= time.year <= 2100:
+        raise InputError(f"{flag}: expected a time from 1971 to 2100, got {text!r}")
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def parse_range(flag: str, text: str) -> tuple[datetime, datetime]:
+    """FROM..TO."""
+    start, dots, end = text.partition("..")
+    if not dots:
+        raise InputError(
+            f"{flag}: expected FROM..TO, such as 2026-01-05T09:00..2026-01-05T10:00, got {text!r}"
+        )
+    times = parse_time(flag, start), parse_time(flag, end)
+    if times[0] >= times[1]:
+        raise InputError(f"{flag}: the range ends before it begins: {text!r}")
+    return times
