@@ -164,8 +164,8 @@ class _Node:
             ("symbol_error", state["link_errors_per_s"]),
             ("port_errors_received", state["link_errors_per_s"]),
             ("local_ack_timeout_errors", state["link_errors_per_s"] / 2),
-            ("rp_cnp_handled", 2 + state["cnps_per_s"]),
-            ("np_ecn_marked_roce_packets", 2 + state["cnps_per_s"]),
+            ("rp_cnp_packets_handled", 2 + state["cnps_per_s"]),
+            ("np_ecn_marked_roce_packets_received", 2 + state["cnps_per_s"]),
             ("resp_remote_access_errors", state["access_errors_per_s"]),
         ):
             yield Series(f"node_infiniband_{name}_total", "counter", labels, np.round(self.counter(per_s)))

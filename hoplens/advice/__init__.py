@@ -1,0 +1,35 @@
+"""Advice drawn from stored rows. Each piece carries its evidence, and thin data gives none."""
+
+from hoplens.advice.balance import placement, replicas
+from hoplens.advice.bursts import buffers
+from hoplens.advice.capacity import capacity
+from hoplens.advice.comparison import compare
+from hoplens.advice.data import Advice, Scope, load_requests
+from hoplens.advice.kv_cache import DEFAULT_CATCH, kv_cache
+from hoplens.advice.objectives import objectives
+from hoplens.advice.priority import priority
+from hoplens_schemas.site import Site
+from hoplens_sql.store import Store
+
+__all__ = ["TOPICS", "Advice", "Scope", "advise", "compare"]
+
+TOPICS = ("objectives", "kv_cache", "capacity", "priority", "replicas", "buffers", "placement")
+
+
+def advise(
+    store: Store, site: Site, scope: Scope | None = None, catch: float = DEFAULT_CATCH
+) -> list[Advice]:
+    """All advice, in the order of TOPICS. `catch` is the share of next turns that KV cache should outlast."""
+    scope = scope or Scope()
+    pieces: list[Advice] = []
+    for name, requests in load_requests(store, scope).groupby("service"):
+        service = str(name)
+        promised = site.services[service].objectives if service in site.services else None
+        pieces += objectives(service, requests, promised)
+        pieces += kv_cache(service, requests, catch)
+        pieces += capacity(service, requests, promised)
+        pieces += priority(service, requests)
+        pieces += replicas(service, requests, site)
+    if scope.service is None:
+        pieces += [*buffers(store, scope), *placement(store)]
+    return sorted(pieces, key=lambda piece: TOPICS.index(piece.topic))

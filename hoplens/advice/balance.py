@@ -1,0 +1,71 @@
+"""Replicas that are unevenly loaded, and GPUs that are far from their NIC."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from hoplens.advice.data import LEAST_REQUESTS, Advice
+from hoplens_schemas.site import Site
+from hoplens_sql.store import Store
+
+_SLICES = 10
+_LEAST_SLICES_AHEAD = 8
+_LEAST_RATIO = 1.5
+
+
+def replicas(service: str, requests: pd.DataFrame, site: Site) -> Iterator[Advice]:
+    """One node takes far more than the others, and does so throughout rather than for one busy spell."""
+    nodes = sorted({*requests["node"], *_listed_nodes(service, site)})
+    if len(nodes) < 2 or len(requests) < 2 * LEAST_REQUESTS * len(nodes):
+        return
+    counts = pd.crosstab(pd.cut(requests["start_s"], _SLICES), requests["node"]).reindex(
+        columns=nodes, fill_value=0
+    )
+    totals = counts.sum()
+    most, least = str(totals.idxmax()), str(totals.idxmin())
+    ahead = int((counts[most] > _LEAST_RATIO * counts[least]).sum())
+    if totals[most] < 2 * totals[least] or ahead < _LEAST_SLICES_AHEAD:
+        return
+    evidence = [f"{most} took over {_LEAST_RATIO} times as many in {ahead} of {_SLICES} slices of the time"]
+    for node in nodes:
+        own = requests[requests["node"] == node]
+        line = f"{node}: {len(own)} requests in {own['session'].nunique()} sessions"
+        if own["ttft_ms"].count() >= LEAST_REQUESTS:
+            line += f", p95 TTFT {own['ttft_ms'].quantile(0.95):.0f} ms"
+        if own["gpu_utilization"].count():
+            line += f", GPU at {own['gpu_utilization'].mean():.0%} as they arrived"
+        evidence.append(line)
+    shares = {str(node): float(count / len(requests)) for node, count in totals.items()}
+    text = (
+        f"{most} takes {shares[most]:.0%} of the requests and {least} takes "
+        f"{shares[least]:.0%}, where an even "
+        f"share is {1 / len(nodes):.0%}. Unless they differ in size, check the balancer's "
+        f"weights and affinity."
+    )
+    yield Advice("replicas", service, text, evidence, {"busiest": most, "idlest": least, "shares": shares})
+
+
+def _listed_nodes(service: str, site: Site) -> Iterator[str]:
+    """The named nodes among the service's endpoints, so that one that gets nothing is seen."""
+    for endpoint in site.services[service].endpoints if service in site.services else ():
+        if endpoint.network is not None and endpoint.network.num_addresses == 1:
+            node = site.node_of(str(endpoint.network.network_address), endpoint.port or 0)
+            if node in site.nodes:
+                yield node
+
+
+def placement(store: Store) -> Iterator[Advice]:
+    pairs = store.frame("SELECT * FROM gpu_placement WHERE distance = 'cross_numa' ORDER BY node, gpu")
+    for node, own in pairs.groupby("node"):
+        rows = own.to_dict("records")
+        evidence = [
+            f"GPU {row['gpu']} is on NUMA node {row['gpu_numa_node']}, and its nearest RDMA "
+            f"NIC, {row['nic']}, "
+            f"on {row['nic_numa_node']}"
+            for row in rows
+        ]
+        text = (
+            f"RDMA traffic of {len(rows)} of its GPUs must cross between CPU sockets. Move a NIC to their "
+            "socket, or give them the work that transfers least."
+        )
+        yield Advice("placement", str(node), text, evidence, {"gpus": [row["gpu"] for row in rows]})

@@ -1,0 +1,80 @@
+"""`hoplens advise`."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from hoplens.cli import options
+from hoplens.cli.times import parse_range
+from hoplens_schemas.errors import InputError
+
+if TYPE_CHECKING:
+    from hoplens.advice import Advice
+
+
+def _range(name: str, meaning: str) -> object:
+    return typer.Option(
+        name, metavar="FROM..TO", help=f"{meaning} ISO 8601 times, UTC unless they name a zone."
+    )
+
+
+def advise(
+    db: options.Db = options.DEFAULT_DB,
+    config: options.Config = None,
+    during: Annotated[str | None, _range("--range", "The time to look at. Default: all.")] = None,
+    service: Annotated[str | None, typer.Option(metavar="NAME", help="Only this service.")] = None,
+    catch: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of next turns that KV cache should be kept for.")
+    ] = 0.9,
+    before: Annotated[str | None, _range("--before", "With --after: compare two ranges instead.")] = None,
+    after: Annotated[str | None, _range("--after", "The range after the change.")] = None,
+    output_format: Annotated[
+        Literal["text", "json"], typer.Option("--format", help="How to print it.")
+    ] = "text",
+) -> None:
+    """Advice on KV cache, load, priorities, buffers and placement, each piece with its evidence."""
+    if not 0 < catch < 1:
+        raise InputError(f"--catch: expected a share between 0 and 1, such as 0.9, got {catch:g}")
+    if (before is None) != (after is None) or (before is not None and during is not None):
+        raise InputError("give --before and --after together, and without --range")
+    flags = {"--range": during, "--before": before, "--after": after}
+    ranges = [(None, None) if text is None else parse_range(flag, text) for flag, text in flags.items()]
+
+    from hoplens import advice
+    from hoplens_schemas.site import load_site
+    from hoplens_sql.store import Store
+
+    whole, old, new = (advice.Scope(start, end, service) for start, end in ranges)
+    site = load_site(config)
+    with Store(db, create=False) as store:
+        if service is not None:
+            known = [row["service"] for row in store.rows("SELECT DISTINCT service FROM requests ORDER BY 1")]
+            if service not in known:
+                raise InputError(f"--service: no requests to {service!r}; there are {known[:20]}")
+        pieces = advice.compare(store, old, new) if before else advice.advise(store, site, whole, catch)
+    if output_format == "json":
+        print(json.dumps([dataclasses.asdict(piece) for piece in pieces], indent=2))
+    elif pieces:
+        print(render(pieces))
+    topics = ("comparison",) if before else advice.TOPICS
+    if silent := [topic for topic in topics if all(piece.topic != topic for piece in pieces)]:
+        print(f"Too little data, or nothing to mend: {', '.join(silent)}.", file=sys.stderr)
+
+
+def render(pieces: "list[Advice]") -> str:
+    """Plain text. Names come from the wire, so control characters are spelt out."""
+    blocks = (
+        [f"[{p.topic}] {p.subject}", f"  {p.text}", *(f"    - {e}" for e in p.evidence)] for p in pieces
+    )
+    return "\n\n".join("\n".join(map(_printable, lines)) for lines in blocks)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(advise)
