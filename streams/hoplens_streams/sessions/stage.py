@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, SECOND
@@ -15,7 +14,7 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import floats, integers
+from hoplens_streams.columns import equals, floats, integers
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.sessions.classify import classify
@@ -61,7 +60,7 @@ class SessionStage(Stage):
     def feed(self, batch: Batch) -> None:
         self._watermark.note_late(batch)
         requests = batch.table.select(_COLUMNS.names).cast(_COLUMNS)
-        self._waiting = pa.concat_tables([self._waiting, requests.filter(pc.field("kind") != "probe")])
+        self._waiting = pa.concat_tables([self._waiting, requests.filter(~equals(requests, "kind", "probe"))])
 
     def advance(self, watermark_ns: int) -> list[Batch]:
         floor_ns = self._watermark.ns
@@ -120,9 +119,7 @@ class SessionStage(Stage):
             integers(requests, f"{s}_bytes") for s in ("request", "response")
         )
         turns["wait_ms"], turns["storage_ms"] = floats(requests, "wait_ms"), floats(requests, "storage_ms")
-        turns["stream"], turns["whole"] = (
-            pc.equal(requests["kind"], k).to_numpy() for k in ("stream", "unary")
-        )
+        turns["stream"], turns["whole"] = (equals(requests, "kind", k) for k in ("stream", "unary"))
         turns["hour"] = hours = _hours(turns["start"], self._workloads.time_zone)
         if working := self._workloads.working_hours:
             begin, end = working
