@@ -81,7 +81,7 @@ def classify(tallies: NDArray[Any], m: Measures, tags: pa.Table, settings: Workl
         labels.reasons.add(taken, f"the site's rule workloads.rules[{index}] matches")
     enough = m["requests"] >= settings.min_requests
     parallel = m["concurrency"] >= settings.min_concurrency
-    conversation = m["growing_share"] >= _CONVERSATION_SHARE
+    conversation = _is_conversation(tallies)
     if (enough & (tallies["overlapping"] > 0)).any():
         _overlapping(labels, tallies, m, tags, enough, parallel)
     _scheduled(labels, m)
@@ -125,7 +125,7 @@ def _overlapping(
     lockstep = np.clip(np.fmax(np.fmax(together, handoff), timed), 0, 1)
     by_chance = share(2 * OPENING_NS / SECOND * m["requests"], m["duration_s"])
     sudden = (t["opening"] >= m["concurrency"] / 2) & (t["opening"] >= by_chance + 3 * np.sqrt(by_chance) + 3)
-    conversation = m["growing_share"] >= _CONVERSATION_SHARE
+    conversation = _is_conversation(t)
     batch_odds = (
         np.interp(lockstep, (0.1, 0.3, 0.6), (-2, 0, 4.5))
         + np.interp(np.nan_to_num(m["size_spread"]), (0.15, 0.5, 0.9), (3.5, 0, -0.5)) * ~conversation
@@ -156,6 +156,12 @@ def _overlapping(
     labels.reasons.add(heavy, "requests of {} kB fit people or agents", m["mean_request_bytes"] / 1000)
     for workload, shape in (("U3", _is_media(t, m, tags, labels.settings)), ("U2", streamed), ("U1", crowd)):
         labels.decide(crowd & shape, workload, confidence)
+
+
+def _is_conversation(t: NDArray[Any]) -> Mask:
+    """Nearly every request is larger than the last. Three of four would often be chance."""
+    result: Mask = t["grown"] >= _CONVERSATION_SHARE * (t["followers"] + 0.5)
+    return result
 
 
 def _is_upload(t: NDArray[Any], m: Measures, settings: Workloads) -> Mask:
@@ -189,7 +195,9 @@ def _by_pace(
     undecided = enough & ~labels.decided
     turns = t["followers"]
     odds = np.nan_to_num(share(t["pace_odds"], turns)) * np.minimum(turns, _MOST_TURNS)
+    media = _is_media(t, m, tags, labels.settings)
     hints = (
+        (media, 2.5, "it asks for media, which people mostly do"),
         (rules.like(tags["user_agent"], _BROWSERS), 2.5, "its user agent is a browser"),
         (rules.like(tags["user_agent"], _AGENTS), -4.0, "its user agent is an agent framework"),
         (rules.like(tags["route"], _MACHINE_ROUTES), -3.0, "its route serves programs"),
@@ -217,10 +225,8 @@ def _by_pace(
     for where, _, text in hints:
         labels.reasons.add(undecided & where, text)
 
-    taken = labels.decide(undecided & _is_media(t, m, tags, labels.settings), "U3", human)
-    labels.reasons.add(
-        taken, "it asks for media: answers are {} kB on average", m["mean_response_bytes"] / 1000
-    )
+    taken = labels.decide(undecided & media, "U3", human)
+    labels.reasons.add(taken, "its answers are {} kB on average", m["mean_response_bytes"] / 1000)
     taken = labels.decide(undecided & (m["streamed_share"] >= 0.5), "U2", human)
     labels.reasons.add(taken, "{}% of its answers are streamed", 100 * m["streamed_share"])
     taken = labels.decide(undecided & (m["streamed_share"] < 0.5), "U1", human)

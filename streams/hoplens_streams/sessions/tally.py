@@ -40,8 +40,8 @@ _ODDS_OF_HEAVY_TURN: Final = (-3.0, -2.8, -2.2, -1.3, 0.0, 0.9, 1.2)
 _ODDS_OF_LIGHT_TURN: Final = (-3.0, -1.9, -0.9, -0.3, 0.5, 1.0, 1.3)
 _ODDS_OF_NEW_TOPIC: Final = (-3.0, -1.0, 0.5, 1.0, 1.2, 1.3, 1.3)
 _ODDS_OF_OVERLAP: Final = -1.0
-_ODDS_OF_STEADY_GROWTH: Final = 0.7
-_ODDS_OF_ERRATIC_GROWTH: Final = -0.5
+_ODDS_OF_STEADY_GROWTH: Final = 1.1
+_ODDS_OF_ERRATIC_GROWTH: Final = -0.6
 
 _RHYTHM = [
     ("run_start", np.int64),
@@ -137,7 +137,7 @@ def _note_run(tally: Any, scale: int, turn: Any, settings: Settings) -> None:
     if tally.runs[scale]:
         interval = (turn.start - tally.run_start[scale]) / SECOND
         period, beats = tally.period_s[scale], tally.beats[scale]
-        periods = min(max(round(interval / period), 1), 3) if beats >= 3 else 1
+        periods = min(max(round(interval / period), 1), 3) if beats else 1
         off = abs(interval / period - periods) if period > 0 else 1.0
         change = log_size - tally.run_log_size[scale]
         tally.rises[scale] = tally.rises[scale] + 1 if change > 0 else 0
