@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hoplens.lab.process import LOOPBACK, Child, free_ports, is_listening
+from hoplens.lab.process import LOOPBACK, Child, is_listening, ports
 from hoplens_schemas.errors import InputError
 
 KAFKA_VERSION = "4.1.0"
@@ -55,7 +55,7 @@ class Broker(Child):
     """Keeps its data in FOLDER/kafka. It also listens on `secure_port` if `secure` has those settings."""
 
     def __init__(self, folder: Path, secure: Mapping[str, str] = {}, format_args: Sequence[str] = ()) -> None:
-        self.port, controller, self.secure_port = free_ports(3)
+        self.port, controller, self.secure_port = ports(folder / "kafka.ports", 3)
         self.address = f"{LOOPBACK}:{self.port}"
         listeners = f"PLAINTEXT://{self.address}"
         if secure:

@@ -4,7 +4,7 @@ import secrets
 import sys
 from pathlib import Path
 
-from hoplens.lab.process import LOOPBACK, Child, free_ports, is_listening
+from hoplens.lab.process import LOOPBACK, Child, is_listening, ports, write_private
 
 USER = "hoplens"
 
@@ -13,8 +13,11 @@ class Database(Child):
     """Keeps its data in FOLDER/clickhouse. With `pem`, a key and its certificate, it speaks HTTPS."""
 
     def __init__(self, folder: Path, pem: Path | None = None) -> None:
-        (self.port,) = free_ports(1)
-        self.password = secrets.token_hex(16)
+        (self.port,) = ports(folder / "clickhouse.ports", 1)
+        kept = folder / "clickhouse.password"
+        if not kept.exists():
+            write_private(kept, secrets.token_hex(16))
+        self.password = kept.read_text().strip()
         self.url = f"{'https' if pem else 'http'}://{USER}:{self.password}@{LOOPBACK}:{self.port}"
         arguments = [folder.resolve() / "clickhouse", self.port, *([pem] if pem else [])]
         command = [sys.executable, "-P", "-m", "hoplens.lab.front", *map(str, arguments)]

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import random
+import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -51,7 +54,7 @@ class Child:
     def exit_code(self) -> int | None:
         return None if self._process is None else self._process.poll()
 
-    def wait_until(self, ready: Callable[[], bool]) -> None:
+    def wait_until(self, ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_S
         while not ready():
             if not self.running or time.monotonic() > deadline:
@@ -74,18 +77,31 @@ class Child:
         self.log.with_suffix(".pid").unlink(missing_ok=True)
 
 
-def free_ports(count: int) -> list[int]:
-    """Loopback ports below the range that outgoing connections use, so that they stay free."""
-    ports: set[int] = set()
-    while len(ports) < count:
-        port = 20_000 + int.from_bytes(os.urandom(2)) % 12_000
-        with socket.socket() as probe:
-            try:
-                probe.bind((LOOPBACK, port))
-            except OSError:
-                continue
-        ports.add(port)
-    return list(ports)
+def ports(record: Path, count: int) -> list[int]:
+    """The loopback ports in `record` if they are free, else new ones, so clients outlive a lab's restart."""
+    chosen = [int(text) for text in re.findall(r"[0-9]+", record.read_text())] if record.exists() else []
+    while len(set(chosen)) != count or not all(map(_is_free, chosen)):
+        # Below the range that outgoing connections use, so that they stay free.
+        chosen = random.SystemRandom().sample(range(20_000, 32_000), count)
+    record.write_text(" ".join(map(str, chosen)) + "\n")
+    return chosen
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except (OSError, OverflowError):
+            return False
+    return True
+
+
+def write_private(path: Path, text: str) -> None:
+    """Write a file that appears whole, and that only its owner can read."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)
 
 
 def is_listening(port: int) -> bool:

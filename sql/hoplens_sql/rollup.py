@@ -10,15 +10,17 @@ import numpy as np
 import pyarrow as pa
 from clickhouse_connect.driver.client import Client
 
-from hoplens_schemas.clock import SECOND
+from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import REQUESTS
 
+_MINUTE_NS = 60 * SECOND
 _SPANS_PER_QUERY = 100
 _REFRESH = """
 INSERT INTO hoplens.request_minutes_data (* EXCEPT ingested)
 SELECT
-    toDateTime64(toStartOfMinute(start), 9, 'UTC') AS minute, service, node, kind, {version:d},
+    fromUnixTimestamp64Nano(intDiv(toUnixTimestamp64Nano(start), {minute_ns}) * {minute_ns}, 'UTC') AS minute,
+    service, node, kind, {version:d},
     count(), countIf(ifNull(status, 0) >= 500 OR ifNull(grpc_status, 0) > 0),
     sum(request_bytes), sum(response_bytes),
     quantileExact(0.5)(ttft_ms), quantileExact(0.95)(ttft_ms), quantileExact(0.99)(ttft_ms),
@@ -42,7 +44,7 @@ class Rollup:
         if batch.record is REQUESTS:
             starts = batch.table["start"].cast(pa.int64()).to_numpy()
             with self._guard:
-                self._minutes.update(np.unique(starts // (60 * SECOND)).tolist())
+                self._minutes.update(np.unique(starts[starts >= 0] // _MINUTE_NS).tolist())
 
     def refresh(self) -> None:
         with self._guard:
@@ -54,12 +56,15 @@ class Rollup:
         # Read before the rows are, so of several writers' results the highest version has seen the most.
         version = int(str(self._client.command("SELECT toUnixTimestamp64Micro(now64(6))")))
         spans = [
-            f"(start >= toDateTime64({first * 60:d}, 0) AND start < toDateTime64({end * 60:d}, 0))"
-            for first, end in _spans(self._minutes)
+            f"(start >= {_time(first)} AND start < {_time(end)})" for first, end in _spans(self._minutes)
         ]
         for at in range(0, len(spans), _SPANS_PER_QUERY):
             condition = " OR ".join(spans[at : at + _SPANS_PER_QUERY])
-            self._client.command(_REFRESH.format(version=version, spans=condition))
+            self._client.command(_REFRESH.format(minute_ns=_MINUTE_NS, version=version, spans=condition))
+
+
+def _time(minute: int) -> str:
+    return f"fromUnixTimestamp64Nano(toInt64({min(minute * _MINUTE_NS, END):d}))"
 
 
 def _spans(minutes: set[int]) -> list[tuple[int, int]]:

@@ -68,6 +68,13 @@ def differences(found, expected):
     return problems
 
 
+def one_message(output):
+    """What a command that failed said, without the line that names its port."""
+    (line,) = [line for line in output.splitlines() if "/healthz" not in line]
+    assert line.startswith("hoplens: ")
+    return line
+
+
 def assert_same_rows(stack, expected, *workers):
     """Wait until every view shows exactly `expected`, and the rollup agrees with `requests`."""
     assert len(expected[REQUESTS])

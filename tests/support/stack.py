@@ -1,5 +1,6 @@
 """The real broker, ClickHouse behind its HTTP front, and worker processes, for tests and benchmarks."""
 
+import contextlib
 import itertools
 import re
 import signal
@@ -74,9 +75,9 @@ class Command(Child):
 
 
 class Stack:
-    def __init__(self, folder, broker=None, database=None):
+    def __init__(self, folder, broker=None):
         self.folder = folder
-        self.database = database or Database(folder)
+        self.database = Database(folder)
         self.database.start()
         self.broker = broker or Broker(folder)
         self.broker.start()
@@ -116,9 +117,15 @@ class Stack:
     def messages(self, topic):
         """All that a topic holds now."""
         consumer = Consumer(Kafka(self.kafka).settings() | {"group.id": "tests", "enable.auto.commit": False})
+
+        def extent(number):
+            # A new partition has no leader for a moment.
+            with contextlib.suppress(KafkaException):
+                return consumer.get_watermark_offsets(TopicPartition(topic, number), PATIENCE_S)
+
         found = []
         for number in consumer.list_topics(topic, PATIENCE_S).topics[topic].partitions:
-            low, high = consumer.get_watermark_offsets(TopicPartition(topic, number), PATIENCE_S)
+            low, high = wait_for(lambda n=number: extent(n), "a leader")
             if high > low:
                 consumer.assign([TopicPartition(topic, number, low)])
                 found += consumer.consume(high - low, PATIENCE_S)
@@ -154,6 +161,7 @@ class Stack:
     def reset(self):
         self.end_commands()
         for service in (self.broker, self.database):
+            service.send(signal.SIGCONT)
             if not service.running:
                 service.start()
                 service.wait_ready()

@@ -6,14 +6,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import BEGINNING, END, MILLISECOND
+from hoplens_schemas.fields import TIME
 from hoplens_schemas.record import Batch
 from hoplens_schemas.wire import WireError
 from hoplens_streams.worker.effects import Entry
 from hoplens_streams.worker.timelines import Sighting
 
+_LATEST_NS = 2**62
+"""Leaves room to add any window to a time."""
 _MAX_NAME = 512
 _MAX_TAPS = 256
 
@@ -50,11 +54,16 @@ def read(entry: Entry) -> Arrival:
     return Arrival(message, Sighting(time_ns, sent_ns, "recorded" in labels, taps, expects))
 
 
-def check_addresses(batch: Batch) -> None:
-    """The stages parse addresses, long after the message that held a wrong one could be told apart."""
+def check_values(batch: Batch) -> None:
+    """A stage would fail on these long after the message that held them could be told apart."""
     for field in batch.record.fields:
-        if field.name.endswith("_ip") and field.type.arrow == pa.string():
-            for text in batch.table[field.name].unique().drop_null().to_pylist():
+        column = batch.table[field.name]
+        if field.type is TIME:
+            least, most = (end.as_py() or 0 for end in pc.min_max(column.cast(pa.int64())).values())
+            if least < 0 or most > _LATEST_NS:
+                raise WireError(f"{batch.record.name}.{field.name}: a time is before 1970 or after 2116")
+        elif field.name.endswith("_ip") and field.type.arrow == pa.string():
+            for text in column.unique().drop_null().to_pylist():
                 if not _is_address(text):
                     raise WireError(f"{batch.record.name}.{field.name}: {text!r:.80} is not an IP address")
 

@@ -124,7 +124,7 @@ class Router:
         """Send many messages' rows on as one batch, and return how many went to a stage."""
         batch = Batch(record, pa.concat_tables(table for _, table in parts).combine_chunks())
         try:
-            intake.check_addresses(batch)
+            intake.check_values(batch)
             forwarded = self._forwarder.rows(effects, timeline, batch)
         except Exception as error:  # A stage's keys may fail in any way on values that it did not expect.
             if len(parts) > 1:

@@ -1,0 +1,169 @@
+"""Replays, repeats and bad messages, in the router and the partitions."""
+
+import dataclasses
+import random
+
+import pyarrow as pa
+import pytest
+
+from hoplens_schemas import topics, wire
+from hoplens_schemas.clock import END
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.gaps import GAPS
+from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
+from hoplens_schemas.site import Site
+from hoplens_streams.match.stage import MatchStage
+from hoplens_streams.worker import snapshot
+from hoplens_streams.worker.sources import Source
+from tests.streams.worker.chain import Chain
+from tests.support.traffic import exchanges, reports, straight_run
+
+TAPS = {tap: reports(tap, 300, steps=10) for tap in ("edge", "cluster")}
+
+
+def published(chain):
+    for tap, sent in TAPS.items():
+        chain.replay("a", tap, sent)
+    entries, chain.unread = chain.unread, []
+    return sorted(entries, key=lambda entry: wire.decode(entry.value).sequence)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_order_with_repeats_and_crashes_gives_the_rows_of_a_straight_run(seed):
+    rng = random.Random(seed)
+    chain = Chain(Site(), partitions=rng.choice([1, 2, 3]))
+    entries = published(chain)
+    entries += rng.sample(entries, 5)
+    entries.sort(key=lambda entry: wire.decode(entry.value).sequence + rng.uniform(0, 3))
+    saved = {place: unit.save() for place, unit in chain.units.items()}
+    saved_router = chain.router.save()
+    for entry in entries:
+        chain.append(entry.place.topic, entry.value)
+        chain.tick()
+        if rng.random() < 0.3:
+            saved_router = chain.router.save()
+        elif rng.random() < 0.3:
+            chain.router = chain.new_router()
+            chain.router.restore(saved_router)
+        for place in rng.sample(sorted(chain.units), len(chain.units)):
+            chain.read(place, rng.randrange(12))
+            if rng.random() < 0.3:
+                saved[place] = chain.units[place].save()
+            elif rng.random() < 0.2:
+                chain.units[place] = chain.new_partition(place)
+                chain.units[place].restore(saved[place])
+    chain.run()
+    assert chain.rows == straight_run(Site(), *TAPS.values())
+    assert not chain.dead_letters
+
+
+def test_checkpoint_survives_an_edit_of_the_site_file():
+    chain = Chain(Site())
+    entries = published(chain)
+    chain.unread = entries[:10]
+    chain.run()
+    chain.site = Site.model_validate(
+        {"services": {"chat": {"endpoints": ":8000"}}, "worker": {"partitions": 9}}
+    )
+    for place, unit in chain.units.items():
+        chain.units[place] = chain.new_partition(place)
+        chain.units[place].restore(unit.save())
+    chain.unread = entries[10:]
+    chain.run()
+    found = chain.rows[REQUESTS]
+    assert (len(found), found["switch_ms"].null_count) == (300, 0)
+    assert "chat" in found["service"].to_pylist()
+
+
+def test_missing_message_is_a_gap_and_does_not_hold_the_rest():
+    chain = Chain(Site())
+    entries = published(chain)
+    del entries[4]
+    chain.unread = entries
+    chain.run(10)
+    assert GAPS not in chain.rows
+    chain.run(6)
+    gap = chain.rows[GAPS].drop_columns("time").to_pylist()
+    assert gap == [{"cause": "missing", "place": "a/edge", "first": 2, "messages": 1}]
+    assert len(chain.rows[REQUESTS]) == 300
+
+
+def test_message_that_was_given_up_is_still_taken_once():
+    source = Source()
+    assert [source.take(n, 0, 0) for n in (0, 5)] == [True, True]
+    assert source.give_up(10, 10) == [range(1, 5)]
+    assert [source.take(n, 0, 0) for n in (3, 3, 1, 0, 5, 4)] == [True, False, True, False, False, True]
+
+
+def message(**changes):
+    whole = wire.Message("odd", 0, END, Batch(EXCHANGES, exchanges("edge", 3, seed=9)))
+    return wire.encode(dataclasses.replace(whole, **changes))
+
+
+def with_column(name, value):
+    table = exchanges("edge", 3, seed=9)
+    index = table.schema.get_field_index(name)
+    return Batch(
+        EXCHANGES, table.set_column(index, table.field(index), pa.array([value] * 3, table[name].type))
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (b"", "not a hoplens message"),
+        (b'{"json": 1}', "not a hoplens message"),
+        (message()[:-200], "not a hoplens message"),
+        (bytes(topics.MAX_MESSAGE_BYTES + 1), "oversized"),
+        (message().replace(b'"format": 1', b'"format": 9'), "wire format 9 is unknown"),
+        (message().replace(b'"version": 1', b'"version": 7'), "exchanges version 7 is unknown"),
+        (message().replace(b'"exchanges"', b'"exchangez"'), "record 'exchangez' is unknown"),
+        (message(source="\ud800"), "printable"),
+        (message(sequence=2**70), "between 0 and"),
+        (message(watermark_ns=-1), "between 0 and"),
+        (message(labels={"taps": "7"}), "JSON list"),
+        (message(batch=Batch(REQUESTS, REQUESTS.empty())), "does not belong"),
+        (message(batch=with_column("server_ip", "db.example")), "not an IP address"),
+        (message(batch=with_column("start", -1)), "before 1970"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_message_is_set_aside_and_spoils_nothing(value, reason):
+    chain = Chain(Site())
+    chain.append("hoplens.packets", value)
+    bad = chain.unread.pop()
+    entries = published(chain)
+    chain.unread = [*entries[:5], bad, *entries[5:]]
+    chain.run(31)
+    (letter,) = chain.dead_letters
+    assert reason in letter["reason"].decode()
+    assert letter["origin"] == b"hoplens.packets/0@0"
+    assert chain.rows == straight_run(Site(), *TAPS.values())
+
+
+def test_damaged_messages_never_stop_the_chain():
+    rng, chain = random.Random(5), Chain(Site(), partitions=1)
+    for number in range(200):
+        value = bytearray(message(source=f"s{number}"))
+        for _ in range(rng.choice([1, 1, 8])):
+            value[rng.randrange(len(value))] = rng.randrange(256)
+        chain.append("hoplens.packets", bytes(value))
+    chain.run(65)
+    assert 20 < len(chain.dead_letters) < 200
+    assert len(chain.rows[REQUESTS])
+    assert not chain.router.timelines.busy
+
+
+def test_stage_that_fails_sets_its_state_aside_and_goes_on(monkeypatch):
+    chain = Chain(Site(), partitions=1)
+    entries = published(chain)
+    chain.unread = entries[:4]
+    with monkeypatch.context() as patch:
+        patch.setattr(MatchStage, "advance", lambda *_: 1 / 0)
+        chain.run()
+    assert "ZeroDivisionError" in chain.dead_letters[0]["reason"].decode()
+    kept = [snapshot.unpack(p.value)[1] for p in chain.logs[topics.DEAD_LETTERS, 0]]
+    assert sum(len(t) for tables in kept for t in tables.values() if "seq" in t.column_names) == 120
+    chain.unread = entries[4:]
+    chain.run()
+    assert len(chain.rows[REQUESTS]) >= 240
