@@ -1,0 +1,86 @@
+"""Hands a connection's bytes to the decoder of its protocol."""
+
+from hoplens_collectors.packets.app import http1, http2, tls, turns, websocket
+from hoplens_collectors.packets.app.addresses import proxy_header
+from hoplens_collectors.packets.app.sniff import recognise
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes, part
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.flow import (
+    ADRIFT,
+    CLIENT,
+    HTTP1,
+    HTTP2,
+    NFS,
+    NVME,
+    OTHER,
+    PLAIN,
+    REDIS,
+    RESET,
+    STORAGE,
+    TLS,
+    TLS_HTTP2,
+    UNSEEN,
+    WEBSOCKET,
+    Flow,
+)
+from hoplens_collectors.packets.storage import nfs, nvme, redis
+
+
+@kernel
+def deliver(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> None:
+    """Take the next `span` bytes of one direction, of which `data` were captured."""
+    side = flow.sides[direction]
+    end = side.delivered + span
+    while side.delivered < end and flow.state != RESET:
+        left = end - side.delivered
+        # A decoder that takes nothing would never end. Losing a byte costs it only its place.
+        side.delivered += min(
+            max(_step(engine, flow, direction, part(data, span - left, span), left), 1), left
+        )
+        engine.at_boundary = False
+    side.delivered = end
+
+
+@kernel
+def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
+    if flow.protocol == UNSEEN or (flow.protocol == PLAIN and flow.unsure and engine.at_boundary):
+        header = proxy_header(data, flow.forwarded) if flow.protocol == UNSEEN and direction == CLIENT else 0
+        if header > 0:
+            return header
+        _identify(engine, flow, direction, data, span)
+    protocol = flow.protocol
+    if flow.purpose == OTHER:
+        return span
+    if protocol in (TLS, TLS_HTTP2):
+        return tls.step(engine, flow, direction, data, span)
+    if protocol == HTTP1:
+        return http1.step(engine, flow, direction, data, span)
+    if protocol == HTTP2:
+        return http2.step(engine, flow, direction, data, span)
+    if protocol == WEBSOCKET:
+        return websocket.step(engine, flow, direction, data, span)
+    if protocol == NVME:
+        return nvme.step(engine, flow, direction, data, span)
+    if protocol == NFS:
+        return nfs.step(engine, flow, direction, data, span)
+    if protocol == REDIS:
+        return redis.step(engine, flow, direction, data, span)
+    return turns.step(engine, flow, direction, span)
+
+
+@kernel
+def _identify(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> None:
+    protocol = recognise(direction, data, span)
+    if protocol == PLAIN:
+        # A first segment that was lost, or too short to tell by, leaves the question open.
+        flow.unsure |= flow.protocol == UNSEEN and data.size < 16
+    elif direction == CLIENT and turns.was_answered(flow, turns.current(engine, flow)):
+        turns.end_turn(engine, flow)
+    if protocol in (NVME, NFS, REDIS) and engine.finds_storage and not flow.named:
+        turns.end_turn(engine, flow)
+        flow.purpose = STORAGE
+    if protocol != PLAIN and flow.protocol == PLAIN:
+        flow.sides[1 - direction].reader.phase = ADRIFT
+        turns.current(engine, flow).protocol = protocol
+    flow.protocol = protocol if flow.purpose == STORAGE or protocol not in (NVME, NFS, REDIS) else PLAIN

@@ -1,0 +1,107 @@
+"""Ending exchanges whose own framing has not: by silence, or because the connection is gone."""
+
+from hoplens_collectors.packets.app.exchanges import finish
+from hoplens_collectors.packets.app.pattern import looks_whole, may_be_headers_only
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.pools import NONE
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.exchange import (
+    CAPTURE_END,
+    CLIENT_LEFT,
+    COMPLETE,
+    LOST,
+    QUIET,
+    SERVER_CLOSED,
+    STALLED,
+    UNANSWERED,
+    Exchange,
+    exchange_at,
+)
+from hoplens_collectors.packets.state.flow import ADRIFT, SERVER, STORAGE, Flow
+from hoplens_schemas.clock import END, MILLISECOND, SECOND
+
+QUIET_NS = 2 * SECOND
+STORAGE_QUIET_NS = SECOND
+# What looked like the end of an answer is believed once nothing has followed it for this long.
+_LINGER_NS = 200 * MILLISECOND
+_PROMPT_CLOSE_NS = 250 * MILLISECOND
+
+
+@kernel
+def _last_heard(exchange: Exchange) -> int:
+    return max(exchange.end, exchange.request_end)
+
+
+@kernel
+def _seems_over(flow: Flow, exchange: Exchange) -> bool:
+    if not exchange.by_turns or exchange.first_byte == 0:
+        return exchange.terminated
+    if flow.purpose == STORAGE:
+        # A slow store may send its headers long before the data.
+        return exchange.request_bytes > exchange.response_bytes or not may_be_headers_only(flow, exchange)
+    return flow.multiplexed or looks_whole(flow, exchange)
+
+
+@kernel
+def end_all(engine: Engine, flow: Flow, cause: int) -> None:
+    while flow.first_open != NONE:
+        exchange = exchange_at(engine.exchanges, flow.first_open)
+        ending = cause
+        if exchange.terminated or (exchange.ends_at_close and cause == SERVER_CLOSED):
+            ending = COMPLETE
+        elif _seems_over(flow, exchange):
+            ending = COMPLETE if cause in (CLIENT_LEFT, SERVER_CLOSED) else QUIET
+        elif (
+            exchange.by_turns
+            and exchange.first_byte != 0
+            and _closed_on_answer(engine, flow, exchange, cause)
+        ):
+            ending = COMPLETE
+        finish(engine, flow, exchange, ending)
+
+
+@kernel
+def _closed_on_answer(engine: Engine, flow: Flow, exchange: Exchange, cause: int) -> bool:
+    """Nobody gives up on bare headers at once, so a close that soon shows that they were the whole answer."""
+    small = flow.purpose == STORAGE or may_be_headers_only(flow, exchange)
+    return small and cause != CAPTURE_END and engine.now - exchange.end < _PROMPT_CLOSE_NS
+
+
+@kernel
+def end_overdue(engine: Engine, flow: Flow) -> int:
+    """Finish the exchanges that have been silent too long. Returns when the next one will have been."""
+    due = END
+    if flow.client_closed and flow.first_open != NONE:
+        # A client may close its half and still read, so the server gets a moment.
+        due = max(flow.last, _last_heard(exchange_at(engine.exchanges, flow.last_open))) + QUIET_NS
+        if engine.now >= due:
+            end_all(engine, flow, CLIENT_LEFT)
+            return END
+    index = flow.first_open
+    while index != NONE:
+        exchange = exchange_at(engine.exchanges, index)
+        index = exchange.following
+        due = min(due, _end_if_overdue(engine, flow, exchange))
+    return due
+
+
+@kernel
+def _end_if_overdue(engine: Engine, flow: Flow, exchange: Exchange) -> int:
+    silent = engine.now - _last_heard(exchange)
+    patience, ending = STORAGE_QUIET_NS if flow.purpose == STORAGE else QUIET_NS, QUIET
+    if exchange.terminated:
+        patience, ending = _LINGER_NS if exchange.by_turns else QUIET_NS, COMPLETE
+    elif silent >= patience and not _seems_over(flow, exchange):
+        began = exchange.chunks > 0 or (exchange.logged > 0 and not may_be_headers_only(flow, exchange))
+        patience, ending = engine.answer_ns, UNANSWERED
+        if began or (flow.purpose == STORAGE and exchange.first_byte != 0):
+            patience, ending = (
+                engine.stall_ns,
+                QUIET if flow.purpose == STORAGE and exchange.by_turns else STALLED,
+            )
+        if exchange.blind or (flow.sides[SERVER].reader.phase == ADRIFT and not exchange.by_turns):
+            ending = LOST
+    if silent < patience:
+        return _last_heard(exchange) + patience
+    finish(engine, flow, exchange, ending)
+    return END

@@ -1,0 +1,229 @@
+"""A connection's open exchanges: a list in order of their start, and an index by id.
+
+Where there is no exchange, decoders get row 0, which is never reported. So they need not check.
+"""
+
+from hoplens_collectors.packets.app.pattern import conclude_pattern
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, fold
+from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, remove, take, unindex
+from hoplens_collectors.packets.state.engine import Engine, emit, set_address
+from hoplens_collectors.packets.state.exchange import (
+    COMPLETE,
+    LOST,
+    MULTIPLEXED,
+    QUIET,
+    READ,
+    UNKNOWN,
+    UNKNOWN_KIND,
+    WRITE,
+    Ends,
+    Exchange,
+    exchange_at,
+    start_at,
+)
+from hoplens_collectors.packets.state.fabric import burst_at
+from hoplens_collectors.packets.state.flow import CLIENT, SERVER, STORAGE, Flow
+from hoplens_collectors.packets.transport.round_trips import estimate, restart
+from hoplens_schemas.clock import SECOND
+
+MAX_OPEN = 4096
+# Round-trip samples this fresh still count as being from around the time of a request.
+_FRESH_NS = 2 * SECOND
+_RESENT_MARKS = 64
+
+
+@kernel
+def _id_hash(engine: Engine, flow: Flow, id: int) -> int:
+    return fold(flow.index ^ engine.key[0], id ^ engine.key[1])
+
+
+@kernel
+def _set_ends(ends: Ends, flow: Flow) -> None:
+    set_address(ends.client, flow.sides[CLIENT].address)
+    set_address(ends.server, flow.sides[SERVER].address)
+    ends.client_port, ends.server_port = flow.sides[CLIENT].port, flow.sides[SERVER].port
+
+
+@kernel
+def open_exchange(engine: Engine, flow: Flow, start: int, position: int, id: int) -> Exchange:
+    """`position` is that of the request's first byte. It serves as the id where responses name none."""
+    if flow.open_count >= MAX_OPEN:
+        engine.counts.overflows += 1
+        finish(engine, flow, exchange_at(engine.exchanges, flow.first_open), LOST)
+    index = take(engine.exchanges)
+    exchange = exchange_at(engine.exchanges, index)
+    if index == NONE:
+        engine.counts.overflows += 1
+        return exchange
+    insert(engine.exchange_buckets, engine.exchanges, index, _id_hash(engine, flow, id))
+    _restart_round_trips(flow, start)
+    exchange.flow, exchange.id, exchange.previous = flow.index, id, flow.last_open
+    if flow.last_open == NONE:
+        flow.first_open = index
+    else:
+        exchange_at(engine.exchanges, flow.last_open).following = index
+    flow.last_open = index
+    flow.open_count += 1
+
+    _set_ends(exchange.ends, flow)
+    set_address(exchange.forwarded, flow.forwarded)
+    exchange.protocol, exchange.outstanding, exchange.seq = (
+        flow.protocol,
+        flow.open_count,
+        position & 0xFFFFFFFF,
+    )
+    exchange.start, exchange.request_end = start, max(start, engine.stamp)
+    exchange.retransmits, exchange.blind = flow.retransmits, engine.in_gap
+    exchange.status = exchange.grpc_status = exchange.prompt_tokens = exchange.output_tokens = UNKNOWN
+    exchange.failed = exchange.content_length = UNKNOWN
+    note_burst(engine, flow)
+    if flow.purpose != STORAGE:
+        row = start_at(engine.start_rows, emit(engine, engine.start_rows, Bytes(0, 0)))
+        _set_ends(row.ends, flow)
+        row.start, row.reported = start, engine.now
+    return exchange
+
+
+@kernel
+def _restart_round_trips(flow: Flow, start: int) -> None:
+    """A first request keeps the handshake's samples, and overlapping requests share theirs."""
+    alone = flow.open_count == 0 and flow.asked != 0
+    if alone or start - max(flow.asked, flow.start) > _FRESH_NS:
+        restart(flow.sides[CLIENT].round_trip)
+        restart(flow.sides[SERVER].round_trip)
+        flow.asked = start
+    elif flow.asked == 0:
+        flow.asked = start
+
+
+@kernel
+def find_exchange(engine: Engine, flow: Flow, id: int) -> Exchange:
+    exchange = exchange_at(engine.exchanges, first_with(engine.exchange_buckets, _id_hash(engine, flow, id)))
+    while exchange.index != NONE and (exchange.flow != flow.index or exchange.id != id):
+        exchange = exchange_at(engine.exchanges, exchange.chain)
+    return exchange
+
+
+@kernel
+def rename(engine: Engine, flow: Flow, exchange: Exchange, id: int) -> None:
+    if exchange.index != NONE:
+        unindex(engine.exchange_buckets, engine.exchanges, exchange.index)
+        insert(engine.exchange_buckets, engine.exchanges, exchange.index, _id_hash(engine, flow, id))
+        exchange.id = id
+
+
+@kernel
+def add_request_bytes(engine: Engine, exchange: Exchange, count: int) -> None:
+    exchange.request_bytes += count
+    # A server may answer before the upload has ended. The wait is then counted from where it stood.
+    if exchange.first_content == 0:
+        exchange.request_end = max(exchange.request_end, engine.stamp)
+
+
+@kernel
+def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: int) -> None:
+    if exchange.index == NONE:
+        engine.counts.unpaired_bytes += count
+    if exchange.first_byte == 0:
+        exchange.first_byte, exchange.response_position = (
+            engine.stamp,
+            flow.sides[SERVER].reader.unit_position,
+        )
+    exchange.response_bytes += count
+    exchange.end = max(exchange.end, engine.stamp)
+
+
+@kernel
+def add_bytes(engine: Engine, flow: Flow, direction: int, exchange: Exchange, count: int) -> None:
+    if direction == CLIENT:
+        add_request_bytes(engine, exchange, count)
+    else:
+        add_response_bytes(engine, flow, exchange, count)
+
+
+@kernel
+def note_burst(engine: Engine, flow: Flow) -> None:
+    exchange = exchange_at(engine.exchanges, flow.last_open)
+    if (
+        engine.burst != NONE
+        and exchange.index != NONE
+        and exchange.microburst == 0
+        and flow.purpose != STORAGE
+    ):
+        burst = burst_at(engine.bursts, engine.burst)
+        exchange.microburst = burst.start
+        burst.requests += 1
+
+
+@kernel
+def note_resent(engine: Engine, flow: Flow, direction: int, position: int) -> None:
+    exchange = exchange_at(engine.exchanges, flow.last_open)
+    for _ in range(min(flow.open_count, _RESENT_MARKS)):
+        if direction == SERVER:
+            exchange.resent = min(exchange.resent, position) if exchange.resent else position
+        elif exchange.first_content == 0 and exchange.logged <= 1:
+            exchange.resent = 1
+        exchange = exchange_at(engine.exchanges, exchange.previous)
+
+
+@kernel
+def finish(engine: Engine, flow: Flow, exchange: Exchange, ending: int) -> None:
+    """Report an exchange and free it."""
+    if exchange.index == NONE:
+        return
+    exchange.ending, exchange.reported = ending, engine.now
+    exchange.end = max(exchange.end, exchange.request_end)
+    exchange.retransmits = flow.retransmits - exchange.retransmits
+    if flow.purpose == STORAGE:
+        _conclude_operation(exchange)
+        emit(engine, engine.operation_rows, bytes_of(exchange))
+    else:
+        _conclude_request(flow, exchange)
+        emit(engine, engine.request_rows, bytes_of(exchange))
+    _unlink(engine, flow, exchange)
+
+
+@kernel
+def _conclude_operation(exchange: Exchange) -> None:
+    exchange.inferred |= exchange.by_turns
+    if exchange.by_turns:
+        exchange.moved = max(exchange.request_bytes, exchange.response_bytes)
+        if exchange.method == 0 and exchange.operation == 0:
+            exchange.operation = READ if exchange.response_bytes > exchange.request_bytes else WRITE
+
+
+@kernel
+def _conclude_request(flow: Flow, exchange: Exchange) -> None:
+    # Segments from the server time the way to the client, and the other way round.
+    to_client = flow.sides[SERVER].round_trip
+    exchange.client_rtt, exchange.server_rtt = estimate(to_client), estimate(flow.sides[CLIENT].round_trip)
+    exchange.client_rtt_carried = exchange.client_rtt != 0 and (
+        to_client.samples == 0 or exchange.client_rtt < to_client.recent
+    )
+    conclude_pattern(flow, exchange)
+    exchange.disturbed = 0 < exchange.resent < exchange.response_position + exchange.content_offset
+    if exchange.blind or exchange.content_offset == exchange.lost_offset != 0:
+        exchange.first_byte = exchange.first_content = exchange.last_content = 0
+    if flow.multiplexed:
+        exchange.kind, exchange.inferred = UNKNOWN_KIND, True
+        exchange.first_content = exchange.last_content = exchange.chunks = 0
+        if exchange.ending in (COMPLETE, QUIET):
+            exchange.ending = MULTIPLEXED
+
+
+@kernel
+def _unlink(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    if exchange.previous == NONE:
+        flow.first_open = exchange.following
+    else:
+        exchange_at(engine.exchanges, exchange.previous).following = exchange.following
+    if exchange.following == NONE:
+        flow.last_open = exchange.previous
+    else:
+        exchange_at(engine.exchanges, exchange.following).previous = exchange.previous
+    flow.open_count -= 1
+    for direction in (CLIENT, SERVER):
+        if flow.sides[direction].reader.exchange == exchange.index:
+            flow.sides[direction].reader.exchange = NONE
+    remove(engine.exchange_buckets, engine.exchanges, exchange.index)

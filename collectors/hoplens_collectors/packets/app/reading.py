@@ -1,0 +1,136 @@
+"""Reading headers and lines that may span segments."""
+
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, u8
+from hoplens_collectors.packets.jit.pools import NONE, give_back, take
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.flow import (
+    ADRIFT,
+    BLOCK_BYTES,
+    CLIENT,
+    SERVER,
+    Flow,
+    Reader,
+    Side,
+    block_at,
+)
+
+LF, CR, SPACE, QUOTE, COLON = b'\n\r ":'
+DIGIT_0 = ord("0")
+_MAX_DIGITS = 15
+
+
+@kernel
+def begin_unit(engine: Engine, side: Side) -> None:
+    """Note where a message, frame or record begins, unless part of it has been read."""
+    if side.reader.have == 0:
+        side.reader.unit_time, side.reader.unit_position = engine.stamp, side.delivered
+
+
+@kernel
+def gather(engine: Engine, reader: Reader, data: Bytes, span: int, want: int) -> Bytes:
+    """The next `want` bytes, once `reader.whole`. Fewer come back where the rest was not captured."""
+    count = min(want - reader.have, span)
+    reader.used = min(count, data.size)
+    return _collect(engine, reader, part(data, 0, count), reader.have + count == want or data.size < count)
+
+
+@kernel
+def gather_line(engine: Engine, reader: Reader, data: Bytes, span: int) -> Bytes:
+    """The next line without its end, once `reader.whole`. A long line is cut to one block.
+
+    If its end was not captured, what there is comes back with the reader ADRIFT.
+    """
+    at = find(data, LF)
+    reader.used = min(at + 1, data.size)
+    cut = at == data.size and data.size < span
+    line = _collect(engine, reader, part(data, 0, at), at < data.size or cut)
+    if cut:
+        lose_place(engine, reader)
+    return part(line, 0, line.size - 1) if line.size > 0 and u8(line, line.size - 1) == CR else line
+
+
+@kernel
+def _collect(engine: Engine, reader: Reader, more: Bytes, last: bool) -> Bytes:
+    reader.whole = last
+    if last and reader.have == 0:
+        return more
+    if reader.block == NONE:
+        reader.block = take(engine.blocks)
+        if reader.block == NONE:
+            engine.counts.overflows += 1
+            reader.whole = True
+            return part(more, 0, 0)
+    kept = bytes_of(block_at(engine.blocks, reader.block).data)
+    reader.have += copy(part(kept, reader.have, BLOCK_BYTES), more)
+    whole = part(kept, 0, reader.have)
+    if last:
+        # The block's bytes stay as they are until the next one is taken.
+        _drop_gathered(engine, reader)
+    return whole
+
+
+@kernel
+def _drop_gathered(engine: Engine, reader: Reader) -> None:
+    if reader.block != NONE:
+        give_back(engine.blocks, reader.block)
+    reader.block = reader.have = NONE
+
+
+@kernel
+def lose_place(engine: Engine, reader: Reader) -> None:
+    engine.counts.desyncs += reader.phase != ADRIFT
+    reader.phase, reader.remaining = ADRIFT, 0
+    _drop_gathered(engine, reader)
+
+
+@kernel
+def release_readers(engine: Engine, flow: Flow) -> None:
+    for direction in (CLIENT, SERVER):
+        reader = flow.sides[direction].reader
+        _drop_gathered(engine, reader)
+        if reader.table != NONE:
+            give_back(engine.header_tables, reader.table)
+            reader.table = NONE
+
+
+@kernel
+def is_digit(byte: int) -> bool:
+    return DIGIT_0 <= byte < DIGIT_0 + 10
+
+
+@kernel
+def hex_digit(byte: int) -> int:
+    """Its value, or -1."""
+    if is_digit(byte):
+        return byte - DIGIT_0
+    return (byte | 0x20) - 87 if 97 <= byte | 0x20 <= 102 else -1
+
+
+@kernel
+def leading_number(text: Bytes, base: int) -> int:
+    """The number that a text begins with, or -1."""
+    value = at = 0
+    while at < text.size and 0 <= hex_digit(u8(text, at)) < base:
+        value = value * base + hex_digit(u8(text, at))
+        at += 1
+    return value if 0 < at <= _MAX_DIGITS else -1
+
+
+@kernel
+def leading_word(text: Bytes) -> int:
+    """Up to eight bytes as `octets.word` gives them."""
+    value = 0
+    for at in range(min(text.size, 8)):
+        value = value << 8 | u8(text, at)
+    return value
+
+
+@kernel
+def trimmed(text: Bytes) -> Bytes:
+    start, stop = 0, text.size
+    while start < stop and u8(text, start) <= SPACE:
+        start += 1
+    while stop > start and u8(text, stop - 1) <= SPACE:
+        stop -= 1
+    return part(text, start, stop)

@@ -1,0 +1,63 @@
+"""Tells a connection's protocol, and which side is its client, from its bytes."""
+
+from hoplens_collectors.packets.app import http1, http2, tls
+from hoplens_collectors.packets.app.purpose import assign_purpose
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes, be64, bytes_of, copy, u8
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.flow import (
+    CLIENT,
+    HTTP1,
+    HTTP2,
+    NFS,
+    NVME,
+    PLAIN,
+    REDIS,
+    SERVER,
+    TLS,
+    Flow,
+    flow_at,
+)
+from hoplens_collectors.packets.storage import nfs, nvme, redis
+
+_CLIENT_HELLO, _SERVER_HELLO = 1, 2
+
+
+@kernel
+def _client_protocol(data: Bytes) -> int:
+    """The protocol whose clients alone say this."""
+    if http1.is_request(data):
+        return HTTP1
+    if data.size >= 8 and be64(data, 0) == http2.PREFACE:
+        return HTTP2
+    if nvme.is_pdu(data, CLIENT):
+        return NVME
+    return NFS if nfs.is_call(data) else PLAIN
+
+
+@kernel
+def recognise(direction: int, data: Bytes, span: int) -> int:
+    if tls.is_record_header(data):
+        return TLS
+    if http2.is_frames(data, span):
+        return HTTP2
+    if direction == SERVER:
+        return HTTP1 if http1.is_response(data) else PLAIN
+    return REDIS if redis.is_command(data) else _client_protocol(data)
+
+
+@kernel
+def orient(engine: Engine, flow: Flow, direction: int, data: Bytes) -> None:
+    """Correct the guess at a connection's client, if its first payload shows better."""
+    flow.oriented = True
+    hello = (
+        u8(data, 5) if tls.is_record_header(data) and u8(data, 0) == tls.HANDSHAKE and data.size > 5 else 0
+    )
+    from_client = hello == _CLIENT_HELLO or _client_protocol(data) != PLAIN
+    from_server = hello == _SERVER_HELLO or http1.is_response(data)
+    if from_client if direction == SERVER else from_server:
+        spare = bytes_of(flow_at(engine.flows, 0).sides[CLIENT])
+        copy(spare, bytes_of(flow.sides[CLIENT]))
+        copy(bytes_of(flow.sides[CLIENT]), bytes_of(flow.sides[SERVER]))
+        copy(bytes_of(flow.sides[SERVER]), spare)
+        assign_purpose(engine, flow)

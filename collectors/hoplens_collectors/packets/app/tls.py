@@ -1,0 +1,218 @@
+"""TLS without keys: finds the records, and tells requests and answers from handshake and control traffic."""
+
+from hoplens_collectors.packets.app import tls_http2, turns
+from hoplens_collectors.packets.app.exchanges import add_response_bytes
+from hoplens_collectors.packets.app.reading import begin_unit, lose_place
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8, word
+from hoplens_collectors.packets.jit.pools import NONE
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.exchange import Exchange
+from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, SERVER, TLS_HTTP2, Flow, Reader
+from hoplens_collectors.packets.wire.headers import seq_diff
+from hoplens_schemas.clock import MILLISECOND
+
+CHANGE_CIPHER, ALERT, HANDSHAKE, DATA, HEARTBEAT = range(20, 25)
+_HEADER_BYTES = 5
+_MAX_RECORD = 16384 + 2048
+_IN_RECORD = 1
+
+# The phases of a connection. One that was joined mid-stream starts in the first.
+_ESTABLISHED, _HELLO, _AWAITING_FINISHED, _AUTHENTICATING = range(4)
+
+_TLS13_OVERHEAD = 17
+_TLS12_GCM_OVERHEAD = 24
+_TLS12_FINISHED, _MAX_TLS12_FINISHED_RECORD = 16, 112
+_TLS13_FINISHED = (36, 52)
+_END_OF_EARLY_DATA = 4
+_CLIENT_HELLO = 1
+# An alert or a key update. No HTTP/1.1 request is this short.
+_MAX_CONTROL = 5
+_LAST_CHUNK = len(b"0\r\n\r\n")
+_CONTINUE = len(b"HTTP/1.1 100 Continue\r\n\r\n")
+_ALPN_HTTP2 = word(b"\x02h2")
+_LEAST_TICKET = 48
+_TICKET_PAIR_NS = 5 * MILLISECOND
+
+
+@kernel
+def is_record_header(data: Bytes) -> bool:
+    if data.size < _HEADER_BYTES:
+        return False
+    return (
+        CHANGE_CIPHER <= u8(data, 0) <= HEARTBEAT
+        and 0x0300 <= be16(data, 1) <= 0x0304
+        and be16(data, 3) <= _MAX_RECORD
+    )
+
+
+@kernel
+def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
+    side = flow.sides[direction]
+    reader = side.reader
+    if reader.phase == ADRIFT and engine.at_boundary and is_record_header(data):
+        reader.phase = AT_START
+    used = 0
+    if reader.phase == AT_START:
+        begin_unit(engine, side)
+        used = _read_header(engine, reader, data, span)
+    if reader.phase == ADRIFT:
+        # Without its header, the rest of the segment stands for one record.
+        begin_unit(engine, side)
+        if flow.tls.phase in (_ESTABLISHED, _AUTHENTICATING):
+            _record(engine, flow, direction, DATA, max(span - _HEADER_BYTES, 0))
+        return span
+    if reader.phase == _IN_RECORD:
+        count = min(reader.remaining, span - used)
+        if direction == CLIENT and reader.word == HANDSHAKE:
+            _read_handshake(flow, reader, data, used, count)
+        reader.remaining -= count
+        used += count
+        if reader.remaining == 0:
+            reader.phase = AT_START
+            _record(engine, flow, direction, reader.word, reader.unit_size)
+    return used
+
+
+@kernel
+def _read_header(engine: Engine, reader: Reader, data: Bytes, span: int) -> int:
+    count = min(_HEADER_BYTES - reader.have, span)
+    if data.size < count:
+        lose_place(engine, reader)
+        return 0
+    header = reader.word if reader.have else 0
+    for at in range(count):
+        header = header << 8 | u8(data, at)
+    reader.have += count
+    reader.word = header
+    if reader.have == _HEADER_BYTES:
+        reader.have, reader.phase = 0, _IN_RECORD
+        reader.word, reader.unit_size = header >> 32, header & 0xFFFF
+        reader.remaining = reader.unit_size
+        if (
+            not CHANGE_CIPHER <= reader.word <= HEARTBEAT
+            or header >> 24 & 0xFF != 3
+            or reader.unit_size > _MAX_RECORD
+        ):
+            lose_place(engine, reader)
+    return count
+
+
+@kernel
+def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int) -> None:
+    """Follow the client's clear handshake messages: what its hello offers, and whether it does TLS 1.2."""
+    tls = flow.tls
+    encrypted = tls.changed_cipher and reader.unit_size <= _MAX_TLS12_FINISHED_RECORD
+    if reader.remaining == reader.unit_size and count > 0 and at < data.size and not encrypted:
+        if u8(data, at) == _CLIENT_HELLO and not tls.spoke:
+            tls.phase, tls.no_http2 = _HELLO, True
+        elif tls.phase != _ESTABLISHED:
+            # Only TLS 1.2 sends more in clear. Its Finished may be beyond the snap length, so do not wait for it.
+            tls.phase, tls.overhead = _ESTABLISHED, _TLS12_GCM_OVERHEAD
+    if tls.phase == _HELLO and not encrypted:
+        tls.no_http2 &= data.size >= at + count
+        for place in range(at, min(at + count, data.size) - 3):
+            tls.no_http2 &= be32(data, place) >> 8 != _ALPN_HTTP2
+
+
+@kernel
+def _record(engine: Engine, flow: Flow, direction: int, kind: int, length: int) -> None:
+    tls = flow.tls
+    if kind == DATA:
+        size = length - (tls.overhead if tls.overhead else _TLS13_OVERHEAD)
+        if direction == CLIENT:
+            _client_data(engine, flow, length + _HEADER_BYTES, size)
+        elif tls.phase in (_ESTABLISHED, _AUTHENTICATING):
+            _server_data(engine, flow, length + _HEADER_BYTES, size)
+    elif direction == CLIENT and kind == CHANGE_CIPHER:
+        tls.changed_cipher = True
+    elif (
+        direction == CLIENT
+        and kind == HANDSHAKE
+        and tls.changed_cipher
+        and length <= _MAX_TLS12_FINISHED_RECORD
+    ):
+        # TLS 1.2's Finished has a known size, so it shows what the cipher adds. A block cipher also pads.
+        tls.phase, tls.overhead = _ESTABLISHED, length - _TLS12_FINISHED if length <= 40 else length - 24
+    elif direction == SERVER and kind == HANDSHAKE and tls.phase == _HELLO:
+        tls.phase = _AWAITING_FINISHED
+
+
+@kernel
+def _client_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
+    tls, exchange = flow.tls, turns.current(engine, flow)
+    # Before the server's hello, it is early data: a request like any other.
+    if tls.phase == _AWAITING_FINISHED or (tls.phase == _HELLO and not flow.sides[SERVER].seen):
+        if size != _END_OF_EARLY_DATA and not (exchange.index != NONE and size not in _TLS13_FINISHED):
+            tls.phase, tls.tickets_due = _ESTABLISHED if size in _TLS13_FINISHED else _AUTHENTICATING, True
+            tls.ignored_time, tls.ignored_size = engine.stamp, 0
+        return
+    if tls.phase == _AUTHENTICATING:
+        # A certificate is followed by its proof and then Finished, unless one record held them all.
+        if size in _TLS13_FINISHED or _proof_follows(engine, flow, size):
+            tls.phase = _ESTABLISHED if size in _TLS13_FINISHED else _AUTHENTICATING
+            return
+        tls.phase = _ESTABLISHED
+    if tls_http2.client_control(engine, flow, size):
+        return
+    if size <= _MAX_CONTROL and (exchange.index == NONE or exchange.first_byte != 0 or size < _LAST_CHUNK):
+        return
+    anew = turns.was_answered(flow, exchange) and not _may_be_ticket(engine, flow, exchange)
+    if flow.protocol == TLS_HTTP2:
+        anew = tls_http2.begins_request(engine, flow, exchange, size)
+    turns.request_piece(engine, flow, wire_size, size, anew)
+
+
+@kernel
+def _proof_follows(engine: Engine, flow: Flow, size: int) -> bool:
+    """Whether this is a CertificateVerify: the size of an ECDSA, Ed25519 or RSA signature, sent at once."""
+    signature = size - 8
+    usual = 64 <= signature <= 72 or 101 <= signature <= 104 or signature in (256, 384, 512)
+    return usual and not engine.at_boundary
+
+
+@kernel
+def _may_be_ticket(engine: Engine, flow: Flow, exchange: Exchange) -> bool:
+    """Whether the one record that seems to answer a first request came while it was still being written."""
+    return (
+        flow.tls.tickets_due
+        and exchange.logged == 1
+        and engine.stamp - exchange.request_end < _TICKET_PAIR_NS
+    )
+
+
+@kernel
+def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
+    """Servers send session tickets right after the handshake, mostly two of one size."""
+    tls = flow.tls
+    if size < _LEAST_TICKET or not tls.tickets_due:
+        return False
+    # A segment that does not acknowledge the request cannot answer it.
+    unasked = exchange.index == NONE or seq_diff(flow.sides[CLIENT].acked, exchange.seq) <= 0
+    if size == tls.ticket_size or (unasked and tls.ticket_size == 0):
+        tls.tickets_due, tls.ticket_size = size != tls.ticket_size, size
+        return True
+    if (
+        exchange.logged == 1
+        and exchange.log[0].size == size
+        and engine.stamp - exchange.end < _TICKET_PAIR_NS
+    ):
+        exchange.logged = exchange.pieces = exchange.response_bytes = exchange.first_byte = exchange.end = 0
+        tls.tickets_due = False
+        return True
+    tls.tickets_due = exchange.logged == 0 and tls.ticket_size == 0
+    return False
+
+
+@kernel
+def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
+    if _is_ticket(engine, flow, turns.current(engine, flow), size) or tls_http2.server_control(
+        engine, flow, wire_size, size
+    ):
+        return
+    exchange = turns.current(engine, flow)
+    if size == _LAST_CHUNK and exchange.logged > 0:
+        add_response_bytes(engine, flow, exchange, wire_size)
+        exchange.terminated = True
+    elif size > _MAX_CONTROL and not (size == _CONTINUE and exchange.first_byte == 0):
+        turns.response_piece(engine, flow, wire_size, size)

@@ -1,0 +1,1 @@
+"""The fabric: microbursts, RoCEv2 and pause frames."""

@@ -1,0 +1,4 @@
+"""What the per-packet code is written in: compiled functions, structs, tables and checked byte views.
+
+All use of Numba's internals is in this package.
+"""

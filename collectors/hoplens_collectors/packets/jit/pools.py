@@ -1,0 +1,85 @@
+"""Tables used as pools of rows, and hash indexes over them."""
+
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import zero
+from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accessor, row_bytes
+
+NONE = 0
+
+
+class Entry(Struct):
+    """What every pooled struct starts with."""
+
+    index: Int32
+    """Its own row, or NONE while it is free."""
+    chain: Int32
+    """The next row in its hash bucket, or in the free list."""
+    hash: int
+
+
+class Bucket(Struct):
+    first: Int32
+
+
+entry_at = accessor(Entry)
+bucket_at = accessor(Bucket)
+
+
+@kernel
+def take(pool: Table) -> int:
+    """A zeroed row, or NONE if the pool is full. Used rows come first, so that untouched memory stays so."""
+    index = pool.free
+    if index != NONE:
+        pool.free = entry_at(pool, index).chain
+        zero(row_bytes(pool, index))
+    elif pool.count < pool.capacity:
+        index = pool.count
+        pool.count += 1
+    else:
+        return NONE
+    pool.live += 1
+    entry_at(pool, index).index = index
+    return index
+
+
+@kernel
+def give_back(pool: Table, index: int) -> None:
+    entry = entry_at(pool, index)
+    entry.index = NONE
+    entry.chain = pool.free
+    pool.free = index
+    pool.live -= 1
+
+
+@kernel
+def first_with(buckets: Table, hash: int) -> int:
+    """The first row in this hash's bucket. The number of buckets is a power of two."""
+    return bucket_at(buckets, hash & (buckets.capacity - 1)).first
+
+
+@kernel
+def insert(buckets: Table, pool: Table, index: int, hash: int) -> None:
+    entry = entry_at(pool, index)
+    bucket = bucket_at(buckets, hash & (buckets.capacity - 1))
+    entry.hash = hash
+    entry.chain = bucket.first
+    bucket.first = index
+
+
+@kernel
+def unindex(buckets: Table, pool: Table, index: int) -> None:
+    entry = entry_at(pool, index)
+    bucket = bucket_at(buckets, entry.hash & (buckets.capacity - 1))
+    if bucket.first == index:
+        bucket.first = entry.chain
+    else:
+        before = entry_at(pool, bucket.first)
+        while before.chain != index and before.chain != NONE:
+            before = entry_at(pool, before.chain)
+        before.chain = entry.chain
+
+
+@kernel
+def remove(buckets: Table, pool: Table, index: int) -> None:
+    unindex(buckets, pool, index)
+    give_back(pool, index)

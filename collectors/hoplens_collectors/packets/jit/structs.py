@@ -1,0 +1,95 @@
+"""Structs: classes of annotations that stand for NumPy record types, and tables of them.
+
+Compiled code gets a struct as one pointer. `int` is 64 bits; every integer is signed, since Numba turns a
+mix of signed and unsigned ones into floats.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from hoplens_collectors.packets.jit.octets import BYTES_TYPE, WORD, Bytes, pack, require
+
+S = TypeVar("S")
+
+Int8 = Annotated[int, np.int8]
+Int32 = Annotated[int, np.int32]
+
+_SCALARS: dict[Any, Any] = {int: np.int64, float: np.float64, bool: np.bool_}
+
+
+class Struct:
+    """Base of all structs. A subclass starts with its parents' fields. An array is `Annotated[list[T], N]`."""
+
+
+@cache
+def dtype_of(annotation: Any) -> np.dtype[Any]:
+    if get_origin(annotation) is Annotated:
+        kind, detail = get_args(annotation)
+        return np.dtype((dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail)
+    if annotation in _SCALARS:
+        return np.dtype(_SCALARS[annotation])
+    fields = [
+        item for parent in reversed(annotation.__mro__) for item in inspect.get_annotations(parent).items()
+    ]
+    return np.dtype([(name, dtype_of(kind)) for name, kind in fields], align=True)
+
+
+def offset_of(struct: type[Struct], field: str) -> int:
+    fields: Any = dtype_of(struct).fields
+    return int(fields[field][1])
+
+
+class Table(Struct):
+    """An array of structs that Python owns."""
+
+    address: int
+    capacity: int
+    stride: int
+    count: int
+    """Rows handed out so far. Row 0 stands for "none", and is counted."""
+    free: int
+    live: int
+
+
+def _row_address(context: Any, builder: Any, table: Any, index: Any, least_stride: int) -> tuple[Any, Any]:
+    words = builder.bitcast(table, WORD.as_pointer())
+    address, capacity, stride = (builder.load(builder.gep(words, [WORD(i)])) for i in range(3))
+    fits = builder.icmp_signed(">=", stride, WORD(least_stride))
+    require(context, builder, builder.and_(builder.icmp_unsigned("<", index, capacity), fits))
+    return builder.add(address, builder.mul(index, stride)), stride
+
+
+def accessor(struct: type[S]) -> Callable[[Table, int], S]:
+    """A compiled function that gives one row of a table as this struct, with its bounds checked."""
+    size = dtype_of(struct).itemsize
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, _ = _row_address(context, builder, *args, size)
+        return builder.inttoptr(address, context.get_value_type(signature.return_type))
+
+    def typed(typing: Any, table: Any, index: Any) -> Any:
+        return numba.from_dtype(dtype_of(struct))(table, types.int64), emit
+
+    return cast(Callable[[Table, int], S], intrinsic(typed))
+
+
+def _emit_row_bytes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return pack(context, builder, *_row_address(context, builder, args[0], args[1], 0))
+
+
+row_bytes: Callable[[Table, int], Bytes] = intrinsic(
+    lambda typing, table, index: (BYTES_TYPE(table, types.int64), _emit_row_bytes)
+)
+
+
+def attach(table: Any, rows: Any, count: int = 1) -> None:
+    """Point a Table, given as a NumPy record, at an array. The caller keeps the array alive."""
+    table["address"], table["capacity"], table["stride"] = rows.ctypes.data, len(rows), rows.itemsize
+    table["count"] = count

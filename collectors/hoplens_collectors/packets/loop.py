@@ -1,0 +1,178 @@
+"""The engine's main loop: frames in, and the capture's clock moved along with them."""
+
+from typing import Final
+
+from hoplens_collectors.packets.fabric.bursts import sweep_ports, weigh
+from hoplens_collectors.packets.fabric.pfc import handle_pause, sweep_pauses
+from hoplens_collectors.packets.fabric.queue_pairs import sweep_pairs
+from hoplens_collectors.packets.fabric.roce import ROCE_PORT, handle_roce
+from hoplens_collectors.packets.jit.compiler import entry, kernel
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, part, zero
+from hoplens_collectors.packets.jit.pools import NONE, bucket_at
+from hoplens_collectors.packets.state.engine import CAPTURE_STAMPS, Engine, emit
+from hoplens_collectors.packets.state.flow import OPEN, flow_at
+from hoplens_collectors.packets.state.packet import TCP, Frame, frame_at
+from hoplens_collectors.packets.transport.lifecycle import retire, wake
+from hoplens_collectors.packets.transport.tcp import handle_tcp
+from hoplens_collectors.packets.transport.timers import SLOTS, TICK_NS, TICKS_PER_SECOND
+from hoplens_collectors.packets.transport.udp import handle_udp
+from hoplens_collectors.packets.wire.decode import decode
+from hoplens_collectors.packets.wire.layers import DONE, MAC_CONTROL, MALFORMED
+from hoplens_collectors.packets.wire.link import note_vlan
+from hoplens_collectors.packets.wire.stamps import apply_hardware_time
+from hoplens_schemas.clock import END, SECOND
+
+LATEST_TIME: Final = (1 << 32) * SECOND
+# Interfaces that share a file are out of order by less than this.
+_DISORDER_NS = 5 * SECOND
+
+
+@entry
+def run(engine: Engine, data: Bytes, until: int) -> bool:
+    """Take `engine.frames` from the cursor on, then move the clock to `until`; END also ends every flow.
+
+    Returns False if it stopped for its rows to be taken. Calling it again goes on from there.
+    """
+    engine.crowded = False
+    while engine.cursor < engine.frames.count:
+        if not _take_frame(engine, data) or engine.crowded:
+            return False
+    return _end(engine) if until == END else _advance(engine, until)
+
+
+@kernel
+def _take_frame(engine: Engine, data: Bytes) -> bool:
+    frame, packet = frame_at(engine.frames, engine.cursor), engine.packet
+    content = part(data, frame.offset, frame.offset + frame.captured)
+    # It moves on first, so that a frame that raises an error is not taken again.
+    engine.cursor += 1
+    zero(bytes_of(packet))
+    packet.time, packet.length, packet.end = frame.time, frame.length, frame.length
+    note_vlan(packet, frame.vlan)
+    layer = decode(engine, content, frame.link_type)
+    if engine.stamps != CAPTURE_STAMPS:
+        apply_hardware_time(engine, content)
+    packet.time = min(max(packet.time - engine.clock_offset, 1), LATEST_TIME)
+    if abs(packet.time - engine.now) > _DISORDER_NS:
+        _judge_jump(engine, frame)
+    if (packet.time >= engine.next_tick_time or engine.stepping) and not _advance(engine, packet.time):
+        engine.cursor -= 1
+        return False
+    engine.now = max(engine.now, packet.time)
+    _count(engine, frame)
+    engine.burst = NONE
+    _handle(engine, content, layer)
+    engine.burst = NONE
+    return True
+
+
+@kernel
+def _count(engine: Engine, frame: Frame) -> None:
+    counts = engine.counts
+    if counts.frames == 0:
+        counts.start = engine.packet.time
+    counts.frames += 1
+    counts.wire_bytes += frame.length
+    counts.captured_bytes += frame.captured
+    counts.bad_times += engine.packet.bad_time
+
+
+@kernel
+def _handle(engine: Engine, frame: Bytes, layer: int) -> None:
+    packet = engine.packet
+    if layer == DONE and packet.transport == TCP:
+        handle_tcp(engine, frame)
+    elif layer == DONE:
+        roce = packet.destination_port == ROCE_PORT
+        if roce and not handle_roce(engine, frame):
+            engine.counts.undecoded += 1
+        handle_udp(engine, frame, not roce)
+    elif layer == MAC_CONTROL:
+        handle_pause(engine, frame)
+    else:
+        engine.counts.undecoded += layer == MALFORMED
+        if packet.addressed:
+            weigh(engine)
+
+
+@kernel
+def _judge_jump(engine: Engine, frame: Frame) -> None:
+    """One frame far from its neighbours has a wrong time. If the next agrees with it, the clock has moved."""
+    packet = engine.packet
+    if engine.cursor < engine.frames.count:
+        following = packet.time + frame_at(engine.frames, engine.cursor).time - frame.time
+        alone = following < packet.time - _DISORDER_NS
+        if engine.now > packet.time:
+            alone = following >= engine.now - _DISORDER_NS
+        if alone:
+            packet.time, packet.bad_time = (
+                engine.now if engine.now else min(max(following, 1), LATEST_TIME),
+                True,
+            )
+            return
+    if packet.time < engine.now:
+        packet.bad_time = True
+        _end_second(engine, False)
+        _set_clock(engine, packet.time // TICK_NS)
+
+
+@kernel
+def _set_clock(engine: Engine, tick: int) -> None:
+    engine.tick, engine.now, engine.next_tick_time = tick, tick * TICK_NS, (tick + 1) * TICK_NS
+
+
+@kernel
+def _advance(engine: Engine, time: int) -> bool:
+    """Run every tick up to this time. Ticks fall at fixed times, so results do not depend on block sizes."""
+    while not engine.crowded:
+        if engine.stepping:
+            slot = bucket_at(engine.timers, engine.tick % SLOTS)
+            if slot.first != NONE:
+                wake(engine, slot.first)
+                continue
+            engine.stepping = False
+            if engine.tick % TICKS_PER_SECOND == 0:
+                _end_second(engine, False)
+        elif time < engine.next_tick_time:
+            return True
+        elif engine.tick % TICKS_PER_SECOND == 0 and _is_empty(engine):
+            _set_clock(engine, time // TICK_NS)
+        else:
+            _set_clock(engine, engine.tick + 1)
+            engine.stepping = True
+    return False
+
+
+@kernel
+def _is_empty(engine: Engine) -> bool:
+    pools = (
+        engine.flows.live + engine.ports.live + engine.bursts.live + engine.pairs.live + engine.pauses.live
+    )
+    return pools + engine.counts.frames == 0
+
+
+@kernel
+def _end_second(engine: Engine, last: bool) -> None:
+    sweep_ports(engine, last)
+    sweep_pairs(engine)
+    sweep_pauses(engine)
+    counts = engine.counts
+    if counts.frames + counts.reported_drops + counts.missed_bytes + counts.overflows + counts.undecoded > 0:
+        counts.reported = engine.now
+        counts.start = counts.start if counts.frames else engine.now
+        emit(engine, engine.capture_rows, bytes_of(counts))
+        zero(bytes_of(counts))
+
+
+@kernel
+def _end(engine: Engine) -> bool:
+    while engine.flows.live > 0:
+        if engine.crowded:
+            return False
+        flow = flow_at(engine.flows, 1 + engine.hand % (engine.flows.count - 1))
+        engine.hand += 1
+        if flow.index != NONE:
+            retire(engine, flow, OPEN)
+    _set_clock(engine, (engine.tick // TICKS_PER_SECOND + 1) * TICKS_PER_SECOND)
+    _end_second(engine, True)
+    return True

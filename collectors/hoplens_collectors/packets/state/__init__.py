@@ -1,0 +1,1 @@
+"""The structs that the engine keeps its state in."""

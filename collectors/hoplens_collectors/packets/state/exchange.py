@@ -1,0 +1,154 @@
+"""A request and its response, or a storage operation, while it is open. A time of 0 means not yet."""
+
+from typing import Annotated, Final
+
+from hoplens_collectors.packets.jit.pools import Entry
+from hoplens_collectors.packets.jit.structs import Int8, Int32, Struct, accessor
+from hoplens_collectors.packets.state.packet import Address
+
+KINDS: Final = ("unknown", "stream", "unary", "probe")
+UNKNOWN_KIND, STREAM, UNARY, PROBE = range(len(KINDS))
+
+ENDINGS: Final = (
+    "complete", "quiet", "client_left", "server_closed", "stalled", "unanswered",
+    "multiplexed", "capture_end", "evicted", "lost",
+)  # fmt: skip
+(
+    COMPLETE, QUIET, CLIENT_LEFT, SERVER_CLOSED, STALLED, UNANSWERED,
+    MULTIPLEXED, CAPTURE_END, EVICTED, LOST,
+) = range(len(ENDINGS))  # fmt: skip
+
+OPERATIONS: Final = ("other", "read", "write")
+OTHER_OPERATION, READ, WRITE = range(len(OPERATIONS))
+
+# How a response's body is framed.
+UNTYPED, JSON, EVENTS, LINES, MESSAGES, OPAQUE = range(6)
+
+UNKNOWN: Final = -1
+PIECES: Final = 24
+ROUTE_BYTES: Final = 96
+AGENT_BYTES: Final = 32
+
+
+class Piece(Struct):
+    """A TLS record, or another part of a response whose text cannot be read."""
+
+    time: int
+    size: Int32
+    offset: Int32
+
+
+class Scan(Struct):
+    """Where the reading of a response's body stands."""
+
+    recent: int
+    older: int
+    """The last sixteen bytes."""
+    number: int
+    expecting: Int8
+    in_data: bool
+    has_text: bool
+    has_output: bool
+    has_known_key: bool
+    counted: bool
+    deltas: bool
+    """Output comes under the key "delta", so other text is a repeat."""
+
+
+class Ends(Struct):
+    """Who talks to whom."""
+
+    client: Address
+    server: Address
+    client_port: Int32
+    server_port: Int32
+
+
+class Summary(Entry):
+    """The part of an exchange that is reported."""
+
+    end: int
+    response_bytes: int
+    first_byte: int
+    first_content: int
+    last_content: int
+    gap_squares: float
+    gap_max: int
+    chunks: Int32
+    protocol: Int8
+    kind: Int8
+    ending: Int8
+    operation: Int8
+    failed: Int8
+    inferred: bool
+    disturbed: bool
+    blind: bool
+    """The tap missed bytes that the wait depends on."""
+    client_rtt_carried: bool
+    status: Int32
+    grpc_status: Int32
+    prompt_tokens: Int32
+    output_tokens: Int32
+    retransmits: Int32
+    outstanding: Int32
+    ends: Ends
+    seq: int
+    start: int
+    request_end: int
+    reported: int
+    content_offset: int
+    request_bytes: int
+    moved: int
+    """The data of a storage operation."""
+    client_rtt: int
+    server_rtt: int
+    request_id: int
+    microburst: int
+    forwarded: Address
+    method: int
+    route: Annotated[list[Int8], ROUTE_BYTES]
+    agent: Annotated[list[Int8], AGENT_BYTES]
+
+
+class Exchange(Summary):
+    logged: Int32
+    framing: Int8
+    by_turns: bool
+    """Its bounds come from who spoke last, not from framing."""
+    with_headers: bool
+    """Its pieces include the response's headers."""
+    terminated: bool
+    """The response's end was seen."""
+    scan: Scan
+    flow: Int32
+    previous: Int32
+    following: Int32
+    id: int
+    """The stream, command or call number that the response names."""
+    to_http2: bool
+    ends_at_close: bool
+    content_length: int
+    response_position: int
+    request_pieces: Int32
+    lost_offset: Int32
+    """Where the first piece that the tap missed ends."""
+    last_request_piece: Int32
+    pieces: Int32
+    spaced_pieces: Int32
+    full_pieces: Int32
+    token_size: Int32
+    cadence: int
+    resent: int
+    """The lowest position in the response's stream that was sent again; 1 for the request."""
+    log: Annotated[list[Piece], PIECES]
+
+
+class Start(Struct):
+    ends: Ends
+    start: int
+    reported: int
+
+
+exchange_at = accessor(Exchange)
+summary_at = accessor(Summary)
+start_at = accessor(Start)

@@ -1,0 +1,205 @@
+"""A TCP connection or UDP flow."""
+
+from typing import Annotated, Final
+
+from hoplens_collectors.packets.jit.pools import Entry
+from hoplens_collectors.packets.jit.structs import Int8, Int32, Struct, accessor
+from hoplens_collectors.packets.state.packet import Address
+
+CLIENT: Final = 0
+SERVER: Final = 1
+
+PURPOSES: Final = ("other", "inference", "storage")
+OTHER, INFERENCE, STORAGE = range(len(PURPOSES))
+
+STATES: Final = ("open", "closed", "reset", "idle", "evicted")
+OPEN, CLOSED, RESET, IDLE, FORGOTTEN = range(len(STATES))
+
+PROTOCOLS: Final = (
+    None,
+    "tcp",
+    "http1",
+    "http2",
+    "grpc",
+    "tls",
+    "tls-http2",
+    "websocket",
+    "quic",
+    "nvme-tcp",
+    "nfs",
+    "redis",
+    "rdma",
+)
+UNSEEN, PLAIN, HTTP1, HTTP2, GRPC, TLS, TLS_HTTP2, WEBSOCKET, QUIC, NVME, NFS, REDIS, RDMA = range(
+    len(PROTOCOLS)
+)
+
+AT_START: Final = 0
+"""The phase of a reader that expects a message, frame or record to begin."""
+ADRIFT: Final = -1
+"""The phase of a reader that has lost its place."""
+
+TIMED_SEGMENTS: Final = 4
+BLOCK_BYTES: Final = 2048
+
+
+class Reader(Struct):
+    """Where one direction's decoder stands in its byte stream."""
+
+    remaining: int
+    """Bytes left in the current body, frame or record."""
+    word: int
+    """What the decoder remembers of the current unit's header."""
+    unit_time: int
+    unit_position: int
+    """When and where the current unit began."""
+    unit_size: int
+    exchange: Int32
+    block: Int32
+    have: Int32
+    """Bytes gathered so far of a header that spans segments."""
+    used: Int32
+    table: Int32
+    """Its HPACK table."""
+    phase: Int8
+    whole: bool
+
+
+class Timed(Struct):
+    end: int
+    time: int
+
+
+class RoundTrip(Struct):
+    """From a sender's segments passing the tap to their acknowledgements passing it. 0 means unknown."""
+
+    waiting: Int32
+    samples: Int32
+    recent: int
+    """The least of the `samples` since the current request began."""
+    before: int
+    """The estimate for the request before."""
+    least: int
+    timed: Annotated[list[Timed], TIMED_SEGMENTS]
+
+
+class Side(Struct):
+    """One sender. Positions are sequence numbers that do not wrap."""
+
+    address: Address
+    port: Int32
+    network: Int32
+    seen: bool
+    synced: bool
+    """Its positions are known."""
+    sent_syn: bool
+    largest: Int32
+    next: int
+    """The position after the furthest byte seen."""
+    acked: int
+    delivered: int
+    """The position after the last byte given to the decoder."""
+    bytes: int
+    held: Int32
+    """The first block of its segments that wait for a hole to be filled."""
+    held_last: Int32
+    round_trip: RoundTrip
+    reader: Reader
+    acked_time: int
+    """When `acked` first went beyond `delivered`."""
+    initial_seq: int
+    fin: int
+    repeats: Int32
+    refills: Int32
+    needless: Int32
+    held_count: Int32
+    burst: Int32
+    burst_start: int
+    burst_from: int
+    burst_to: int
+    """The positions that it sent into a microburst."""
+
+
+class Tls(Struct):
+    phase: Int8
+    overhead: Int8
+    """What protection adds to a record."""
+    changed_cipher: bool
+    no_http2: bool
+    """The client's ALPN does not offer it."""
+    tentative: bool
+    """The client's first record had the size of an HTTP/2 preface, and the server has not confirmed it."""
+    spoke: bool
+    greeted: bool
+    """The client, and the server, have sent application data."""
+    marks_end: bool
+    """The server ends its answers with a record of their own."""
+    tickets_due: bool
+    ticket_size: Int32
+    ignored_size: Int32
+    """The last client record that was taken for a control frame, in case it was a request after all."""
+    ignored_time: int
+    ignored_position: int
+
+
+class Flow(Entry):
+    last: int
+    packets: int
+    wake_tick: int
+    transport: Int8
+    purpose: Int8
+    protocol: Int8
+    state: Int8
+    named: bool
+    """The site lists its server."""
+    oriented: bool
+    """Which side is the client is known, and no guess."""
+    changed: bool
+    """It has had packets since it was last reported."""
+    unsure: bool
+    """It was joined mid-stream, so its protocol may still be recognised."""
+    multiplexed: bool
+    """Its requests overlap inside encryption, so no answer can be given to one of them."""
+    first_open: Int32
+    last_open: Int32
+    open_count: Int32
+    retransmits: Int32
+    tls: Tls
+    sides: Annotated[list[Side], 2]
+    earlier: Int32
+    later: Int32
+    """Its neighbours in its timer slot."""
+    start: int
+    reported: int
+    asked: int
+    """When the round trips' `recent` were last restarted."""
+    client_closed: bool
+    small_answers: bool
+    """An answer no larger than bare headers has proved to be whole."""
+    admin_queue: bool
+    forwarded: Address
+    vlan: Int32
+    reordered: Int32
+    duplicates: Int32
+    zero_windows: Int32
+    ecn_marked: Int32
+    ecn_echoes: Int32
+    missed_bytes: int
+
+
+class Block(Entry):
+    """Up to BLOCK_BYTES of a stream, followed by `size - captured` bytes that were not kept."""
+
+    begins_segment: bool
+    following: Int32
+    captured: Int32
+    position: int
+    size: int
+    time: int
+    timestamp: int
+    ip_id: int
+    data: Annotated[list[Int8], BLOCK_BYTES]
+
+
+flow_at = accessor(Flow)
+block_at = accessor(Block)

@@ -1,0 +1,1 @@
+"""Storage protocols. Their decoders have the same `step` as those in `app`."""

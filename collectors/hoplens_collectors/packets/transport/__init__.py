@@ -1,0 +1,1 @@
+"""Flows: the table, its timers, and TCP."""

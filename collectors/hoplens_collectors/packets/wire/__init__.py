@@ -1,0 +1,1 @@
+"""Decoding a frame down to its innermost TCP or UDP header."""

@@ -1,0 +1,93 @@
+"""Walks a frame's headers."""
+
+from hoplens_collectors.packets.jit.compiler import kernel
+from hoplens_collectors.packets.jit.octets import Bytes
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.packet import TCP, UDP, Packet
+from hoplens_collectors.packets.wire import headers, ip, link, tunnel
+from hoplens_collectors.packets.wire.layers import (
+    ANY_IP,
+    DONE,
+    ERSPAN_I,
+    ERSPAN_II,
+    ERSPAN_III,
+    ETHERNET,
+    IP_PROTOCOL,
+    IPV4,
+    IPV6,
+    MAC_CONTROL,
+    MALFORMED,
+    MPLS,
+    PPP,
+    UNINTERESTING,
+)
+
+MAX_HEADERS = 32
+
+
+@kernel
+def decode(engine: Engine, frame: Bytes, link_type: int) -> int:
+    """Fill in the engine's packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
+    packet = engine.packet
+    layer = link.first_layer(packet, frame, link_type)
+    for _ in range(MAX_HEADERS):
+        if layer == ETHERNET:
+            packet.ethernet_at = packet.at
+            layer = link.next_type(packet, frame, 12, 14)
+        if layer == IPV4:
+            layer = ip.ipv4(packet, frame)
+        elif layer == IPV6:
+            layer = ip.ipv6(packet, frame)
+        if packet.fragment_offset != 0 and layer >= IP_PROTOCOL:
+            return headers.later_fragment(engine, layer)
+        if layer == IP_PROTOCOL + TCP:
+            return headers.tcp_header(engine, frame)
+        if layer <= MALFORMED or layer == MAC_CONTROL:
+            return layer
+        if layer == IP_PROTOCOL + UDP:
+            layer = headers.udp_header(packet, frame)
+            if layer == DONE:
+                layer = tunnel.over_udp(packet, frame)
+        elif layer >= IP_PROTOCOL:
+            layer = _over_ip(packet, frame, layer)
+        else:
+            layer = _over_link(packet, frame, layer)
+    return MALFORMED
+
+
+@kernel
+def _over_ip(packet: Packet, frame: Bytes, layer: int) -> int:
+    if layer in ip.EXTENSIONS:
+        return ip.extension(packet, frame, layer)
+    if layer == tunnel.GRE:
+        return tunnel.gre(packet, frame)
+    if layer in (tunnel.IP_IN_IP, tunnel.IPV6_IN_IP):
+        return ANY_IP
+    return MPLS if layer == tunnel.MPLS_IN_IP else UNINTERESTING
+
+
+@kernel
+def _over_link(packet: Packet, frame: Bytes, layer: int) -> int:
+    if layer in link.VLAN_TAGS:
+        return link.vlan_tag(packet, frame)
+    if layer == ANY_IP:
+        return ip.by_version(packet, frame)
+    if layer in (MPLS, link.MPLS_MULTICAST):
+        return link.mpls_labels(packet, frame)
+    if layer in (ERSPAN_I, ERSPAN_II, ERSPAN_III):
+        return tunnel.erspan(packet, frame, layer)
+    if layer == link.ARISTA_HEADER:
+        return link.arista_header(packet, frame)
+    if layer == link.VN_TAG:
+        return link.next_type(packet, frame, 4, 6)
+    if layer in (link.E_TAG, link.CISCO_METADATA):
+        return link.next_type(packet, frame, 6, 8)
+    if layer == link.BACKBONE_TAG:
+        packet.at += 4
+        return ETHERNET
+    if layer == link.PPPOE:
+        packet.at += 6
+        return PPP
+    if layer == PPP:
+        return link.ppp(packet, frame)
+    return layer if layer == ETHERNET else UNINTERESTING
