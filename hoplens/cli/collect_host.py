@@ -1,11 +1,10 @@
 """`hoplens collect host`."""
 
 import math
+import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
@@ -75,13 +74,13 @@ def host(
         raise InputError(f"--root {root}: no such directory")
     if node is not None and not (node.strip() and node.isprintable()):
         raise InputError(f"--node: expected a name, got {node!r}")
-    with _light_arrow():
-        from hoplens_collectors.publish import open_publisher
-        from hoplens_collectors.service import run_service
-        from hoplens_collectors.telemetry.daemon import HostCollector
-        from hoplens_collectors.telemetry.nodes import NodeNames, is_address
-        from hoplens_collectors.telemetry.sources import host_runners
-        from hoplens_schemas.site import load_site
+    _load_arrow_alone()
+    from hoplens_collectors.publish import open_publisher
+    from hoplens_collectors.service import run_service
+    from hoplens_collectors.telemetry.daemon import HostCollector
+    from hoplens_collectors.telemetry.nodes import NodeNames, is_address
+    from hoplens_collectors.telemetry.sources import host_runners
+    from hoplens_schemas.site import load_site
 
     site = load_site(config)
     settings = _with_flags(site.telemetry, scrape or [], slurm, kubernetes)
@@ -125,20 +124,29 @@ def _with_flags(
     )
 
 
-@contextmanager
-def _light_arrow() -> Iterator[None]:
-    """Arrow loads NumPy and pandas wherever they are installed, which takes 50 MB. Here it finds neither."""
-    hidden = [] if "pyarrow" in sys.modules else [n for n in ("numpy", "pandas") if n not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+class _WithoutHeavyPackages:
+    """An import hook under which NumPy and pandas seem not to be installed."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in ("numpy", "pandas"):
+            raise ModuleNotFoundError(name=name)
+
+
+def _load_arrow_alone() -> None:
+    """Arrow loads NumPy and pandas wherever they are installed, which takes 50 MB."""
+    if "pyarrow" in sys.modules:
+        return
+    # Its own allocator would keep another 4 MB.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    hook = _WithoutHeavyPackages()
+    sys.meta_path.insert(0, hook)
     try:
         import pyarrow as pa
 
         # It looks for pandas once, at its first conversion.
         pa.array([0])
-        yield
     finally:
-        for name in hidden:
-            del sys.modules[name]
+        sys.meta_path.remove(hook)
 
 
 def register(app: typer.Typer) -> None:

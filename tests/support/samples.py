@@ -17,8 +17,8 @@ def sample(record, seconds, **values):
     return record, {"time": at(seconds), "node": "gpu-1"} | values
 
 
-def gpu(seconds, uuid, **values):
-    return sample(GPU_SAMPLES, seconds, uuid=uuid, mig_instance="", source="nvml", jobs=[], **values)
+def gpu(seconds, uuid, source="nvml", **values):
+    return sample(GPU_SAMPLES, seconds, uuid=uuid, mig_instance="", source=source, jobs=[], **values)
 
 
 def engine(seconds, instance="", **values):

@@ -42,14 +42,14 @@ _FIELDS = {
     "EDVTL": "DEV_ECC_DBE_VOL_TOTAL",
     "XIDER": "DEV_XID_ERRORS",
 }
-_HEADER = re.compile(r"#\s*(?:Entity|GPU)\s+((?:[A-Z][A-Z0-9_#]*\s*)+)$")
+_HEADER = re.compile(r"#\s*(Entity|GPU)\s+(\S.*)")
 # `ts` or a shell loop may have put a time in front. DCGM 1 prints a bare index.
 _ROW = re.compile(r"(?:(?P<time>.*?)\s*\b(?P<entity>GPU(?:-C?I)?)\s+|\s*)(?P<id>\d{1,4})\s+(?P<values>\S.*)")
 _log = logging.getLogger(__name__)
 
 
 def recognises(file: TextFile) -> bool:
-    return any(map(_HEADER.search, file.head))
+    return any(map(_names, file.head))
 
 
 def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
@@ -68,6 +68,13 @@ def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
             yield record, row | {"time": time_ns}
 
 
+def _names(line: str) -> list[str]:
+    """The fields of a header line."""
+    header = _HEADER.search(line)
+    names = header[2].split() if header else []
+    return names if header and (header[1] == "Entity" or _FIELDS.keys() & names) else []
+
+
 def _sweeps(file: TextFile) -> list[tuple[int, str, Scrape]]:
     """Each pass over the GPUs, with its first line and any time. One ends where a GPU comes again."""
     sweeps: list[tuple[int, str, Scrape]] = []
@@ -75,8 +82,8 @@ def _sweeps(file: TextFile) -> list[tuple[int, str, Scrape]]:
     seen: set[tuple[str, str]] = set()
     gpu = ""
     for number, line in file.numbered():
-        if header := _HEADER.search(line):
-            names = header[1].split()
+        if header := _names(line):
+            names = header
             if not _FIELDS.keys() & names:
                 raise InputError(f"{file.path}: none of the fields {', '.join(names)} is one that is stored")
         elif names and (parts := _ROW.fullmatch(line)) and parts["entity"] != "GPU-CI":

@@ -54,18 +54,18 @@ class _Device:
         self.profiler = profiler
         self.facts: Row = {}
         self.lost = False
-        self._unsupported: set[tuple[Any, ...]] = set()
+        self.unsupported: set[tuple[Any, ...]] = set()
 
     def ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """The answer, or None."""
-        key = (call, len(arguments))
-        if key in self._unsupported:
+        key = (call, arguments[0] if arguments and isinstance(arguments[0], int) else None)
+        if key in self.unsupported:
             return None
         try:
             return call(self.handle, *arguments)
         except nvml.NVMLError as error:
             if error.value in _NEVER:
-                self._unsupported.add(key)
+                self.unsupported.add(key)
             self.lost |= error.value == nvml.NVML_ERROR_GPU_IS_LOST
             return None
 
@@ -179,6 +179,8 @@ class Nvml:
             if self._events is not None:
                 gpu.ask(nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._events)
         gpu.handle = handle
+        # Turning MIG or ECC on or off changes what it supports.
+        gpu.unsupported.clear()
         self._devices[uuid, ""] = gpu
         pci = gpu.ask(nvml.nvmlDeviceGetPciInfo)
         identity = {

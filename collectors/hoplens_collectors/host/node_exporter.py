@@ -123,14 +123,17 @@ class NodeExporter(Exporter):
 
     def _system(self, scrape: Scrape) -> Rows:
         reading = Reading()
+        cpus: dict[str, list[float]] = {}
         for labels, value in scrape.series(_CPU):
             if labels.get("mode") in CPU_MODES and value is not None:
-                times = reading.cpus.setdefault(labels.get("cpu", ""), [0.0] * len(CPU_MODES))
+                times = cpus.setdefault(labels.get("cpu", ""), [0.0] * len(CPU_MODES))
                 times[CPU_MODES.index(labels["mode"])] = value
+        reading.cpu_time = [sum(mode) for mode in zip(*cpus.values(), strict=True)]
+        reading.irq_time = [times[5] + times[6] for _, times in sorted(cpus.items())]
         for names, readings in ((_HOST_COUNTERS, reading.counters), (_HOST_LEVELS, reading.levels)):
             for metric in names.keys() & scrape.metrics.keys():
                 readings[names[metric]] = total(value for _, value in scrape.series(metric))
-        if not (reading.cpus or reading.counters or reading.levels):
+        if reading == Reading():
             return []
         return [(HOST_SAMPLES, self._host.row(scrape.clock, reading))]
 

@@ -1,5 +1,6 @@
 """CPUs, pressure stalls and memory."""
 
+import operator
 import re
 import time
 from dataclasses import dataclass, field
@@ -24,8 +25,9 @@ MEMORY = ("MemTotal", "MemAvailable", "SwapTotal", "SwapFree")
 _RATES = {"intr": "interrupts_per_s", "softirq": "softirqs_per_s", "ctxt": "context_switches_per_s"}
 _COUNTS = {"pgmajfault": "major_faults", "oom_kill": "oom_kills"}
 _STAT = re.compile(r"\n(intr|softirq|ctxt|procs_running) (\d{1,20})")
-_CPU = re.compile(r"\n(cpu\d+)((?: +\d{1,20}){8})")
-_SCHEDULER = re.compile(r"\ncpu\d+(?: \d+){7} (\d{1,20}) (\d{1,20})")
+_ALL_CPUS = re.compile(r"\ncpu((?: +\d{1,20}){8})")
+_IRQ_TIME = re.compile(r"\ncpu\d++ \d++ \d++ \d++ \d++ \d++ (\d{1,20}+) (\d{1,20}+)")
+_SCHEDULER = re.compile(r"\ncpu[^\n]* (\d{1,20}+) (\d{1,20}+)")
 _PRESSURE = re.compile(r"(some|full) avg10=(\S+) .* total=(\d{1,20})")
 
 
@@ -33,8 +35,10 @@ _PRESSURE = re.compile(r"(some|full) avg10=(\S+) .* total=(\d{1,20})")
 class Reading:
     """What proc/ or node_exporter says at one time."""
 
-    cpus: dict[str, list[float]] = field(default_factory=dict)
-    """The time of each CPU in each of `CPU_MODES`, in any unit."""
+    cpu_time: list[float] = field(default_factory=list)
+    """The time of all CPUs in each of `CPU_MODES`, in any unit."""
+    irq_time: list[float] = field(default_factory=list)
+    """The time of each CPU in interrupts and softirqs, in the same unit."""
     counters: dict[str, float | None] = field(default_factory=dict)
     """Under their names in proc/, and stalls and `run_queue_wait` in seconds."""
     levels: dict[str, float | None] = field(default_factory=dict)
@@ -43,7 +47,7 @@ class Reading:
 class HostRows:
     def __init__(self) -> None:
         self._counters = Counters(wrap=False)
-        self._cpus: dict[str, list[float]] = {}
+        self._before = Reading()
 
     def row(self, clock: float | None, reading: Reading) -> Row:
         self._counters.start_round(clock)
@@ -52,7 +56,7 @@ class HostRows:
         swap, free = levels.get("SwapTotal"), levels.get("SwapFree")
         row: Row = {
             "interval_s": change.seconds,
-            "cpus": len(reading.cpus) or None,
+            "cpus": len(reading.irq_time) or None,
             "runnable": whole(levels.get("procs_running")),
             "run_queue_wait_ms": change.per("run_queue_wait", "time_slices", 1000),
             "memory_total_bytes": whole(levels.get("MemTotal")),
@@ -64,24 +68,23 @@ class HostRows:
         for column in PRESSURES.values():
             stalled = levels.get(column) if change.first else change.rate(column)
             row[column] = None if stalled is None else min(stalled, 1.0)
-        return row | self._cpu_shares(reading.cpus)
+        return row | self._cpu_shares(reading)
 
-    def _cpu_shares(self, cpus: dict[str, list[float]]) -> Row:
-        before, self._cpus = self._cpus, cpus
-        spent = []
-        for name, times in cpus.items():
-            gains = [now - then for now, then in zip(times, before.get(name, ()), strict=False)]
-            # Idle and iowait time may step back on a running kernel. User and system time do so at a reboot.
-            if gains and min(gains[:3]) >= 0 and sum(gains) > 0:
-                spent.append(gains)
-        if not spent:
+    def _cpu_shares(self, reading: Reading) -> Row:
+        before, self._before = self._before, reading
+        gains = list(map(operator.sub, reading.cpu_time, before.cpu_time))
+        everything = sum(gains)
+        # Idle and iowait time may step back on a running kernel. User and system time do so at a reboot.
+        if everything <= 0 or min(gains[:3]) < 0 or len(reading.irq_time) != len(before.irq_time):
             return {}
-        modes = dict(zip(CPU_MODES, map(sum, zip(*spent, strict=True)), strict=True))
-        everything = sum(modes.values())
+        shares = {mode: gain / everything for mode, gain in zip(CPU_MODES, gains, strict=True)}
+        busiest = max(map(operator.sub, reading.irq_time, before.irq_time), default=-1)
         return {
-            "cpu_busy": share(max(1 - (modes["idle"] + modes["iowait"]) / everything, 0)),
-            **{f"cpu_{mode}": share(modes[mode] / everything) for mode in CPU_MODES[4:]},
-            "busiest_cpu_irq": share(max((gains[5] + gains[6]) / sum(gains) for gains in spent)),
+            "cpu_busy": share(max(1 - shares["idle"] - shares["iowait"], 0)),
+            **{f"cpu_{mode}": share(shares[mode]) for mode in CPU_MODES[4:]},
+            "busiest_cpu_irq": None
+            if busiest < 0
+            else min(busiest * len(reading.irq_time) / everything, 1.0),
         }
 
 
@@ -94,7 +97,9 @@ class System:
         now = time.monotonic()
         reading = Reading()
         stat = self._read("stat")
-        reading.cpus = {name: list(map(float, times.split())) for name, times in _CPU.findall(stat)}
+        if times := _ALL_CPUS.match(stat):
+            reading.cpu_time = list(map(float, times[1].split()))
+        reading.irq_time = [int(hard) + int(soft) for hard, soft in _IRQ_TIME.findall(stat)]
         for name, count in _STAT.findall(stat):
             (reading.counters if name in _RATES else reading.levels)[name] = int(count)
         if waits := _SCHEDULER.findall(self._read("schedstat")):
@@ -111,7 +116,7 @@ class System:
             name: kb * 1024 for name in MEMORY if (kb := _after(meminfo, f"{name}:")) is not None
         }
         reading.counters |= {name: n for name in _COUNTS if (n := _after(vmstat, f"{name} ")) is not None}
-        if not (reading.cpus or reading.counters or reading.levels):
+        if reading == Reading():
             raise AbsentError("no proc/stat, proc/meminfo or proc/pressure")
         return [(HOST_SAMPLES, self._rows.row(now, reading))]
 

@@ -1,5 +1,6 @@
 """RDMA ports in sys/class/infiniband."""
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.kernel_files import (
     leading_number,
     list_folder,
-    read_count,
+    read_counts,
     read_text,
     to_count,
 )
@@ -24,8 +25,8 @@ class Port:
     number: int
     path: str
     link_layer: str | None
-    counters: dict[str, str]
-    """The file of each counter that is used."""
+    counters: list[tuple[str, list[str], list[bytes]]]
+    """Each folder of counters, with the names of those that are used, as text and as file names."""
 
 
 class Ports:
@@ -57,9 +58,10 @@ class Ports:
             # Counters of the whole device go to its first port, so that a sum has them once.
             folders = [] if ports else [f"{base}/hw_counters"]
             folders += [f"{path}/{name}" for name in ("hw_counters", "counters_ext", "counters")]
-            files = {
-                n: f"{folder}/{n}" for folder in folders for n in list_folder(folder) if n in COUNTER_NAMES
-            }
+            listed = {folder: [n for n in list_folder(folder) if n in COUNTER_NAMES] for folder in folders}
+            files = [
+                (folder, names, list(map(os.fsencode, names))) for folder, names in listed.items() if names
+            ]
             ports.append(Port(device, number, path, read_text(f"{path}/link_layer"), files))
         return ports
 
@@ -73,7 +75,9 @@ class Rnics:
         self._counters.start_round(time.monotonic())
         rows: Rows = []
         for port in self._ports():
-            readings = {name: read_count(path) for name, path in port.counters.items()}
+            readings: dict[str, int | None] = {}
+            for folder, names, files in port.counters:
+                readings.update(zip(names, read_counts(folder, files), strict=True))
             row = port_row(self._counters, port.device, port.number, readings)
             state = (read_text(f"{port.path}/state") or "").partition(":")[0]
             gigabits = leading_number(read_text(f"{port.path}/rate"))

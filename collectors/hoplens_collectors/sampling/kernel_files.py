@@ -1,6 +1,7 @@
 """Reading sys/ and proc/, where any file may be missing, unreadable or not what it should be."""
 
 import os
+from collections.abc import Sequence
 
 _BLOCK = 1 << 16
 _MAX_BYTES = 64 << 20
@@ -23,10 +24,22 @@ def read_text(path: str) -> str | None:
     return b"".join(blocks).decode(errors="replace").strip()
 
 
-def read_count(path: str) -> int | None:
+def read_counts(folder: str, names: Sequence[bytes]) -> list[int | None]:
+    """The counts in several files of one folder, which is looked up only once."""
+    try:
+        opened = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    except OSError:
+        return [None] * len(names)
+    try:
+        return [read_count(name, opened) for name in names]
+    finally:
+        os.close(opened)
+
+
+def read_count(path: str | bytes, folder: int | None = None) -> int | None:
     """A file that holds one number. Some hold `N/A (no PMA)` or -1 instead."""
     try:
-        file = os.open(path, os.O_RDONLY)
+        file = os.open(path, os.O_RDONLY, dir_fd=folder)
         try:
             count = int(os.read(file, 64))
         finally:

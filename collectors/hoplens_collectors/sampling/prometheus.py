@@ -17,7 +17,7 @@ Series = tuple[Labels, float | None]
 
 _NAME = re.compile(r"\s*([A-Za-z_:][A-Za-z0-9_:]*)")
 _REST = re.compile(
-    r'\s*(?:\{((?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+)\})?\s*(\S+)(?:\s+([0-9][0-9.e+]*))?\s*(?:#.*)?'
+    r'\s*(?:\{((?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+)\})?\s*([^\s{]+)(?:\s+([0-9][0-9.e+]*))?\s*(?:#.*)?'
 )
 
 
@@ -73,7 +73,9 @@ def is_sample(line: str) -> bool:
     """Whether the line is a sample of any metric."""
     name = _NAME.match(line)
     try:
-        return name is not None and "_" in name[1] and parse_line(line, (name[1],)) is not None
+        return (
+            name is not None and ("_" in name[1] or "{" in line) and parse_line(line, (name[1],)) is not None
+        )
     except ValueError:
         return False
 

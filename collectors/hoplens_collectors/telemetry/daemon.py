@@ -131,11 +131,13 @@ class HostCollector:
             kept = [(record, row) for record, row in outcome.rows if record in _NEVER_STALE]
             outcome = Outcome("timeout", kept, "no answer in time", outcome.duration_s)
         rank = self._runners.index(runner)
+        # A few nanoseconds keep rows from merging.
+        time_ns = (time_ns or self._time_ns) + (rank if runner.apart else 0)
         for record, row in outcome.rows:
             if (self._keep_baselines or not row.get(BASELINE)) and (
                 record is not GPU_EVENTS or self._is_news(row)
             ):
-                row["time"] = time_ns or self._time_ns
+                row["time"] = time_ns
                 row.setdefault("node", self._node)
                 self._rows[record].append((rank, row))
         self._note(runner, outcome)

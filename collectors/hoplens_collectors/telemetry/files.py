@@ -28,6 +28,7 @@ from hoplens_schemas.clock import END
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch, Record, Report
 from hoplens_schemas.records.engines import JOBS
+from hoplens_schemas.records.host import TELEMETRY_SOURCES
 from hoplens_schemas.records.ports import SWITCH_SAMPLES
 from hoplens_schemas.site import Site
 from hoplens_schemas.text import decode_text
@@ -77,7 +78,7 @@ class _Reader:
 
     def add(self, path: Path, given: str | None) -> None:
         if path.is_file() and is_recording(path):
-            self._recordings.append(_replay(path, given and self._nodes.resolve(given)))
+            self._recordings.append(_replay(path, given and self._nodes.resolve(given), self._nodes))
             return
         file = self._load(path)
         if reader := next((reader for reader in _READERS if reader.recognises(file)), None):
@@ -158,7 +159,7 @@ def _settle(record: Record, table: pa.Table) -> pa.Table:
     """Sort by time, and make one row of those that several files give for one device and time."""
     if table.group_by(record.key).aggregate([]).num_rows < len(table):
         if record is JOBS:
-            table = table.sort_by([("last_seen", "descending")])
+            table = table.sort_by([("end", "descending"), ("last_seen", "descending")])
         plain = (f.with_type(pa.int64()) if pa.types.is_timestamp(f.type) else f for f in table.schema)
         table = to_table(record, merge(record, table.cast(pa.schema(plain)).to_pylist()))
     return table.sort_by("time")
@@ -178,7 +179,7 @@ def _in_order(tables: dict[Record, pa.Table]) -> Iterator[Report]:
         yield Report((), END)
 
 
-def _replay(path: Path, node: str | None) -> Iterator[Report]:
+def _replay(path: Path, node: str | None, nodes: NodeNames) -> Iterator[Report]:
     """A recording holds a few rows a message. They are handed over in larger batches."""
     waiting: dict[Record, list[pa.Table]] = defaultdict(list)
     rows = 0
@@ -189,6 +190,8 @@ def _replay(path: Path, node: str | None) -> Iterator[Report]:
             table = pa.concat_tables(waiting.pop(record)).combine_chunks()
             if node and record is not SWITCH_SAMPLES and "node" in table.column_names:
                 table = _with_node(table, pa.repeat(node, len(table)))
+            if record is TELEMETRY_SOURCES and len(table):
+                nodes.note(path, table["node"][0].as_py())
             batches.append(Batch(record, table))
         return Report(batches, watermark_ns)
 

@@ -22,10 +22,12 @@ class Outcome:
 class Runner:
     """A call that hangs keeps its thread, and no other is started: a driver's lock would hang that too."""
 
-    def __init__(self, name: str, source: Source, period_s: float = 0) -> None:
+    def __init__(self, name: str, source: Source, period_s: float = 0, *, apart: bool = False) -> None:
         self.name = name
         self.period_s = period_s
         """The least time between samples."""
+        self.apart = apart
+        """Its rows stay its own. Merged into a more frequent source's, its values would come and go."""
         self.started: float | None = None
         """When its latest sample began, on the monotonic clock."""
         self.busy = False

@@ -129,13 +129,17 @@ def _samples(file: TextFile, wanted: frozenset[str]) -> list[_Sample]:
     samples: list[_Sample] = []
     pages: list[tuple[int | None, list[tuple[str, Labels, float | None]]]] = [(None, [])]
     seen: set[tuple[str, frozenset[tuple[str, str]]]] = set()
+    stamp_digits = 0
     for number, line in file.numbered():
         try:
             if (sample := parse_line(line, wanted)) is None:
                 if len(line) < 48 and is_time(line.lstrip("# ")):
                     pages.append((times.parse(line.lstrip("# "), rising=True), []))
                     seen.clear()
+            elif file.is_cut(number) and len(sample[3] or "") < stamp_digits:
+                raise ValueError("its timestamp is incomplete")
             elif sample[3]:
+                stamp_digits = len(sample[3].partition(".")[0])
                 samples.append(_Sample(epoch_ns(sample[3]), True, *sample[:3]))
             else:
                 if (series := (sample[0], frozenset(sample[1].items()))) in seen:

@@ -29,21 +29,22 @@ def host_runners(root: str, node: str, scheduler_node: str, settings: Telemetry)
         trackers["slurm"] = slurm_jobs(scheduler_node.partition(".")[0], settings)
     if settings.kubernetes:
         trackers["kubernetes"] = kubernetes_jobs(scheduler_node, settings.kubernetes, settings.timeout_s)
-    sources: dict[str, tuple[Source, float]] = {
-        "system": (System(root), 0),
-        "disks": (Disks(root), 0),
-        "nfs": (NfsMounts(root), 0),
-        "rnic": (Rnics(root), 0),
-        "pause": (Pauses(root), 0),
-        "nvml": (_LateNvml(partial(owner_of, root, list(trackers.values()))), 0),
-        "pcie": (Pcie(root), _SLOW_EVERY_S),
-        "interrupts": (Interrupts(root), _SLOW_EVERY_S),
-        **{name: (tracker, _JOBS_EVERY_S) for name, tracker in trackers.items()},
-    }
-    for name, server in settings.scrape.items():
-        if server.node in (None, node):
-            sources[f"scrape:{name}"] = Endpoint(name, server, settings), server.interval_s or 0
-    return [Runner(name, source, period_s) for name, (source, period_s) in sources.items()]
+    return [
+        Runner("system", System(root)),
+        Runner("disks", Disks(root)),
+        Runner("nfs", NfsMounts(root)),
+        Runner("rnic", Rnics(root)),
+        Runner("pause", Pauses(root)),
+        Runner("nvml", _LateNvml(partial(owner_of, root, list(trackers.values())))),
+        Runner("pcie", Pcie(root), _SLOW_EVERY_S),
+        Runner("interrupts", Interrupts(root), _SLOW_EVERY_S),
+        *(Runner(name, tracker, _JOBS_EVERY_S) for name, tracker in trackers.items()),
+        *(
+            Runner(f"scrape:{name}", Endpoint(name, s, settings), s.interval_s or 0, apart=bool(s.interval_s))
+            for name, s in settings.scrape.items()
+            if s.node in (None, node)
+        ),
+    ]
 
 
 class _LateNvml:

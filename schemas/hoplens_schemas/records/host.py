@@ -108,7 +108,7 @@ TELEMETRY_SOURCES = Record(
     (
         SAMPLED,
         NODE,
-        Field("source", f.LABEL, "Such as nvml, rnic or engine:NAME"),
+        Field("source", f.LABEL, "Such as nvml, rnic or scrape:NAME"),
         Field("status", f.LABEL, "ok; absent (no such hardware); failed; timeout"),
         Field("duration_ms", f.FLOAT32, "How long its last sample took, or has taken so far", "ms"),
         Field("rows", f.UINT32, "Rows in that sample"),

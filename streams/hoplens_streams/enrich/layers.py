@@ -53,6 +53,10 @@ class Layer(Join):
     def relevant(self, samples: pa.Table) -> pa.Table:
         return samples
 
+    def origins(self, samples: pa.Table) -> NDArray[np.integer]:
+        """Tells apart the sources that describe one device, since each knows values that the other lacks."""
+        return np.zeros(len(samples), np.int64)
+
     def feed(self, batch: Batch) -> None:
         self._fed.append(batch.table)
 
@@ -101,7 +105,8 @@ class Layer(Join):
             names = (hash_text(samples[name].cast(pa.string())) for name in self.inputs[0].key[2:])
             measured = self.measure(samples)
             values = np.column_stack([measured[name] for name in self.measures])
-            self._add(samples, nodes, mix(nodes, *names), np.where(np.abs(values) < 1e30, values, np.nan))
+            devices = mix(nodes, *names, self.origins(samples))
+            self._add(samples, nodes, devices, np.where(np.abs(values) < 1e30, values, np.nan))
 
     def _add(self, samples: pa.Table, nodes: Keys, devices: Keys, values: NDArray[np.float64]) -> None:
         self._timeline.add(nodes, devices, integers(samples, "time"), values)
@@ -131,6 +136,9 @@ class GpuLayer(Layer):
     def relevant(self, samples: pa.Table) -> pa.Table:
         return self._serving(samples, lambda node: node.gpus, "uuid", "gpu_index")
 
+    def origins(self, samples: pa.Table) -> NDArray[np.integer]:
+        return hash_text(samples["source"])
+
     def measure(self, samples: pa.Table) -> Columns:
         return {
             "gpu_utilization": floats(samples, "utilization"),
@@ -150,6 +158,10 @@ class RnicLayer(Layer):
 
     def relevant(self, samples: pa.Table) -> pa.Table:
         return self._serving(samples, lambda node: node.nics, "device")
+
+    def origins(self, samples: pa.Table) -> NDArray[np.integer]:
+        """Pause counters that came too late to merge have a row of their own, without the link layer."""
+        return hash_text(samples["link_layer"])
 
     def measure(self, samples: pa.Table) -> Columns:
         seconds = floats(samples, "interval_s")
@@ -187,9 +199,9 @@ class HostLayer(Layer):
     inputs = (HOST_SAMPLES,)
     measures: ClassVar[Mapping[str, Reducer]] = {"cpu_busy": "mean", "cpu_pressure": "mean"}
 
-    def relevant(self, samples: pa.Table) -> pa.Table:
-        """A row that only names the top interrupt does not replace the one before."""
-        return samples.filter(samples["top_interrupt"].is_null().to_numpy() | (integers(samples, "cpus") > 0))
+    def origins(self, samples: pa.Table) -> NDArray[np.integer]:
+        """Rows from iostat, and those that only name the top interrupt, do not count the CPUs."""
+        return np.sign(integers(samples, "cpus"))
 
     def measure(self, samples: pa.Table) -> Columns:
         return {name: floats(samples, name) for name in self.measures}

@@ -49,18 +49,31 @@ def test_a_request_carries_every_layer_with_its_age():
         sample(STORAGE_SAMPLES, 7, device="a", read_iops=30, read_latency_ms=1, queue_depth=2, **disk),
         sample(STORAGE_SAMPLES, 7, device="b", read_iops=10, read_latency_ms=5, queue_depth=7, **disk),
         sample(STORAGE_SAMPLES, 7, device="md0", protocol="", kind="stacked", queue_depth=9),
-        sample(HOST_SAMPLES, 6, cpu_busy=0.75, cpu_pressure=0.125),
+        sample(HOST_SAMPLES, 6, cpus=8, cpu_busy=0.75, cpu_pressure=0.125),
         sample(HOST_SAMPLES, 6.5, top_interrupt="9: acpi"),
         engine(5, running=3, waiting=12, kv_cache_usage=0.5),
         job("train", start=1, seen=4),
         matched(10),
     )
     expected = {
-        "gpu_utilization": 0.75, "tensor_active": 0.25, "gpu_throttled": True, "gpu_age_ms": 1000,
-        "rnic_retransmits_per_s": 5, "rnic_cnps_per_s": 10, "rnic_pauses_per_s": 0, "rnic_age_ms": 2000,
-        "storage_read_latency_ms": 2, "storage_queue_depth": 7, "storage_age_ms": 3000,
-        "cpu_busy": 0.75, "cpu_pressure": 0.125, "host_age_ms": 4000,
-        "engine_running": 3, "engine_waiting": 12, "kv_cache_usage": 0.5, "engine_age_ms": 5000,
+        "gpu_utilization": 0.75,
+        "tensor_active": 0.25,
+        "gpu_throttled": True,
+        "gpu_age_ms": 1000,
+        "rnic_retransmits_per_s": 5,
+        "rnic_cnps_per_s": 10,
+        "rnic_pauses_per_s": 0,
+        "rnic_age_ms": 2000,
+        "storage_read_latency_ms": 2,
+        "storage_queue_depth": 7,
+        "storage_age_ms": 3000,
+        "cpu_busy": 0.75,
+        "cpu_pressure": 0.125,
+        "host_age_ms": 4000,
+        "engine_running": 3,
+        "engine_waiting": 12,
+        "kv_cache_usage": 0.5,
+        "engine_age_ms": 5000,
         "jobs": ["train"],
     }
     assert {name: request[name] for name in expected} == expected
@@ -86,6 +99,12 @@ def test_a_gpu_that_falls_silent_leaves_the_mean_when_it_goes_stale():
 def test_an_unknown_value_replaces_the_known_one_before_it():
     [request] = enrich(gpu(1, "a", utilization=0.5), gpu(2, "a"), matched(3))
     assert (request["gpu_utilization"], request["gpu_age_ms"]) == (None, None)
+
+
+def test_two_tools_that_watch_one_gpu_complete_each_other():
+    rows = (gpu(1, "a", source="dmon", tensor_active=0.25), gpu(2, "a", utilization=0.5), matched(3))
+    [request] = enrich(*rows)
+    assert [request[n] for n in ("gpu_utilization", "tensor_active", "gpu_age_ms")] == [0.5, 0.25, 2000]
 
 
 def test_only_the_gpus_and_nics_that_the_site_lists_count():
