@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench install
+.PHONY: lab demo test lint bench install
 
 demo: install
 	$(BIN)/hoplens demo
 
 test: install
 	$(BIN)/pytest
+
+lab: install
+	$(BIN)/hoplens lab up
 
 lint: install
 	$(BIN)/ruff check .

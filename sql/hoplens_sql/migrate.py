@@ -2,13 +2,14 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from importlib import resources
 
 from clickhouse_connect.driver.client import Client
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.records import all_records
-from hoplens_sql import ddl
+from hoplens_sql import ddl, replicated
 
 _HISTORY = f"{ddl.DATABASE}.schema_history"
 CREATE_HISTORY = (
@@ -42,7 +43,11 @@ def migrate(client: Client, retention_days: int | None = None) -> list[str]:
     ClickHouse has no transactions over DDL, so every statement must be safe to run twice.
     """
     client.command(f"CREATE DATABASE IF NOT EXISTS {ddl.DATABASE}", use_database=False)
-    client.command(CREATE_HISTORY, use_database=False)
+    engine = client.command(
+        f"SELECT engine FROM system.databases WHERE name = '{ddl.DATABASE}'", use_database=False
+    )
+    adapt: Callable[[str], str] = replicated.replicated if engine == "Replicated" else str
+    client.command(adapt(CREATE_HISTORY), use_database=False)
     done = {
         row[0]: row[1] for row in client.query(f"SELECT step, checksum FROM {_HISTORY} FINAL").result_rows
     }
@@ -57,7 +62,7 @@ def migrate(client: Client, retention_days: int | None = None) -> list[str]:
         steps[_VIEWS_STEP] = views
     for name, statements in steps.items():
         for statement in statements:
-            client.command(statement)
+            client.command(adapt(statement))
         client.command(
             f"INSERT INTO {_HISTORY} (step, checksum) SELECT {ddl.quote(name)}, '{_checksum(statements)}'"
         )

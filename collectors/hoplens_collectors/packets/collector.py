@@ -1,10 +1,9 @@
 """One tap's packet engine: frames in, records and a watermark out."""
 
 import logging
+from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from hoplens_collectors.packets.frames import FRAME, Frames
+from hoplens_collectors.packets.frames import NO_FRAMES, Frames
 from hoplens_collectors.packets.jit.octets import view
 from hoplens_collectors.packets.jit.structs import attach
 from hoplens_collectors.packets.loop import LATEST_TIME, run
@@ -16,7 +15,6 @@ from hoplens_schemas.site import Site
 
 log = logging.getLogger(__name__)
 
-_NO_FRAMES = Frames(np.zeros(0, np.uint8), np.zeros(0, FRAME))
 _MAX_FAULTS_IN_A_ROW = 3
 
 
@@ -31,7 +29,7 @@ class PacketCollector:
         self._rows = RowMaker(tap, site)
         self._watermark_ns = BEGINNING
         # Compile now, before a live capture's buffer starts to fill.
-        self._run(_NO_FRAMES, BEGINNING)
+        self._run(NO_FRAMES, BEGINNING)
 
     def feed(self, frames: Frames) -> Report:
         if frames.dropped is not None:
@@ -42,11 +40,11 @@ class PacketCollector:
     def tick(self, now_ns: int) -> Report:
         """No frame before this time is to come. It lets timers run while an interface is quiet."""
         time = now_ns - int(self._engine["clock_offset"]) + int(self._engine["stamp_offset"])
-        return self._run(_NO_FRAMES, min(max(time, BEGINNING), LATEST_TIME))
+        return self._run(NO_FRAMES, min(max(time, BEGINNING), LATEST_TIME))
 
     def finish(self) -> Report:
         """Report all that is still open."""
-        return Report(self._run(_NO_FRAMES, END).batches, END)
+        return Report(self._run(NO_FRAMES, END).batches, END)
 
     def _run(self, frames: Frames, until_ns: int) -> Report:
         engine = self._engine
@@ -76,3 +74,10 @@ class PacketCollector:
         self.faults += 1
         self._engine["counts"]["undecoded"] += 1
         self._engine["in_gap"] = False
+
+
+def collect_frames(tap: str, blocks: Iterable[Frames], site: Site) -> Iterator[Report]:
+    """All that one tap's frames show, ending with the watermark END."""
+    collector = PacketCollector(tap, site)
+    yield from map(collector.feed, blocks)
+    yield collector.finish()

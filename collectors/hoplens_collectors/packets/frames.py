@@ -29,3 +29,6 @@ class Frames:
     """One FRAME for each."""
     dropped: int | None = None
     """Frames that the capture itself lost since the last block, if it can tell."""
+
+
+NO_FRAMES = Frames(np.zeros(0, np.uint8), np.zeros(0, FRAME))

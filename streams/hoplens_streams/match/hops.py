@@ -72,3 +72,12 @@ def transit_ms(paired: Paired, outward: str) -> tuple[Floats, Floats]:
         return np.where(paired.both & (outer >= 0) & (inner >= 0), (inner - outer) / MILLISECOND, np.nan)
 
     return lag("start"), -lag(outward)
+
+
+def inner_lead_ms(paired: Paired) -> Floats:
+    """How much nearer the inner tap is to the server, by round trips. It is negative if taps are swapped."""
+    to_server, to_client = (
+        floats(paired.outer, n) - floats(paired.inner, n) for n in ("server_rtt_ms", "client_rtt_ms")
+    )
+    same_connection = integers(paired.outer, "seq") == integers(paired.inner, "seq")
+    return np.where(same_connection, np.nan_to_num(to_server) - np.nan_to_num(to_client), 0)

@@ -18,6 +18,7 @@ from hoplens_streams.directory import Directory, flow_hash
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.match.gateways import sides_of
+from hoplens_streams.match.hops import inner_lead_ms
 from hoplens_streams.match.proxy import ProxyMatcher
 from hoplens_streams.match.rows import matched_requests
 from hoplens_streams.pairing import Paired, Pairing
@@ -80,6 +81,8 @@ class MatchStage(Stage):
             self._pairing.take_expired(watermark_ns),
         )
         if len(paired.both):
+            nearer = inner_lead_ms(paired)
+            self.counters.update(taps_in_order=int((nearer > 0).sum()), taps_reversed=int((nearer < 0).sum()))
             results.append(Batch(MATCHED_REQUESTS, matched_requests(paired, self.site, self._directory)))
         return results
 

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from hoplens_collectors.packets.files import pcap, pcapng
 from hoplens_collectors.packets.files.window import STDIN, Damage, Window
-from hoplens_collectors.packets.frames import Frames
+from hoplens_collectors.packets.frames import NO_FRAMES, Frames
 from hoplens_schemas.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,11 @@ def read_capture(location: str, progress: Callable[[int], None] | None = None) -
     """Blocks of frames. A file that is no capture is refused at once; `progress` gets the bytes read."""
     if location == STDIN:
         return _blocks(_open(location, progress))
-    files = capture_files(location)
+    files = _capture_files(location)
     return (frames for file in files for frames in _blocks(_open(str(file), progress)))
 
 
-def capture_files(location: str) -> list[Path]:
+def _capture_files(location: str, *, quiet: bool = False) -> list[Path]:
     """The file itself, or a folder's captures in the order of their first frames."""
     path = Path(location)
     if not path.is_dir():
@@ -36,9 +36,9 @@ def capture_files(location: str) -> list[Path]:
     for file in sorted(path.iterdir()):
         if file.is_file() and not file.name.startswith("."):
             try:
-                starts[file] = _first_time(file)
+                starts[file] = _first_block(file, _PEEK_BYTES).index["time"][:1].tolist()
             except InputError as error:
-                log.warning("%s; skipped", error)
+                log.log(logging.DEBUG if quiet else logging.WARNING, "%s; skipped", error)
     if not starts:
         raise InputError(f"{location}: this folder holds no pcap or pcapng file")
     return sorted(starts, key=starts.__getitem__)
@@ -79,9 +79,14 @@ def _blocks(window: Window) -> Iterator[Frames]:
             )
 
 
-def _first_time(file: Path) -> int:
-    with closing(_open(str(file), size=_PEEK_BYTES)) as window:
-        try:
-            return next((int(frames.index["time"][0]) for frames in _parse(window) if len(frames.index)), 0)
-        except Damage:
-            return 0
+def first_frames(location: str) -> Frames:
+    """The first block of a file or folder, without a word on any damage."""
+    return _first_block(_capture_files(location, quiet=True)[0], _BLOCK_BYTES)
+
+
+def _first_block(file: Path, size: int) -> Frames:
+    with closing(_open(str(file), size=size)) as window, suppress(Damage):
+        for frames in _parse(window):
+            if len(frames.index):
+                return frames
+    return NO_FRAMES

@@ -1,0 +1,1 @@
+"""The file runner: captures and telemetry files, through the stages, into the store."""

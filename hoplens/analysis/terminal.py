@@ -1,0 +1,48 @@
+"""A run as the command line shows it: a progress bar and warnings on standard error, tables on output."""
+
+import logging
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from hoplens.analysis.run import Outcome, Run
+from hoplens.analysis.summary import print_summary
+from hoplens.analysis.warnings import warnings_of
+from hoplens_schemas.site import Site
+from hoplens_sql.connect import shown
+from hoplens_sql.store import Store
+
+log = logging.getLogger(__name__)
+
+_PIPE_WIDTH = 120
+
+
+def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[str], db: str) -> Outcome:
+    errors = Console(stderr=True)
+    columns = TextColumn("Reading"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal or not taps)
+    task = bar.add_task("", total=_size(list(taps.values())))
+    run = Run(site, taps, telemetry, lambda count: bar.advance(task, count))
+    with Store(db, retention_days=site.store.retention_days) as store:
+        with bar:
+            outcome = run.into(store)
+        print_summary(outcome, store, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+        for warning in warnings_of(outcome, store):
+            log.warning("%s", warning)
+    return outcome
+
+
+def print_next_step(db: str) -> None:
+    print(
+        f'\nQuery it: hoplens sql --db {shlex.quote(shown(db))} "SELECT * FROM requests LIMIT 1" --format Vertical'
+    )
+
+
+def _size(locations: list[str]) -> int | None:
+    """The bytes to read, unless some come from a pipe."""
+    files = [file for path in map(Path, locations) for file in (path.iterdir() if path.is_dir() else [path])]
+    return sum(file.stat().st_size for file in files if file.is_file()) if "-" not in locations else None

@@ -1,0 +1,46 @@
+"""`hoplens analyze`."""
+
+from typing import Annotated
+
+import typer
+
+from hoplens.cli import options
+
+
+def analyze(
+    capture: Annotated[
+        str | None,
+        typer.Argument(
+            help="A capture at the edge tap: a file, a folder of rotated files, or - for standard input."
+        ),
+    ] = None,
+    tap: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=FILE", help="A tap's capture. NAME is edge, cluster, storage or in the site file."
+        ),
+    ] = None,
+    telemetry: Annotated[
+        list[str] | None, typer.Option(metavar="[NODE=]PATH", help="A telemetry file, or a folder of them.")
+    ] = None,
+    config: options.Config = None,
+    server: options.Servers = None,
+    storage: options.StorageServers = None,
+    link_rate: options.LinkRate = None,
+    db: options.Db = options.DEFAULT_DB,
+) -> None:
+    """Find where each request in these captures spent its time, and store the results."""
+    from hoplens_collectors.packets.taps import parse_taps
+    from hoplens_schemas.site import load_site
+
+    site = load_site(config, server or (), storage or (), link_rate)
+    taps = parse_taps([f"edge={capture}"] * bool(capture) + (tap or []))
+
+    from hoplens.analysis.terminal import analyze_and_print, print_next_step
+
+    if analyze_and_print(site, taps, telemetry or (), db).rows["requests"]:
+        print_next_step(db)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(analyze)

@@ -1,0 +1,72 @@
+"""The recordings in ../shared/corpus, set against the client's own timings."""
+
+import json
+from functools import cache
+
+import pyarrow as pa
+
+from hoplens_collectors.merge import merge
+from hoplens_collectors.packets.collector import collect_frames
+from hoplens_collectors.packets.files import read_capture
+from hoplens_schemas.records import all_records
+from hoplens_schemas.site import load_site
+from hoplens_streams.pipeline import Pipeline
+from tests.support import needs
+
+SCENARIOS = (
+    "stream-plain", "stream-tls", "stream-h2", "slow-switch", "slow-client", "slow-storage", "slow-cluster", "lossy", "incast",
+)  # fmt: skip
+
+
+def plain_rows(tables):
+    """Rows as dicts, with times as nanoseconds."""
+    table = pa.concat_tables(tables)
+    fields = [f.with_type(pa.int64()) if pa.types.is_timestamp(f.type) else f for f in table.schema]
+    return table.cast(pa.schema(fields)).to_pylist()
+
+
+def by_record(batches):
+    """Each record's rows. A stored row replaces an earlier one with its key, as in the database."""
+    batches = list(batches)
+    result = {}
+    for name, record in all_records().items():
+        rows = plain_rows([record.empty(), *(batch.table for batch in batches if batch.record is record)])
+        if record.stored:
+            rows = [row for _, row in sorted({tuple(r[k] for k in record.key): r for r in rows}.items())]
+        result[name] = rows
+    return result
+
+
+def run_stages(taps, site):
+    """What `analyze` would store, without a database. `taps` maps names to paths or to blocks of frames."""
+    blocks = {tap: read_capture(str(at)) if not isinstance(at, list) else at for tap, at in taps.items()}
+    pipeline = Pipeline(site)
+    reports = merge(collect_frames(tap, frames, site) for tap, frames in blocks.items())
+    return by_record(
+        batch for report in reports for batch in pipeline.step(report.batches, report.watermark_ns)
+    )
+
+
+def recording(folder):
+    """A recording's truth, its taps' files and its site."""
+    truth = json.loads((folder / "truth.json").read_text())
+    taps = {tap: next(folder.glob(f"{tap}.pcap.*")) for tap in truth["tcpdump"]}
+    config = folder / "site.toml"
+    return truth, taps, load_site(config if config.exists() else None, truth["servers"], truth["storage"])
+
+
+@cache
+def analyzed(scenario):
+    truth, taps, site = recording(needs.shared("corpus", scenario))
+    return truth, run_stages(taps, site)
+
+
+def paired_with_truth(truth, requests):
+    """Each true request, with the row on its client port that starts nearest to it."""
+    pairs = []
+    for true in truth["requests"]:
+        same_port = [row for row in requests if row["client_port"] == true["client_port"]]
+        pairs.append(
+            (true, min(same_port, key=lambda row: abs(row["start"] - true["start_ns"]), default=None))
+        )
+    return pairs
