@@ -48,7 +48,7 @@ def rows_of(reports):
 
 
 def read(*specs, site=None, **telemetry):
-    settings = (site or {}) | {"telemetry": {"timezone": "UTC"} | telemetry}
+    settings = (site or {}) | {"telemetry": telemetry}
     found = defaultdict(list)
     for source in read_telemetry(list(map(str, specs)), Site.model_validate(settings)):
         reports = list(source)

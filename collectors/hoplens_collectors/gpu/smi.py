@@ -99,9 +99,9 @@ def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
 
 
 def _heading(cell: str) -> tuple[str, str]:
-    name, _, unit = cell.lower().partition("[")
+    name, _, unit = cell.lower().replace("(", "[").partition("[")
     name = name.strip().replace("clocks_throttle_reasons", "clocks_event_reasons")
-    return _ALIASES.get(name, name), unit.strip("] ")
+    return _ALIASES.get(name, name), unit.strip("]) ")
 
 
 def _is_header(cells: list[str]) -> bool:

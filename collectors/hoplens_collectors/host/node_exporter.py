@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from hoplens_collectors.host import pcie
 from hoplens_collectors.host.system import CPU_MODES, MEMORY, PRESSURES, HostRows, Reading
+from hoplens_collectors.rnic.pause import pause_row
 from hoplens_collectors.rnic.ports import STATES, port_row
 from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.kernel_files import to_count
@@ -81,6 +82,18 @@ _INFINIBAND = _names(
         "rate_bytes_per_second": ("rate_bps", 8),
     },
 )
+# The ethtool collector spells out rx and tx. Only NICs with counters per priority can be RoCE ones.
+_PAUSES = {
+    "node_ethtool_" + pattern.format(word, priority): (pattern.format(way, priority), 1.0)
+    for pattern in (
+        "{}_prio{}_pause",
+        "{}_prio{}_pause_duration",
+        "{}_pfc_ena_frames_pri{}",
+        "pfc_pri{1}_{0}_duration_us",
+    )
+    for way, word in (("rx", "received"), ("tx", "transmitted"))
+    for priority in range(8)
+}
 _PCI_INFO = "node_pcidevice_info"
 _PCI_LABELS = ("segment", "bus", "device", "function")
 _PCI = _names(
@@ -111,7 +124,9 @@ _HOST_LEVELS = {"node_procs_running": "procs_running", **{f"node_memory_{n}_byte
 
 
 class NodeExporter(Exporter):
-    names = frozenset({*_DISK, *_NFS, *_INFINIBAND, *_PCI, _PCI_INFO, _CPU, *_HOST_COUNTERS, *_HOST_LEVELS})
+    names = frozenset(
+        {*_DISK, *_NFS, *_INFINIBAND, *_PAUSES, *_PCI, _PCI_INFO, _CPU, *_HOST_COUNTERS, *_HOST_LEVELS}
+    )
 
     def __init__(self) -> None:
         self._host = HostRows()
@@ -156,6 +171,10 @@ class NodeExporter(Exporter):
             row = port_row(self._counters, device, to_count(port) or 1, readings)
             row |= {"state": STATES.get(whole(state) or 0), "rate_bps": rate or None}
             rows.append((RNIC_SAMPLES, row))
+        # The exporter does not say which RDMA device an interface belongs to, so these go under its own name.
+        for (interface,), statistics in _gather(scrape, _PAUSES, "device").items():
+            pauses = {(interface, name): value for name, value in statistics.items()}
+            rows.append((RNIC_SAMPLES, pause_row(self._counters, interface, 0, pauses)))
         return rows
 
 

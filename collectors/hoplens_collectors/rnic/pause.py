@@ -28,6 +28,21 @@ def column_of(statistic: str) -> str | None:
     return None
 
 
+def pause_row(
+    counters: Counters, device: str, port: int, readings: Mapping[tuple[str, str], float | None]
+) -> Row:
+    """From the pause statistics of a port's interfaces, by interface and name."""
+    change = counters.change((device, port), readings)
+    row: Row = {"device": device, "port": port, "interval_s": change.seconds, BASELINE: change.first}
+    for column in filter(None, {column_of(name) for _, name in readings}):
+        parts = [change.count(key) for key in readings if column_of(key[1]) == column]
+        row[column] = total(parts)
+        # Priorities are paused at the same time, so their times do not add up.
+        if column.endswith("_us") and row[column]:
+            row[column] = max(filter(None, parts))
+    return row
+
+
 class Pauses:
     """Its rows complete those of `Rnics`."""
 
@@ -52,24 +67,12 @@ class Pauses:
         return rows
 
     def _row(self, port: Port) -> Row | None:
-        readings = {}
+        readings: dict[tuple[str, str], float | None] = {}
         for interface in self._interfaces(port):
             self._statistics = self._statistics or Statistics(column_of)
-            for name, value in self._statistics(interface).items():
-                if column := column_of(name):
-                    readings[column, interface, name] = value
-        if not readings:
-            return None
-        change = self._counters.change((port.device, port.number), readings)
-        row: Row = {"device": port.device, "port": port.number}
-        row |= {"interval_s": change.seconds, BASELINE: change.first}
-        for column in {key[0] for key in readings}:
-            parts = [change.count(key) for key in readings if key[0] == column]
-            row[column] = total(parts)
-            # Priorities are paused at the same time, so their times do not add up.
-            if column.endswith("_us") and row[column]:
-                row[column] = max(filter(None, parts))
-        return row
+            statistics = self._statistics(interface).items()
+            readings |= {(interface, name): value for name, value in statistics if column_of(name)}
+        return pause_row(self._counters, port.device, port.number, readings) if readings else None
 
     def _interfaces(self, port: Port) -> list[str]:
         """The port's Ethernet interface, or the members of its bond."""

@@ -39,7 +39,7 @@ class Table:
         header: list[str] = []
         for number, line in self.file.numbered(self.start):
             cells = _split(line, self.delimiter)
-            if not any(cells) or line.startswith("#"):
+            if not any(cells) or line.startswith(("#", "```")):
                 continue
             if self.delimiter == "|" and len(cells) > len(header):
                 self._rejoin(header, cells)
@@ -80,7 +80,8 @@ def parse_number(text: str, *, is_whole: bool) -> float:
 
 def _split(line: str, delimiter: str) -> list[str]:
     cells = line.split(delimiter)
-    if '"' in line and not delimiter.startswith("|"):
+    # Slurm quotes nothing, so between its bars a quote is text, unless a spreadsheet has quoted every cell.
+    if '"' in line and len(delimiter) == 1 and (delimiter != "|" or line.startswith('"')):
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         except csv.Error:

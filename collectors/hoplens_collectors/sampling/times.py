@@ -2,8 +2,9 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterable
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -52,7 +53,9 @@ class Times:
     """Reads the times of one file. All of them together settle whether day or month comes first."""
 
     def __init__(self, file: TextFile, texts: Iterable[str], *, usually_month_first: bool = False) -> None:
-        self._zone = ZoneInfo(file.settings.timezone) if file.settings.timezone else None
+        self._zone = ZoneInfo(file.settings.timezone) if file.settings.timezone else UTC
+        self._path = file.path
+        self._zone_in_doubt = not file.settings.timezone and time.localtime().tm_gmtoff != 0
         self._latest = 0
         dates = [
             (int(parts["a"]), int(parts["b"]))
@@ -95,6 +98,11 @@ class Times:
         hour = int(parts["hour"])
         if parts["half"]:
             hour = hour % 12 + (12 if parts["half"].upper() == "PM" else 0)
+        if self._zone_in_doubt and not parts["zone"]:
+            self._zone_in_doubt = False
+            _log.warning(
+                "%s: its times are read as UTC; if they are local, set telemetry.timezone", self._path
+            )
         year, month, day = self._date(parts, text)
         try:
             if not 1970 < year < _LAST_YEAR:

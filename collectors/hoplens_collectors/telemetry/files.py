@@ -38,6 +38,7 @@ _KINDS = (
     "what --out wrote, Prometheus text, nvidia-smi --query-gpu CSV, dcgmi dmon, iostat -x, sacct or squeue "
     "(each with its header), kubectl's JSON of pods, or a kernel log with XIDs"
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_TEXT_BYTES = 1 << 30
 _ROWS_AT_ONCE = 10_000
 _log = logging.getLogger(__name__)
@@ -123,8 +124,9 @@ class _Reader:
             raise InputError(
                 f"{path}: over {_MAX_TEXT_BYTES >> 30} GiB of text; split it into a folder of files"
             )
+        text = _COLOUR.sub("", decode_text(data)).replace("\N{NO-BREAK SPACE}", " ")
         time_ns = status.st_mtime_ns if stat.S_ISREG(status.st_mode) else time.time_ns()
-        return TextFile(path, decode_text(data).split("\n"), time_ns, self._settings)
+        return TextFile(path, text.split("\n"), time_ns, self._settings)
 
 
 def _parse_spec(spec: str) -> tuple[str | None, Path]:

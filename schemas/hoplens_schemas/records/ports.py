@@ -12,7 +12,7 @@ RNIC_SAMPLES = Record(
         SAMPLED,
         NODE,
         Field("device", f.LABEL, "The RDMA device, such as mlx5_0"),
-        Field("port", f.UINT16, "Its port, from 1"),
+        Field("port", f.UINT16, "Its port, from 1; 0 where `device` is an Ethernet interface"),
         INTERVAL,
         optional("link_layer", f.LABEL, "InfiniBand or Ethernet"),
         optional("state", f.LABEL, "active, armed, init, down or active_defer"),

@@ -147,7 +147,7 @@ class Telemetry(Section):
     kubernetes: Server | None = None
     """The API server that `collect host` asks for the node's pods."""
     timezone: Annotated[str, AfterValidator(_check_zone)] | None = None
-    """The zone of times in files that give none. Defaults to this machine's."""
+    """The zone of times in files that give none, such as Europe/Berlin. Defaults to UTC."""
     date_order: Literal["day-first", "month-first"] | None = None
     """How to read a date such as 03/04/2025, in a file that does not settle it."""
     untimed_interval_s: float = Field(default=1, ge=0.001, le=86_400)

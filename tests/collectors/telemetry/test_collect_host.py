@@ -155,10 +155,17 @@ def test_iops_and_latency_are_within_a_tenth_of_fios(tmp_path):
     attach = [losetup, "--find", "--show", "--direct-io=on", backing]
     device = subprocess.run(attach, capture_output=True, text=True, check=True).stdout.strip()
     job = "--name=a --rw=randread --bs=512k --numjobs=32 --thread --group_reporting --direct=1 --runtime=2"
-        "--name=a --rw=randread --bs=256k --iodepth=32 --ioengine=libaio --direct=1 --time_based --runtime=2"
-    )
     # What fio waits for a CPU would count in its latency and not in the device's.
-    command = ["nice", "-n", "-20", fio, *job.split(), "--time_based", f"--filename={device}", "--output-format=json"]
+    command = [
+        "nice",
+        "-n",
+        "-20",
+        fio,
+        *job.split(),
+        "--time_based",
+        f"--filename={device}",
+        "--output-format=json",
+    ]
     try:
         # A loop device that was never used is not reported.
         with open(device, "rb") as disk:

@@ -1,5 +1,6 @@
 import csv
 import io
+import time
 
 import pytest
 
@@ -71,6 +72,7 @@ def german(cell):
         pytest.param(CLEAN.replace("2024/03/15 13:57:59.791", "45366.5819420255"), id="serial date"),
         pytest.param("".join(f'"{line}"\n' for line in CLEAN.splitlines()), id="one cell a line"),
         pytest.param(CLEAN.replace("\n", ",,\n"), id="empty columns"),
+        pytest.param("\x1b[1m" + CLEAN.replace(" M", "\xa0M").replace("[W]", "(W)") + "```\n", id="pasted"),
         pytest.param(CLEAN + CLEAN + "2024/03/15 13:58:00.791, 0, 3", id="repeated and cut"),
     ],
 )
@@ -102,6 +104,17 @@ def test_an_ambiguous_or_damaged_csv_gets_a_message_that_names_it(tmp_path, old,
 def test_the_site_settles_the_order_of_dates_and_the_zone(tmp_path):
     path = saved(tmp_path / "gpu.csv", CLEAN.replace("2024/03/15", "03/04/2024"))
     assert gpus(path, date_order="day-first", timezone="Europe/Berlin")[0]["time"] == 1712145479.791
+
+
+def test_times_are_utc_wherever_they_are_read_and_another_zone_gets_a_warning(tmp_path, monkeypatch, caplog):
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "EST5")
+            time.tzset()
+            assert gpus(saved(tmp_path / "gpu.csv", CLEAN))[0]["time"] == 1710511079.791
+    finally:
+        time.tzset()
+    assert caplog.text.count("read as UTC; if they are local, set telemetry.timezone") == 1
 
 
 def test_the_hour_that_summer_time_repeats_keeps_its_order(tmp_path):

@@ -85,6 +85,7 @@ def test_sacct_json_of_a_newer_slurm(tmp_path):
     [
         "JobID|JobName|Start|End|NodeList|State|\n7|a|b|2027-01-15T07:58:00|Unknown|g1|RUNNING|\n"
         "7.batch|batch|2027-01-15T07:58:00|Unknown|g1|RUNNING|\n8|c|None|Unknown|None assigned|PENDING|\n",
+        '"JobID"|"JobName"|"Start"|"NodeList"\n"7"|"a|b"|"2027-01-15T07:58:00"|"g1"\n',
         "JobID;JobName;Start;End;NodeList;State\n7;a|b;15.01.2027 07:58:00;Unknown;g1;RUNNING\n",
         "JobID   JobName               Start NodeList    State\n"
         "------ -------- ------------------- -------- --------\n"
@@ -92,7 +93,7 @@ def test_sacct_json_of_a_newer_slurm(tmp_path):
         "JOBID PARTITION NAME USER ST TIME NODES NODELIST(REASON)\n7 gpu a|b me R 2:00 1 g1\n"
         "8 gpu c me PD 0:00 1 (Nodes required for job are DOWN)\n",
     ],
-    ids=["parsable", "spreadsheet", "sacct's table", "squeue's table"],
+    ids=["parsable", "quoted", "spreadsheet", "sacct's table", "squeue's table"],
 )
 def test_slurm_layouts_agree(tmp_path, text):
     [job] = jobs(saved(tmp_path / "jobs", text))

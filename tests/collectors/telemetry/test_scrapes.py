@@ -225,12 +225,16 @@ def test_node_exporters_infiniband_bytes_are_not_multiplied_again_and_nfs_is_rea
         return f"""node_infiniband_port_data_received_bytes_total{port} {4000 * n}
 node_infiniband_port_data_transmitted_bytes_total{port} {4 * (2**32 - 1)}
 node_infiniband_state_id{port} 1
+node_infiniband_rp_cnp_packets_handled_total{port} {n}
+node_ethtool_received_prio3_pause{{device="ens1np0"}} {6 * n}
+node_ethtool_transmitted_prio3_pause_duration{{device="ens1np0"}} {70 * n}
 node_mountstats_nfs_operations_requests_total{call} {10 * n}
 node_mountstats_nfs_operations_request_time_seconds_total{call} {0.5 * n}"""
 
     found = scrapes(page(1), page(2))
-    [port], [mount] = found["rnic_samples"], found["storage_samples"]
-    check(port, rx_bytes=4000, tx_bytes=None, state="down", interval_s=2.0)
+    [port, pauses], [mount] = found["rnic_samples"], found["storage_samples"]
+    check(port, rx_bytes=4000, tx_bytes=None, state="down", cnps_handled=1, interval_s=2.0)
+    check(pauses, device="ens1np0", rx_pause_frames=6, tx_pause_us=70)
     check(mount, device="s:/a", read_iops=5.0, read_latency_ms=50.0)
 
 
