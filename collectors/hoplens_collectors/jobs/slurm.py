@@ -29,7 +29,7 @@ _STATES = {"r": "running", "pd": "pending", "cg": "completing", "s": "suspended"
 _NOT_ENDED = ("running", "suspended", "configuring")
 _UNSET = ("", "unknown", "none", "n/a", "(null)", "none assigned", "invalid")
 _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,3}):)?(\d{1,3}):(\d\d)")
-_GPUS = re.compile(r"(?:^|,)(?:gres[/:])?gpu(:[^=:,(]+)?[=:](\d{1,9})\b")
+_GPUS = re.compile(r"(?:^|,)(?:gres[/:])?gpu(:(?!\d+(?:$|[,(]))[^=:,(]+)?(?:[=:](\d{1,9}))?(?=$|[,(])")
 
 
 def recognises(file: TextFile) -> bool:
@@ -81,6 +81,8 @@ def read_json(file: TextFile, document: Mapping[str, Any]) -> Iterator[Row]:
             "end": _number(job.get("end_time", span.get("end"))),
             "nodelist": job.get("nodes"),
             "alloctres": job.get("tres_alloc_str") or ",".join(allocated),
+            "tres_per_node": job.get("tres_per_node"),
+            "tres_per_job": job.get("tres_per_job"),
         }
         yield from _rows(file, times, {name: str(value or "") for name, value in cells.items()})
 
@@ -174,9 +176,13 @@ def _duration_ns(text: str) -> int | None:
 
 
 def _gpus_per_node(cells: Cells, nodes: int) -> int | None:
-    """Slurm gives the job's total, and again by model. Where that does not divide evenly it is unknown."""
-    for name, spread in (("alloctres", nodes), ("allocgres", nodes), ("tres_per_node", 1)):
+    """Slurm gives the job's total, and again by model. Where that does not divide evenly it is unknown.
+
+    No mention is not zero, since only a cluster that accounts for GPUs lists them among what is allocated.
+    """
+    for name, spread in (("alloctres", nodes), ("tres_per_node", 1), ("tres_per_job", nodes)):
         if found := _GPUS.findall(cells.get(name, "")):
-            count = next((int(n) for model, n in found if not model), sum(int(n) for _, n in found))
+            counts = {model: int(count or 1) for model, count in found}
+            count = counts.get("", sum(counts.values()))
             return count // spread if spread and count % spread == 0 else None
-    return 0 if cells.get("alloctres") else None
+    return None

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from hoplens_collectors.jobs import slurm
@@ -26,14 +27,16 @@ _COLUMNS = {
     "Partition": "Partition",
     "JobName": "Name",
 }
+_REQUESTED = {"tres_per_node": "tres-per-node", "tres_per_job": "tres-per-job"}
+"""Only squeue has these."""
 _log = logging.getLogger(__name__)
 
 
 def slurm_jobs(node: str, settings: Telemetry) -> JobTracker:
-    def ask(*command: str) -> list[Row]:
-        lines = ["|".join(_COLUMNS), *_run(command, settings.timeout_s).splitlines(), ""]
+    def ask(columns: Collection[str], *command: str) -> list[Row]:
+        lines = ["|".join(columns), *_run(command, settings.timeout_s).splitlines(), ""]
         # What a user puts after a line break in a job's name must not spoil the list.
-        whole = [line for line in lines if line.count("|") >= len(_COLUMNS) - 1]
+        whole = [line for line in lines if line.count("|") >= len(columns) - 1]
         try:
             rows = slurm.read(TextFile(Path(command[0]), [*whole, ""], time.time_ns(), settings))
         except InputError as error:
@@ -42,13 +45,16 @@ def slurm_jobs(node: str, settings: Telemetry) -> JobTracker:
         return [{k: v for k, v in job.items() if k not in ("node", "last_seen")} for job in jobs.values()]
 
     def current() -> list[Row]:
-        columns = ":|,".join(_COLUMNS.values()) + ":"
-        return ask("squeue", "--noheader", "--all", f"--nodelist={node}", f"--Format={columns}")
+        columns = _REQUESTED | _COLUMNS
+        layout = ":|,".join(columns.values()) + ":"
+        return ask(columns, "squeue", "--noheader", "--all", f"--nodelist={node}", f"--Format={layout}")
 
     def endings(gone: list[Row]) -> list[Row]:
         ids = ",".join(job["uid"] for job in gone)
         try:
-            return ask("sacct", "-nPX", "--allusers", f"--jobs={ids}", f"--format={','.join(_COLUMNS)}")
+            return ask(
+                _COLUMNS, "sacct", "-nPX", "--allusers", f"--jobs={ids}", f"--format={','.join(_COLUMNS)}"
+            )
         except OSError as error:
             _log.debug("jobs are taken to have ended now, since %s", error)
             return []

@@ -58,7 +58,7 @@ JOBS = Record(
         optional("user", f.LABEL, "Who submitted the job"),
         optional("group", f.LABEL, "Slurm partition or Kubernetes namespace"),
         Field("state", f.LABEL, "The scheduler's word in lower case; `ended` if it only left the list"),
-        optional("gpus", f.UINT16, "GPUs that it holds on this node"),
+        optional("gpus", f.UINT16, "GPUs that it holds on this node. NULL where Slurm names none"),
     ),
     topic="hoplens.jobs",
     key=("start", "node", "id"),

@@ -30,7 +30,7 @@ def test_host_lists():
 def test_sacct_steps_count_once_as_their_job():
     [job] = jobs(public("slurm/sacct-parsable.txt"))
     assert (job["start"], job["end"]) == (1605527951, 1605527999)
-    check(job, id="8012944_24093", uid="8084960", node="node077", state="completed", gpus=0)
+    check(job, id="8012944_24093", uid="8084960", node="node077", state="completed", gpus=None)
 
 
 def test_a_running_job_has_no_end_and_is_known_for_its_elapsed_time():
@@ -102,6 +102,22 @@ def test_slurm_layouts_agree(tmp_path, text):
 
 
 @pytest.mark.parametrize(
+    ("allocated", "per_node", "gpus"),
+    [
+        ("cpu=2,gres/gpumem=40G,gres/gpu:a100=2,gres/gpu:3g.20gb=4", "", 3),
+        ("cpu=2,gres/gpu=3", "", None),
+        ("cpu=2", "gres:gpu:h100:2", 2),
+        ("cpu=2", "gres/gpu:4", 4),
+        ("cpu=2", "gres:gpu", 1),
+        ("cpu=2", "N/A", None),
+    ],
+)
+def test_gpus_on_each_of_two_nodes(tmp_path, allocated, per_node, gpus):
+    text = f"JOBID|ST|TIME|NODELIST|TRES_ALLOC|TRES_PER_NODE\n7|R|1:00|g[1-2]|{allocated}|{per_node}\n"
+    assert [job["gpus"] for job in jobs(saved(tmp_path / "jobs", text))] == [gpus, gpus]
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("JobID|State\n7|RUNNING\n", "the jobs have no nodes or times: use sacct -P -o"),
@@ -124,7 +140,7 @@ def test_a_job_that_leaves_squeue_gets_its_end_from_sacct(tmp_path, monkeypatch)
         machines.write(tmp_path, {name: '#!/bin/sh\necho "$@" > "$0.args"; cat "$0.out"'})
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    running = [line.format(id, uid, "RUNNING", 1900000000) for id, uid in (("7_1", 8), (9, 9))]
+    running = ["N/A|N/A|" + line.format(id, uid, "RUNNING", 1900000000) for id, uid in (("7_1", 8), (9, 9))]
     machines.write(
         tmp_path, {"squeue.out": "\n".join(running), "proc/5/cgroup": "0::/slurmstepd.scope/job_8/step_0"}
     )
