@@ -26,10 +26,9 @@ def worker(
     cluster = Kafka.at(kafka)
     with run_service("worker", listen) as service:
         service.checks = [lambda: "starting"]
-        from hoplens_sql.store import Store
-        from hoplens_streams.worker.app import Worker
+        from hoplens_streams.worker.main import Worker, open_store
 
-        with Store(db, retention_days=site.store.retention_days) as store:
+        with open_store(db, site) as store:
             running = Worker(site, cluster, store)
             service.checks = [running.problem]
             running.run(service.stop)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.site.model import Tap
 from hoplens_streams.pipeline import Pipeline
 
 START_NS = 1_700_000_000 * SECOND
@@ -55,7 +56,10 @@ def reports(tap, count, *, steps=20, **options):
 
 def straight_run(site, *sources):
     """What one process stores for these sources' reports, as {record: table}."""
-    pipeline, stored = Pipeline(site), []
+    taps = {
+        tap for source in sources for r in source for b in r.batches for tap in b.table["tap"].to_pylist()
+    }
+    pipeline, stored = Pipeline(site.model_copy(update={"taps": dict.fromkeys(taps, Tap())})), []
     marks = [0] * len(sources)
     tagged = ([(report.watermark_ns, i, report) for report in source] for i, source in enumerate(sources))
     for _, index, report in heapq.merge(*tagged, key=lambda item: item[:2]):

@@ -5,87 +5,81 @@ they run ahead of what is stored.
 """
 
 import asyncio
-import contextlib
 import logging
-import threading
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import faust
 from aiokafka import TopicPartition
-from aiokafka.errors import IllegalStateError, KafkaError
+from aiokafka.errors import KafkaError
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.site import Site
-from hoplens_sql.store import Store
-from hoplens_streams.worker import layout
 from hoplens_streams.worker.effects import TICKS, Entry, Place
-from hoplens_streams.worker.logs import GROUP, Logs
+from hoplens_streams.worker.layout import stage_topics
+from hoplens_streams.worker.logs import GROUP
 from hoplens_streams.worker.reader import tls_context
 from hoplens_streams.worker.runner import Runner
-from hoplens_streams.worker.sink import Sink
-from hoplens_streams.worker.threads import in_thread
+from hoplens_streams.worker.threads import wind_up
 
 _COMMIT_S = 5
-_LAST_CHECKPOINT_S = 15
-_LEAVE_S = 5
+_REJOIN_S = 2
 
 log = logging.getLogger(__name__)
 
 
-class Worker:
-    """Checks the topics and the checkpoints when it is made."""
+class Agents:
+    """This worker's membership of the consumer group."""
 
-    def __init__(self, site: Site, kafka: Kafka, store: Store) -> None:
-        self._site, self._kafka = site, kafka
-        admin = kafka.reach()
-        self._layout = layout.prepare(admin, site.worker)
-        self._sink = Sink(store, self._layout.pipeline_id)
-        layout.verify(self._layout, self._sink)
-        self._logs = Logs(kafka, admin)
-        self._joined = False
-
-    def problem(self) -> str | None:
-        return self._logs.problem or self._sink.problem or (None if self._joined else "joining the group")
-
-    def run(self, stop: threading.Event) -> None:
-        """Work until `stop` is set. After any failure the state is left to the next process to replay."""
+    def __init__(self, site: Site, kafka: Kafka, runner: Runner) -> None:
+        self._site, self._kafka, self._runner = site, kafka, runner
+        self._app: Any = None
+        self.joined = False
         # They report each retry while a broker is away. The worker says so once.
         for name in ("aiokafka", "faust", "mode"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-        asyncio.run(self._run(stop))
 
-    async def _run(self, stop: threading.Event) -> None:
-        runner = Runner(self._site, self._kafka, self._layout, self._logs, self._sink)
-        app = _build(self._site, self._kafka)
+    async def serve(self) -> None:
+        """Raises what the runner raises. Faust holds no state of ours, so when it fails a new app joins."""
         failed: asyncio.Future[None] = asyncio.Future()
-        for topic in (TICKS.topic, *layout.stage_topics()):
-            _add_agent(app, topic, runner.deliver, failed)
+        while True:
+            self._app = _build(self._site, self._kafka)
+            for topic in (TICKS.topic, *stage_topics()):
+                _add_agent(self._app, topic, self._runner.deliver, failed)
+            self._app.on_partitions_assigned.connect(self._on_assigned, weak=False)
+            ended = asyncio.create_task(_until_it_ends(self._app))
+            either: list[asyncio.Future[Any]] = [failed, ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if failed.done():
+                failed.result()
+            log.warning("left the consumer group (%r); joining again", ended.result())
+            self._runner.assign(set())
+            await self.leave()
+            await asyncio.sleep(_REJOIN_S)
 
-        async def on_assigned(_app: Any, assigned: set[Any], **_: Any) -> None:
-            self._joined = True
-            runner.assign({Place(*partition) for partition in assigned})
-
-        async def commit(offsets: Mapping[Place, int]) -> bool:
-            return await _commit(app, offsets)
-
-        app.on_partitions_assigned.connect(on_assigned, weak=False)
-        tasks = [asyncio.create_task(work) for work in (_serve(app), *runner.duties(commit))]
-        ends: list[asyncio.Future[Any]] = [failed, asyncio.create_task(in_thread(stop.wait)), *tasks]
+    async def commit(self, offsets: Mapping[Place, int]) -> bool:
+        """A commit only shows progress, so one that fails is harmless. Faust's own would end the app."""
+        if not self.joined:
+            return False
+        thread = self._app.consumer._thread
+        positions = {TopicPartition(*place): offset for place, offset in offsets.items()}
         try:
-            done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                _raise_cause(task.exception())
-            try:
-                await asyncio.wait_for(runner.finish(commit), _LAST_CHECKPOINT_S)
-            except TimeoutError:
-                log.warning("stopping without a last checkpoint; the next worker replays from the one before")
-        finally:
-            for task in tasks:
-                task.cancel()
-            closing = asyncio.gather(app.stop(), runner.close(), return_exceptions=True)
-            await asyncio.wait([closing], timeout=_LEAVE_S)
+            done = asyncio.run_coroutine_threadsafe(thread._consumer.commit(positions), thread.thread_loop)
+            await asyncio.wait_for(asyncio.wrap_future(done), _COMMIT_S)
+        except (KafkaError, TimeoutError, RuntimeError):
+            return False
+        return True
+
+    async def leave(self) -> None:
+        self.joined = False
+        if self._app is not None:
+            await wind_up(self._app.stop())
+
+    async def _on_assigned(self, app: Any, assigned: set[Any], **_: Any) -> None:
+        if app is self._app:
+            self.joined = True
+            self._runner.assign({Place(*partition) for partition in assigned})
 
 
 def _build(site: Site, kafka: Kafka) -> Any:
@@ -95,7 +89,7 @@ def _build(site: Site, kafka: Kafka) -> Any:
         credentials = faust.SASLCredentials(
             username=kafka.username, password=kafka.password, mechanism=kafka.mechanism, ssl_context=context
         )
-    return faust.App(
+    app = faust.App(
         GROUP,
         broker=[f"kafka://{broker}" for broker in kafka.address.split(",")],
         broker_credentials=credentials,
@@ -118,6 +112,9 @@ def _build(site: Site, kafka: Kafka) -> Any:
         web_enabled=False,
         loop=asyncio.get_running_loop(),
     )
+    # These would hold tables, and be made in the working directory, which may be read-only.
+    app._create_directories = lambda: None
+    return app
 
 
 def _add_agent(
@@ -141,28 +138,11 @@ def _add_agent(
     app.agent(app.topic(topic, acks=False), name=topic)(agent)
 
 
-async def _serve(app: Any) -> None:
-    await app.start()
-    await app.wait_until_stopped()
-    raise RuntimeError("Faust has stopped") from app.crash_reason
-
-
-async def _commit(app: Any, offsets: Mapping[Place, int]) -> bool:
-    """A commit only shows progress, so one that fails is harmless. Faust's own would end the app."""
-    thread = app.consumer._thread
-    positions = {TopicPartition(*place): offset for place, offset in offsets.items()}
-
-    async def attempt() -> bool:
-        with contextlib.suppress(KafkaError, IllegalStateError, TimeoutError):
-            await asyncio.wait_for(thread._ensure_consumer().commit(positions), _COMMIT_S)
-            return True
-        return False
-
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(attempt(), thread.thread_loop))
-
-
-def _raise_cause(error: BaseException | None) -> None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if error is not None:
-        raise error
+async def _until_it_ends(app: Any) -> BaseException | None:
+    try:
+        await app.start()
+        await app.wait_until_stopped()
+    except Exception as error:  # It passes on whatever its Kafka client raises.
+        return error
+    reason: BaseException | None = app.crash_reason
+    return reason

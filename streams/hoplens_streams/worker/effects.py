@@ -43,6 +43,10 @@ class Entry(NamedTuple):
     value: bytes
     age_ms: int = 0
 
+    @property
+    def origin(self) -> str:
+        return f"{self.place}@{self.offset}"
+
 
 class Skip(NamedTuple):
     """Offsets without a message: they have expired, or they hold transaction markers."""
@@ -50,6 +54,15 @@ class Skip(NamedTuple):
     place: Place
     offsets: range
     expired: bool
+
+
+class Mark(NamedTuple):
+    """What the router decided for a timeline in one of its steps. It passes from stage to stage."""
+
+    step: int = 0
+    watermark_ns: int = BEGINNING
+    taps: str = "[]"
+    """A JSON list of the taps whose rows the stages should expect."""
 
 
 class Parcel(NamedTuple):
@@ -120,11 +133,11 @@ class Forwarder:
                     parcels.append(Parcel(place, value))
         return True
 
-    def mark(self, effects: Effects, timeline: str, sender: int, step: int, watermark_ns: int) -> None:
-        """Tell every partition of the next stage that this one has done the router's `step`."""
+    def mark(self, effects: Effects, timeline: str, sender: int, mark: Mark) -> None:
+        """Tell every partition of the next stage how far this one has come."""
         if stage := self._later.get(self._after + 1):
-            labels = {"timeline": timeline, "sender": str(sender), "step": str(step)}
-            value = self._encode(watermark_ns, None, labels)
+            labels = {"timeline": timeline, "sender": str(sender), "step": str(mark.step), "taps": mark.taps}
+            value = self._encode(mark.watermark_ns, None, labels)
             effects.then += [Parcel(Place(INTERNAL + stage.name, p), value) for p in range(self._partitions)]
 
     def _encode(self, watermark_ns: int, batch: Batch | None, labels: dict[str, str]) -> bytes:

@@ -51,7 +51,8 @@ def read(entry: Entry) -> Arrival:
     if time_ns is None:
         return Arrival(message, None)
     sent_ns = entry.appended_ns - entry.age_ms * MILLISECOND
-    return Arrival(message, Sighting(time_ns, sent_ns, "recorded" in labels, taps, expects))
+    span = (min(max(int(labels.get(name, END)), BEGINNING), END) for name in ("begins_ns", "ends_ns"))
+    return Arrival(message, Sighting(time_ns, sent_ns, "recorded" in labels, taps, expects, *span))
 
 
 def check_values(batch: Batch) -> None:

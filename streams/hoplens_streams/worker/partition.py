@@ -1,31 +1,21 @@
 """One partition of one stage: a function of its log. It does no I/O."""
 
 import logging
-from dataclasses import dataclass
+
+import pyarrow as pa
 
 from hoplens_schemas import topics, wire
-from hoplens_schemas.clock import BEGINNING, END
+from hoplens_schemas.clock import END
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site
 from hoplens_streams import pipeline
-from hoplens_streams.stage import Stage
 from hoplens_streams.worker import metrics, snapshot
-from hoplens_streams.worker.effects import Effects, Entry, Forwarder, dead_letter, dead_rows
+from hoplens_streams.worker.effects import Effects, Entry, Forwarder, Mark, dead_letter, dead_rows
+from hoplens_streams.worker.lane import Lane, within
 
 _SEQUENCE_BITS = 20
-_NO_MARK = (0, BEGINNING)
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Lane:
-    """The stage for one timeline."""
-
-    stage: Stage
-    marks: list[tuple[int, int]]
-    """The step and watermark that each partition of the stage before has reached."""
-    done: tuple[int, int] = _NO_MARK
 
 
 class Partition:
@@ -39,7 +29,7 @@ class Partition:
         self._senders = partitions if index else 1
         self._forwarder = Forwarder(site, f"{self._name}/{number}@{pipeline_id}", index, partitions)
         self._seen: dict[str, int] = {}
-        self._lanes: dict[str, _Lane] = {}
+        self._lanes: dict[str, Lane] = {}
 
     @property
     def version(self) -> int:
@@ -50,87 +40,82 @@ class Partition:
         self.offset = entry.offset + 1
         self._forwarder.sequence = entry.offset << _SEQUENCE_BITS
         try:
-            advanced = self._take(wire.decode(entry.value))
+            ready = self._take(wire.decode(entry.value))
         except MemoryError:
             raise
         except Exception as error:  # A replay would fail in the same way, so the message is set aside.
-            effects.then.append(dead_letter(self._name, f"{entry.place}@{entry.offset}", entry.value, error))
+            effects.then.append(dead_letter(self._name, entry.origin, entry.value, error))
         else:
-            if advanced is not None:
-                self._advance(effects, advanced)
+            if ready is not None:
+                self._advance(effects, ready)
         return effects
 
     def save(self) -> bytes:
-        lanes = {name: [lane.marks, lane.done] for name, lane in self._lanes.items()}
-        tables = {
-            f"{name}/{key}": table
-            for name, lane in self._lanes.items()
-            for key, table in lane.stage.save().items()
-        }
+        lanes, tables = {}, dict[str, pa.Table]()
+        for name, lane in self._lanes.items():
+            lanes[name], own = lane.save()
+            tables |= {f"{name}/{key}": table for key, table in own.items()}
         return snapshot.pack({"offset": self.offset, "seen": self._seen, "lanes": lanes}, tables)
 
     def restore(self, data: bytes) -> None:
         saved, tables = snapshot.unpack(data)
         self.offset, self._seen = saved["offset"], saved["seen"]
-        for name, (marks, done) in saved["lanes"].items():
-            stage, prefix = self._kind(self._site), f"{name}/"
-            stage.restore(
-                {key.removeprefix(prefix): t for key, t in tables.items() if key.startswith(prefix)}
-            )
-            # A release that adds a stage before the first one changes the number of senders.
-            known = [(step, ns) for step, ns in marks] if len(marks) == self._senders else []
-            self._lanes[name] = _Lane(stage, known or [_NO_MARK] * self._senders, (done[0], done[1]))
+        for name, values in saved["lanes"].items():
+            self._lane(name).restore(values, within(name, tables))
+
+    def _lane(self, timeline: str) -> Lane:
+        if timeline not in self._lanes:
+            self._lanes[timeline] = Lane(self._kind, self._site, self._senders)
+        return self._lanes[timeline]
 
     def _take(self, message: wire.Message) -> str | None:
         """Feed rows, or note a mark. Return the timeline if all senders have now moved on."""
-        name = message.labels["timeline"]
+        labels, batch = message.labels, message.batch
+        timeline = labels["timeline"]
         if message.sequence <= self._seen.get(message.source, -1):
             metrics.REPEATS.labels(self._name).inc()
             return None
         self._seen[message.source] = message.sequence
-        if name not in self._lanes:
-            self._lanes[name] = _Lane(self._kind(self._site), [_NO_MARK] * self._senders)
-        lane = self._lanes[name]
-        if message.batch is not None:
-            if message.batch.record not in self._kind.inputs:
-                raise wire.WireError(f"{self._name} does not take {message.batch.record.name}")
-            metrics.ROWS_IN.labels(self._name, message.batch.record.name).inc(len(message.batch.table))
-            lane.stage.feed(message.batch)
-            return None
-        lane.marks[int(message.labels["sender"])] = int(message.labels["step"]), message.watermark_ns
-        return name if min(lane.marks) > lane.done else None
+        if batch is None:
+            mark = Mark(int(labels["step"]), message.watermark_ns, labels["taps"])
+            return timeline if self._lane(timeline).note(int(labels["sender"]), mark) else None
+        if batch.record not in self._kind.inputs:
+            raise wire.WireError(f"{self._name} does not take {batch.record.name}")
+        metrics.ROWS_IN.labels(self._name, batch.record.name).inc(len(batch.table))
+        self._lane(timeline).feed(batch)
+        return None
 
-    def _advance(self, effects: Effects, name: str) -> None:
-        lane = self._lanes[name]
-        step, watermark_ns = lane.done = min(lane.marks)
-        for batch in self._results(effects, name, watermark_ns):
+    def _advance(self, effects: Effects, timeline: str) -> None:
+        lane = self._lanes[timeline]
+        for batch in self._results(effects, lane):
             metrics.ROWS_OUT.labels(self._name, batch.record.name).inc(len(batch.table))
             try:
-                self._forwarder.rows(effects, name, batch)
+                self._forwarder.rows(effects, timeline, batch)
+            except MemoryError:
+                raise
             except Exception as error:  # The next stage's keys failed on these values.
                 effects.then += dead_rows(self._name, batch, error)
             if batch.record.stored:
                 effects.stored.append(batch)
-        self._forwarder.mark(effects, name, self._number, step, watermark_ns)
-        for event, count in lane.stage.counters.items():
-            metrics.EVENTS.labels(self._name, event).inc(count)
-        lane.stage.counters.clear()
-        if watermark_ns == END:
-            del self._lanes[name]
+        self._forwarder.mark(effects, timeline, self._number, lane.done)
+        if lane.stage is not None:
+            for event, count in lane.stage.counters.items():
+                metrics.EVENTS.labels(self._name, event).inc(count)
+            lane.stage.counters.clear()
+        if lane.done.watermark_ns == END:
+            del self._lanes[timeline]
 
-    def _results(self, effects: Effects, name: str, watermark_ns: int) -> list[Batch]:
-        lane = self._lanes[name]
+    def _results(self, effects: Effects, lane: Lane) -> list[Batch]:
         try:
-            return [batch for batch in lane.stage.advance(watermark_ns) if len(batch.table)]
+            return [batch for batch in lane.advance() if len(batch.table)]
         except MemoryError:
             raise
         except Exception as error:
             # The rows at fault are somewhere in the state, and would fail every later step too.
-            log.exception("%s/%d failed, and starts over without its open windows", self._name, self._number)
-            broken, lane.stage = lane.stage, self._kind(self._site)
-            for key, table in broken.save().items():
+            place = f"{self._name}/{self._number}"
+            log.exception("%s failed, and starts over without its open windows", place)
+            for key, table in lane.start_over().items():
                 for piece in topics.cut(table):
-                    origin = f"the state of {self._name}/{self._number}"
                     value = snapshot.pack({}, {key: piece})
-                    effects.then.append(dead_letter(self._name, origin, value, repr(error)))
+                    effects.then.append(dead_letter(self._name, f"the state of {place}", value, repr(error)))
             return []

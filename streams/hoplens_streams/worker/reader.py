@@ -15,6 +15,7 @@ from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.kafka import Kafka
 from hoplens_streams.worker.effects import Entry, Place, Skip
+from hoplens_streams.worker.threads import wind_up
 
 _RETRY_S = 0.5
 
@@ -63,7 +64,7 @@ class Reader:
         consumer, self._consumer = self._consumer, None
         self._fetched, self._next = {}, {}
         if consumer is not None:
-            await consumer.stop()
+            await wind_up(consumer.stop())
 
     async def _seek(self, starts: Mapping[Place, int]) -> None:
         if starts and self._consumer is None:
@@ -111,7 +112,7 @@ class Reader:
                 await consumer.start()
                 return consumer
             except (KafkaError, TimeoutError):
-                await consumer.stop()
+                await wind_up(consumer.stop())
                 await asyncio.sleep(_RETRY_S)
 
 

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
+from hoplens_schemas.clock import BEGINNING
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import intake, metrics, snapshot
-from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Place, Skip, dead_letter
+from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Mark, Place, Skip, dead_letter
 from hoplens_streams.worker.timelines import Timelines
 
 STEP_BYTES = 4_000_000
@@ -70,17 +71,18 @@ class Router:
         fed = dict.fromkeys(latest, 0)
         for (name, record), parts in rows.items():
             fed[name] += self._route(effects, name, record, parts)
-        marks = {}
-        for name, count in fed.items():
-            if count:
-                self.timelines.hold(self.timelines.open[name], latest[name], count)
-                marks[name] = self.timelines.open[name].watermark_ns
+        fed_timelines = [self.timelines.open[name] for name, count in fed.items() if count]
+        for timeline in fed_timelines:
+            self.timelines.hold(timeline, latest[timeline.name], fed[timeline.name])
         if last:
             self.timelines.pass_time(tick.appended_ns, tick=True)
         for source, lost in self.timelines.overdue():
             effects.gap(self.timelines.now_ns, "missing", source, lost)
-        for name, watermark_ns in (marks | self.timelines.advance()).items():
-            self._forwarder.mark(effects, name, 0, step, watermark_ns)
+        for name, timeline in {t.name: t for t in (*fed_timelines, *self.timelines.advance())}.items():
+            # The stages start on a recording only once its taps are known.
+            if timeline.live or timeline.watermark_ns != BEGINNING:
+                taps = json.dumps(self.timelines.taps_of(timeline))
+                self._forwarder.mark(effects, name, 0, Mark(step, timeline.watermark_ns, taps))
         if last:
             self.offset = tick.offset + 1
         return effects
@@ -106,7 +108,7 @@ class Router:
         try:
             message, sighting = intake.read(entry)
         except Exception as error:  # Anyone may write to a public topic, and no message may stop the log.
-            effects.then.append(dead_letter(ROUTE, f"{entry.place}@{entry.offset}", entry.value, error))
+            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, error))
             return
         if not self.timelines.take(message.source, message.sequence, message.watermark_ns):
             metrics.REPEATS.labels(ROUTE).inc()
@@ -131,7 +133,7 @@ class Router:
                 halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
                 return sum(self._route(effects, timeline, record, half) for half in halves)
             entry = parts[0][0]
-            effects.then.append(dead_letter(ROUTE, f"{entry.place}@{entry.offset}", entry.value, error))
+            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, error))
             return 0
         metrics.ROWS_IN.labels(ROUTE, record.name).inc(len(batch.table))
         if not forwarded and record.stored:

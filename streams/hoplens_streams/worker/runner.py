@@ -34,6 +34,7 @@ _OUTBOX_BYTES = 32 << 20
 _WINDOW_PER_PARTITION = 50
 """A checkpoint is due after this many messages for each partition that sends. Three such hold the router."""
 _MAX_TICKS_QUEUED = 4
+_MAX_DOUBTS = 50
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Runner:
             ends = decode_tick(tick.value)
         except (ValueError, KeyError, TypeError) as error:
             ends = {}
-            self._emit(Effects(then=[dead_letter(ROUTE, f"{tick.place}@{tick.offset}", tick.value, error)]))
+            self._emit(Effects(then=[dead_letter(ROUTE, tick.origin, tick.value, error)]))
         items: list[Entry | Skip] = []
         size = 0
         async for item in self._public.read(
@@ -195,16 +196,19 @@ class Runner:
 
     async def _tick(self) -> None:
         """If this worker has the router, write down what it is to read next."""
+        doubts = 0
         while True:
             await asyncio.sleep(_TICK_S)
             router = self._units.get(TICKS)
             if TICKS not in self._assigned or not isinstance(router, Router):
                 continue
-            offset, positions = router.offset, dict(router.positions)
+            positions = router.positions | {TICKS: router.offset}
             ends = await in_thread(partial(self._logs.ends, [TICKS], public=True))
-            for place, end in ends.items():
-                if end < (offset if place == TICKS else positions.get(place, 0)):
-                    raise InputError(f"{place} is shorter than what was read of it. {START_AFRESH}")
+            short = [place for place, end in ends.items() if end < positions.get(place, 0)]
+            # A partition's new leader may understate its end for a moment.
+            doubts = doubts + 1 if short else 0
+            if doubts > _MAX_DOUBTS:
+                raise InputError(f"{short[0]} is shorter than what was read of it. {START_AFRESH}")
             # Without every partition's end, a source in a missing one would seem to have fallen silent.
             if ends.pop(TICKS, None) != router.offset or self._logs.problem:
                 continue

@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from prometheus_client import Gauge
 
 T = TypeVar("T")
+
+_WIND_UP_S = 4
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -24,6 +26,11 @@ async def in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(result)
+
+
+async def wind_up(closing: Awaitable[object]) -> None:
+    """Give a Kafka client a moment to close. With its broker away it may hang, or raise CancelledError."""
+    await asyncio.wait([asyncio.gather(closing, return_exceptions=True)], timeout=_WIND_UP_S)
 
 
 class Outbox(Generic[T]):

@@ -41,6 +41,13 @@ class Sighting:
     taps: tuple[str, ...] = ()
     expects: tuple[str, ...] = ()
     """The taps in its collector's site file."""
+    begins_ns: int = END
+    ends_ns: int = END
+    """What a recording says of its own span. END stands for unknown."""
+
+    @property
+    def first_ns(self) -> int:
+        return min(self.begins_ns, self.time_ns)
 
 
 @dataclass
@@ -114,7 +121,7 @@ class Timelines:
             timeline.members[name] = None
         if sighting.recorded and timeline.gathering_since is not None:
             timeline.gathering_since = self.clock
-        timeline.low_ns = min(timeline.low_ns, sighting.time_ns)
+        timeline.low_ns = min(timeline.low_ns, sighting.first_ns)
         timeline.high_ns = max(timeline.high_ns, sighting.time_ns)
         return timeline
 
@@ -134,9 +141,9 @@ class Timelines:
             if not source.ahead:
                 del self._incomplete[name]
 
-    def advance(self) -> dict[str, int]:
-        """Move the watermarks, and return those that moved. A timeline that reaches END is closed."""
-        moved = {}
+    def advance(self) -> list[Timeline]:
+        """Move the watermarks, and return the timelines whose did. One that reaches END is closed."""
+        moved = []
         for timeline in list(self.open.values()):
             watermark_ns = self._promised(timeline)
             if (forced_ns := self._forced(timeline)) > watermark_ns:
@@ -146,13 +153,19 @@ class Timelines:
                 # A source with a fast clock must not close windows that others have yet to fill.
                 watermark_ns = min(watermark_ns, self.now_ns + self._skew_ns)
             if watermark_ns > timeline.watermark_ns:
-                moved[timeline.name] = timeline.watermark_ns = watermark_ns
+                moved.append(timeline)
+                timeline.watermark_ns = watermark_ns
                 timeline.held = [entry for entry in timeline.held if entry[0] >= watermark_ns]
             if watermark_ns == END:
                 del self.open[timeline.name]
         self._forget()
         self._show()
         return moved
+
+    def taps_of(self, timeline: Timeline) -> list[str]:
+        """A recording has the taps that came, as in `analyze`. A live tap that is declared may yet come."""
+        declared = (*self._site.taps, *timeline.expects) if timeline.live else ()
+        return sorted({*timeline.taps, *declared})
 
     def save(self) -> dict[str, Any]:
         return {
@@ -172,26 +185,29 @@ class Timelines:
         if live:
             return next((timeline for timeline in self.open.values() if timeline.live), None)
 
-        def distance(timeline: Timeline) -> tuple[int, int]:
-            outside = max(timeline.low_ns - sighting.time_ns, sighting.time_ns - timeline.high_ns, 0)
-            return outside, abs(timeline.low_ns - sighting.time_ns)
+        def distance(timeline: Timeline) -> int:
+            return abs(timeline.low_ns - sighting.first_ns)
 
-        def fits(timeline: Timeline) -> bool:
-            slack_ns = 0 if sighting.recorded else self._tolerance_ns
-            over = not timeline.live and all(self._sources[n].watermark_ns == END for n in timeline.members)
-            return (
-                (sighting.recorded or not timeline.live)
-                and not (over and sighting.time_ns > timeline.high_ns + self._tolerance_ns)
-                and distance(timeline)[0] <= _SAME_RECORDING_NS
-                and timeline.watermark_ns <= sighting.time_ns + slack_ns
-                and not set(sighting.taps) & set(timeline.taps)
-            )
-
-        candidates = list(filter(fits, self.open.values()))
+        candidates = [timeline for timeline in self.open.values() if self._fits(sighting, timeline)]
         if not candidates and len(self.open) >= _MAX_TIMELINES:
             metrics.EVENTS.labels("route", "too_many_timelines").inc()
             candidates = [timeline for timeline in self.open.values() if not timeline.live]
         return min(candidates, key=distance, default=None)
+
+    def _fits(self, sighting: Sighting, timeline: Timeline) -> bool:
+        """Whether a source that is not live can be another view of what the timeline holds."""
+        if set(sighting.taps) & set(timeline.taps) or (timeline.live and not sighting.recorded):
+            return False
+        # None of a recording's rows may be late. Hosts with the same wrong clock may differ a little.
+        if timeline.watermark_ns > sighting.first_ns + (0 if sighting.recorded else self._tolerance_ns):
+            return False
+        ended = all(self._sources[name].watermark_ns == END for name in timeline.members)
+        reach_ns = self._skew_ns if ended and not timeline.live else _SAME_RECORDING_NS
+        return (
+            timeline.low_ns - _SAME_RECORDING_NS <= sighting.time_ns
+            and timeline.low_ns - self._skew_ns <= sighting.ends_ns
+            and sighting.first_ns <= timeline.high_ns + reach_ns
+        )
 
     def _found(self, sighting: Sighting, live: bool, epoch: str) -> Timeline:
         self._founded += 1
@@ -206,7 +222,9 @@ class Timelines:
         timeline.expects = sorted({*timeline.expects, *sighting.expects})
         # A live tap that starts later has not seen the earlier packets, so waiting for it gains nothing.
         captures_now = timeline.live and sighting.taps and not sighting.recorded
-        if captures_now or not self._missing_taps(timeline):
+        # Nor is a storage tap likely to follow by itself, when the other two came together.
+        has_both = {"edge", "cluster"} <= {*sighting.taps} and not (self._site.taps or timeline.expects)
+        if captures_now or has_both or not self._missing_taps(timeline):
             timeline.gathering_since = None
 
     def _missing_taps(self, timeline: Timeline) -> list[str]:

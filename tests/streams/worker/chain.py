@@ -6,6 +6,7 @@ Kafka's clock is a number that a test moves. tests/live runs the same code again
 import json
 from collections import defaultdict
 
+from hoplens_collectors.packets.live_files import with_span
 from hoplens_collectors.publish.publisher import Publisher
 from hoplens_schemas import topics
 from hoplens_schemas.clock import END, SECOND
@@ -39,12 +40,13 @@ class Chain:
         index = [INTERNAL + stage.name for stage in STAGES].index(place.topic)
         return Partition(self.site, "pipeline", self.partitions, index, place.partition)
 
-    def source(self, name, *taps, recorded=False, expects=(), age_ms=0):
-        labels = {"taps": json.dumps(taps), "expects": json.dumps(expects)}
+    def source(self, name, *taps, recorded=False, expects=(), age_ms=0, span=None):
+        labels = {"taps": json.dumps(taps), "expects": json.dumps(expects), **(span or {})}
         return Source(self, name, labels | ({"recorded": "true"} if recorded else {}), age_ms)
 
     def replay(self, name, tap, reports, **options):
-        self.source(f"{name}/{tap}", tap, recorded=True, **options).play(reports)
+        reports, span = with_span(iter([*reports, Report((), END)]))
+        self.source(f"{name}/{tap}", tap, recorded=True, span=span, **options).play(reports)
 
     def append(self, topic, value, age_ms=0):
         place = Place(topic, 0)

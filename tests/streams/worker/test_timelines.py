@@ -67,6 +67,18 @@ def test_tap_that_starts_after_the_other_has_ended_is_matched(site, order):
     assert matched(chain) == 200
 
 
+def test_storage_tap_is_waited_for_unless_one_collector_brought_the_others():
+    site, taps = Site.model_validate({"storage_servers": "10.9.9.9"}), recording()
+    separate, together = Chain(site), Chain(site)
+    for tap, sent in taps.items():
+        separate.replay("a", tap, sent)
+    both = [Report(report.batches, 0) for sent in taps.values() for report in sent]
+    together.source("a", "edge", "cluster", recorded=True).play(both)
+    for chain, count in ((separate, 0), (together, 200)):
+        chain.run(20)
+        assert matched(chain) == count
+
+
 def test_tap_that_the_collector_declares_is_waited_for():
     chain, taps = Chain(Site()), recording()
     for tap, sent in taps.items():
@@ -111,14 +123,26 @@ def test_older_recording_after_the_first(backlog, older_s):
     assert chain.rows == apart(*both)
 
 
-def test_later_recording_does_not_complete_one_that_is_over():
+@pytest.mark.parametrize("later_s", [230, -230])
+def test_recording_does_not_complete_one_that_it_does_not_overlap(later_s):
     chain = Chain(Site())
-    lone, later = recording()["edge"], recording(seed=1, start_ns=START_NS + 600 * SECOND)
+    lone, later = recording()["edge"], recording(seed=1, start_ns=START_NS + later_s * SECOND)
     chain.replay("a", "edge", lone)
     for tap in ("cluster", "edge"):
         chain.replay("b", tap, later[tap])
     chain.run(31)
     assert chain.rows == apart({"edge": lone}, later)
+
+
+@pytest.mark.parametrize("order", [("edge", "cluster"), ("cluster", "edge")])
+def test_taps_whose_captures_began_far_apart_are_matched(order):
+    chain = Chain(Site())
+    taps = {tap: reports(tap, 200, steps=40, seconds=2000) for tap in order}
+    del taps["edge"][:20]
+    for tap, sent in taps.items():
+        chain.replay("a", tap, sent)
+        chain.run(2)
+    assert matched(chain) == 100
 
 
 def test_old_recording_beside_live_sources_disturbs_neither():
@@ -164,11 +188,20 @@ def test_silent_source_holds_results_only_for_idle_s():
 
 
 def test_last_requests_come_out_when_every_source_is_silent():
-    chain = Chain(Site())
+    chain = Chain(DECLARED)
     capture(chain, {"edge": chain.source("edge", "edge")}, 3)
     chain.run(45)
     assert len(requests(chain)) == 15
     assert chain.router.timelines.busy
+
+
+def test_lone_live_tap_waits_for_no_copy_until_another_tap_appears():
+    chain = Chain(Site())
+    live = live_taps(chain)
+    capture(chain, {"edge": live["edge"]}, 3)
+    assert len(requests(chain)) == 15
+    capture(chain, live, 3)
+    assert (len(requests(chain)), matched(chain)) == (30, 15)
 
 
 def test_restarted_collector_keeps_its_timeline_and_a_stopped_one_closes_it():

@@ -1,0 +1,116 @@
+"""`hoplens collect packets`."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+
+from hoplens.cli import live_options, options
+from hoplens_schemas.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def packets(
+    taps: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--tap",
+            metavar="NAME=FILE_OR_INTERFACE",
+            help="An interface, a capture, a folder of rotated files, or - for standard input. "
+            "NAME is edge, cluster, storage or in the site file.",
+        ),
+    ] = None,
+    config: options.Config = None,
+    servers: options.Servers = None,
+    storage: options.StorageServers = None,
+    link_rate: options.LinkRate = None,
+    kafka: live_options.Kafka = None,
+    out: live_options.Out = None,
+    expression: Annotated[
+        str | None,
+        typer.Option(
+            "--filter", metavar="BPF", help="Capture only this from interfaces, in tcpdump's syntax."
+        ),
+    ] = None,
+    ring_mb: Annotated[
+        int, typer.Option("--ring-mb", min=2, max=2047, help="Kernel memory for each interface's frames.")
+    ] = 64,
+    again: Annotated[
+        bool, typer.Option("--again", help="Have workers take these files even if they have had them before.")
+    ] = False,
+    listen: live_options.Listen = None,
+) -> None:
+    """Measure requests, connections and bursts at taps, and publish the rows. No payload leaves."""
+    from hoplens_collectors.packets.taps import parse_taps
+    from hoplens_schemas.site import load_site
+
+    site = load_site(config, servers or (), storage or (), link_rate)
+    locations = parse_taps(taps or ())
+    if not locations:
+        raise InputError("give --tap NAME=FILE or --tap NAME=INTERFACE, such as --tap edge=eth1")
+    if not (kafka or out):
+        raise InputError("give --kafka ADDR or --out FILE")
+    for tap in locations:
+        site.role_of(tap)
+    live = _are_interfaces(locations)
+    if expression and not live:
+        raise InputError("--filter applies to interfaces only; filter a file with tcpdump -r FILE -w NEW")
+
+    from hoplens_collectors.packets.live_files import is_pipe, recording_name, replay, with_span
+    from hoplens_collectors.publish import open_publisher
+    from hoplens_collectors.service import run_service
+
+    labels = {"taps": json.dumps(sorted(locations)), "expects": json.dumps(sorted(site.taps))}
+    with run_service("packets", listen) as service:
+        recording = None
+        if live:
+            from hoplens_collectors.packets.live import capture
+
+            reports = capture(locations, site, service.stop, ring_mb, expression)
+        else:
+            from hoplens.analysis.clocks import correct_clocks
+
+            reports = replay(locations, correct_clocks(site, locations), service.stop)
+            if not any(map(is_pipe, locations.values())):
+                recording = secrets.token_hex(8) if again else recording_name(locations, site)
+                reports, span = with_span(reports)
+                labels |= span
+        service.checks = [lambda: "starting"]
+        with open_publisher(
+            f"packets/{'+'.join(locations)[:400]}",
+            kafka=kafka,
+            out=out,
+            settings=site.worker,
+            stop=service.stop,
+            recording=recording,
+            labels=labels,
+        ) as publisher:
+            for report in reports:
+                publisher.publish(report)
+                service.checks = [publisher.problem]
+                if recording and service.stop.is_set():
+                    log.info("stopped before the end of the files; the same command goes on from here")
+                    break
+
+
+def _are_interfaces(locations: Mapping[str, str]) -> bool:
+    interfaces = {name for _, name in socket.if_nameindex()}
+    files = [place for place in locations.values() if place == "-" or os.path.exists(place)]
+    for place in locations.values():
+        if place not in files and place not in interfaces:
+            raise InputError(f"{place}: no such file or interface")
+    if 0 < len(files) < len(locations):
+        raise InputError(
+            f"--tap: {files[0]} is a file and another tap is an interface; give each kind its own run"
+        )
+    return not files
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(packets)
