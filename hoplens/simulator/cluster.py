@@ -38,7 +38,7 @@ class Outcome:
     sent_s: float
     done_s: float
     wait_s: float | None
-    """From its last byte sent to the first content received."""
+    """From its first byte sent to the first content received."""
     storage_s: float
     returning: bool
     """Whether it continued a conversation."""
@@ -126,8 +126,7 @@ class Cluster:
                     call.last_s + path.transfer_s(turn.media_bytes + 1000) + (path.loss > 0) * RETRANSMIT_S
                 )
                 closed_s = done_s + _KEEP_ALIVE_S
-                uploaded_s = call.sent_s + path.transfer_s(size) - path.one_way_s
-                wait_s = (call.first_s or 0) + path.one_way_s - uploaded_s
+                wait_s = (call.first_s or 0) + path.one_way_s - call.sent_s
             if served is not call:
                 self._record(served, closed_s + path.one_way_s)
             self._record(call, closed_s)

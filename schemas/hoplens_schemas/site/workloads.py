@@ -118,7 +118,7 @@ class Workloads(Section):
     """From and to, such as [8, 19]. If set, requests outside them weigh a little toward an agent."""
     min_requests: int = Field(default=3, ge=1)
     """A session with fewer requests is unknown, unless a rule or its client's schedule says otherwise."""
-    min_confidence: float = Field(default=0.7, ge=0.5, le=1)
+    min_confidence: float = Field(default=0.6, ge=0.5, le=1)
     """A label with less confidence becomes unknown."""
     human_pause_s: float = Field(default=40, ge=0.01, le=3600)
     """The pause after a full answer that is as likely from a person as from a tool loop."""

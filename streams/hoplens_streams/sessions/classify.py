@@ -1,7 +1,7 @@
 """Who sent a session, and why we think so.
 
 Evidence is added up as log odds. Whether it is a person or a program rests on pace, overlap and regularity,
-which hold for any service. Sizes only choose among the types.
+which hold for any service. Sizes mainly choose among the types.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,12 @@ from hoplens_schemas.records.sessions import UNKNOWN, WORKLOADS
 from hoplens_schemas.site.workloads import Workloads
 from hoplens_streams.sessions import rules
 from hoplens_streams.sessions.measures import Floats, Measures, share
+from hoplens_streams.sessions.pace import HUGE_BYTES, MOST_TURNS
 from hoplens_streams.sessions.reasons import Reasons
 from hoplens_streams.sessions.tally import OPENING_NS
 
 Mask = NDArray[np.bool_]
 
-_MOST_TURNS = 12
-"""One client's turns are not independent, so more than this many add no certainty."""
 _MOST_CONFIDENCE = 0.99
 _CONVERSATION_SHARE = 0.7
 _BYTES_PER_CHUNK = 4
@@ -72,7 +71,9 @@ class _Labels:
         return taken
 
 
-def classify(tallies: NDArray[Any], m: Measures, tags: pa.Table, settings: Workloads) -> dict[str, Any]:
+def classify(
+    tallies: NDArray[Any], m: Measures, tags: pa.Table, pace_odds: Floats, settings: Workloads
+) -> dict[str, Any]:
     """The columns actor, workload, shared, confidence and reasons."""
     labels = _Labels.blank(len(tallies), settings)
     for index, rule in enumerate(settings.rules):
@@ -86,8 +87,8 @@ def classify(tallies: NDArray[Any], m: Measures, tags: pa.Table, settings: Workl
         _overlapping(labels, tallies, m, tags, enough, parallel)
     _scheduled(labels, m)
     if (enough & ~labels.decided).any():
-        _context_analysis(labels, tallies, m, enough & ~conversation)
-        _by_pace(labels, tallies, m, tags, enough & (conversation | ~parallel), conversation)
+        _context_analysis(labels, tallies, m, pace_odds, enough & ~conversation)
+        _by_pace(labels, tallies, m, tags, pace_odds, enough & (conversation | ~parallel))
         text = "{} requests are in flight at a time, which fits a batch or a crowd"
         labels.reasons.add(enough & parallel & ~labels.decided, text, m["concurrency"])
     labels.reasons.add(~labels.decided & ~enough, "too few requests to tell: {}", m["requests"])
@@ -179,22 +180,23 @@ def _is_media(t: NDArray[Any], m: Measures, tags: pa.Table, settings: Workloads)
     return result
 
 
-def _context_analysis(labels: _Labels, t: NDArray[Any], m: Measures, separate: Mask) -> None:
+def _context_analysis(
+    labels: _Labels, t: NDArray[Any], m: Measures, pace_odds: Floats, separate: Mask
+) -> None:
     """A long conversation also uploads much, but it grows. Separate documents do not."""
-    odds = 0.5 + 0.4 * np.minimum(m["requests"], _MOST_TURNS)
+    odds = 0.5 + 0.4 * np.minimum(m["requests"], MOST_TURNS)
     # Someone who switches between long chats also sends large requests that do not grow.
-    chatting = (t["pace_odds"] > 0) & (t["chunks"] > _SHORT_ANSWER_CHUNKS * m["requests"])
+    chatting = (pace_odds > 0) & (t["chunks"] > _SHORT_ANSWER_CHUNKS * m["requests"])
     taken = labels.decide(separate & ~chatting & _is_upload(t, m, labels.settings), "A2", _probability(odds))
     text = "separate uploads of {} kB on average get short answers"
     labels.reasons.add(taken, text, m["mean_request_bytes"] / 1000)
 
 
 def _by_pace(
-    labels: _Labels, t: NDArray[Any], m: Measures, tags: pa.Table, enough: Mask, conversation: Mask
+    labels: _Labels, t: NDArray[Any], m: Measures, tags: pa.Table, pace_odds: Floats, enough: Mask
 ) -> None:
     undecided = enough & ~labels.decided
-    turns = t["followers"]
-    odds = np.nan_to_num(share(t["pace_odds"], turns)) * np.minimum(turns, _MOST_TURNS)
+    odds = pace_odds.copy()
     media = _is_media(t, m, tags, labels.settings)
     hints = (
         (media, 2.5, "it asks for media, which people mostly do"),
@@ -204,7 +206,7 @@ def _by_pace(
         (m["off_hours_share"] > 0.8, -0.5, "it runs outside working hours"),
         (
             m["active_hours"] >= _TIRELESS_HOURS,
-            -float(_MOST_TURNS),
+            -3.0 * MOST_TURNS,
             "it runs around the clock without a break",
         ),
     )
@@ -212,16 +214,25 @@ def _by_pace(
         odds += weight * where
     human, machine = _probability(odds), _probability(-odds)
     paced = undecided & (t["thinks"] > 0)
-    pause = "it pauses {} s at the median after an answer"
-    for verdict, where in (
-        ("as people do", odds > 1),
-        ("too quick for a person", odds < -1),
-        ("which fits a person or a program", np.abs(odds) <= 1),
-    ):
-        agrees = np.sign(t["pace_odds"]) == np.sign(odds)
-        labels.reasons.add(paced & where & agrees, f"{pause}, {verdict}", m["think_median_s"])
-        labels.reasons.add(paced & where & ~agrees, pause, m["think_median_s"])
+    labels.reasons.add(paced, "it pauses {} s at the median after an answer", m["think_median_s"])
     labels.reasons.add(undecided & ~paced, "no request followed the end of an answer")
+    quick = t["pauses"][:, :3].sum(axis=1).round()
+    labels.reasons.add(
+        undecided & (odds < 0) & (quick > 0),
+        "{} of {} turns came too soon for a person",
+        quick,
+        t["followers"],
+    )
+    for where, text in (
+        (
+            (odds > 0) & (t["steady"] > t["erratic"]),
+            "each request adds the last answer and little else, as in a chat",
+        ),
+        ((odds < 0) & (t["erratic"] > t["steady"]), "it grows by erratic amounts, as from tool output"),
+        ((odds < 0) & (m["mean_request_bytes"] > HUGE_BYTES), "its context is larger than people type"),
+        (np.maximum(human, machine) < labels.settings.min_confidence, "that fits a person or a program"),
+    ):
+        labels.reasons.add(undecided & where, text)
     for where, _, text in hints:
         labels.reasons.add(undecided & where, text)
 
@@ -233,7 +244,7 @@ def _by_pace(
     labels.reasons.add(taken, "{}% of its answers come whole", 100 - 100 * m["streamed_share"])
     taken = labels.decide(undecided, UNKNOWN, human, "user")
     labels.reasons.add(taken, "the wire does not show whether its answers are streamed")
-    taken = labels.decide(undecided & conversation, "A1", machine)
+    taken = labels.decide(undecided & _is_conversation(t), "A1", machine)
     labels.reasons.add(taken, "{}% of its requests are larger than the one before", 100 * m["growing_share"])
     taken = labels.decide(undecided, UNKNOWN, machine, "agent")
     labels.reasons.add(taken, "its requests neither grow, run in parallel nor keep a period")

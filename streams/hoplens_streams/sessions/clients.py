@@ -1,6 +1,5 @@
 """The bounded table of clients and their open sessions."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +22,6 @@ class Snapshot:
 
     tallies: NDArray[Any]
     tags: NDArray[np.object_]
-
-    @classmethod
-    def join(cls, parts: Sequence["Snapshot"]) -> "Snapshot":
-        if len(parts) == 1:
-            return parts[0]
-        return cls(np.concatenate([p.tallies for p in parts]), np.concatenate([p.tags for p in parts]))
 
     def tag_table(self) -> pa.Table:
         columns = [pa.array(self.tags[:, i], field.type) for i, field in enumerate(_TAG_SCHEMA)]

@@ -17,6 +17,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, floats, integers
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
+from hoplens_streams.sessions import pace
 from hoplens_streams.sessions.classify import classify
 from hoplens_streams.sessions.clients import Clients, Snapshot
 from hoplens_streams.sessions.measures import measure
@@ -137,7 +138,7 @@ class SessionStage(Stage):
             "revision": 2 * tallies["requests"] + (not provisional),
             "state": _STATES.take(state),
             **dict(zip(tags.column_names, tags.columns, strict=True)),
-            **classify(tallies, measures, tags, self._workloads),
+            **classify(tallies, measures, tags, pace.odds(tallies), self._workloads),
             **{field.name: measures[field.name] for field in MEASURES},
         }
         return SESSIONS.from_columns(columns)

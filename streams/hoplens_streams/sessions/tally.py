@@ -30,18 +30,13 @@ OPENING_NS: Final = SECOND // 4
 
 _SETTLED_REQUESTS: Final = 8
 _REFRESH_NS: Final = 10 * SECOND
-_HUMAN_BYTES_PER_S: Final = 20.0  # reading at 240 words a minute
 _ALIKE: Final = math.log(1.6)
 
-# The log odds of a person against a program, by the pause over `human_pause_s`. A quick turn says much, since
-# nobody reads and answers in seconds. A slow one says less, since agents wait for tools and for approval.
-_PAUSES: Final = tuple(math.log(share) for share in (1 / 30, 0.1, 0.27, 0.5, 1.0, 2.0, 4.0))
-_ODDS_OF_HEAVY_TURN: Final = (-3.0, -2.8, -2.2, -1.3, 0.0, 0.9, 1.2)
-_ODDS_OF_LIGHT_TURN: Final = (-3.0, -1.9, -0.9, -0.3, 0.5, 1.0, 1.3)
-_ODDS_OF_NEW_TOPIC: Final = (-3.0, -1.0, 0.5, 1.0, 1.2, 1.3, 1.3)
-_ODDS_OF_OVERLAP: Final = -1.0
-_ODDS_OF_STEADY_GROWTH: Final = 1.1
-_ODDS_OF_ERRATIC_GROWTH: Final = -0.6
+_PAUSES: Final = tuple(math.log(share) for share in (0.1, 0.27, 0.5, 1.0, 2.0, 4.0))
+"""Shares of `human_pause_s`. A turn counts toward the two around its pause."""
+_LEAST_HUMAN_PAUSE: Final = 0.15
+_INSTANT_PAUSE: Final = 0.025
+_LIGHT_BYTES_PER_S: Final = 10.0
 
 _RHYTHM = [
     ("run_start", np.int64),
@@ -57,17 +52,18 @@ _COUNTS = (
     *("requests", "ingress", "egress", "largest", "source", "streams", "wholes", "whole_bytes", "chunks"),
     *("followers", "grown", "thinks", "overlapping", "together", "handoff_trials", "handoffs", "even_starts"),
     *("start_hour", "hours", "off_hours", "waits", "stored", "storage_bytes", "latest_end", "last_step"),
-    *("last_answer", "opening"),
+    *("last_answer", "opening", "steady", "erratic", "light", "instant", "new_topics"),
 )
 _SUMS = (
-    *("log_size", "log_size_squares", "think_s", "pace_odds", "flight_s", "busy_s", "together_by_chance"),
-    *("wait_ms", "storage_ms", "last_growth"),
+    *("log_size", "log_size_squares", "think_s", "flight_s", "busy_s", "together_by_chance"),
+    *("wait_ms", "storage_ms", "last_growth", "log_step", "log_step_squares"),
 )
 TALLY: Final = np.dtype(
     [
         *((name, np.int64) for name in _COUNTS),
         *((name, np.float64) for name in _SUMS),
         *((name, kind, (len(RUN_PAUSES_S),)) for name, kind in _RHYTHM),
+        ("pauses", np.float64, (len(_PAUSES),)),
         ("think_bins", np.uint32, (THINK_BINS,)),
         ("ring_start", np.int64, (RING,)),
         ("ring_end", np.int64, (RING,)),
@@ -102,32 +98,34 @@ def _compiled(function: Function) -> Function:
 
 
 @_compiled
-def _pace_odds(think_s: float, added_bytes: int, settings: Settings) -> float:
-    """A turn is heavy if the conversation grew faster than a person reads: a long answer, or tool output.
-    After a request that did not grow there was no tool to wait for, so a shorter pause means a person.
+def _note_pause(tally: Any, think_s: float, answer_s: float, added_bytes: int, settings: Settings) -> None:
+    """People read while an answer streams, and may type on before it ends, so most of it counts as pause.
+    That does not hold for a request that follows the end closely.
     """
-    odds = _ODDS_OF_HEAVY_TURN if added_bytes > _HUMAN_BYTES_PER_S * think_s else _ODDS_OF_LIGHT_TURN
-    if added_bytes < 0:
-        odds = _ODDS_OF_NEW_TOPIC
-    pause = math.log(max(think_s, SHORTEST_THINK_S) / settings.human_pause_s)
-    for i in range(1, len(_PAUSES)):
-        if pause < _PAUSES[i]:
-            along = max(pause - _PAUSES[i - 1], 0.0) / (_PAUSES[i] - _PAUSES[i - 1])
-            return odds[i - 1] + along * (odds[i] - odds[i - 1])
-    return odds[-1]
+    pause_s = think_s + min(0.75 * answer_s, 3 * think_s) if think_s >= 0 else 0.75 * (answer_s + think_s)
+    relative = max(pause_s, SHORTEST_THINK_S) / settings.human_pause_s
+    place, upper = math.log(relative), 1
+    while upper < len(_PAUSES) - 1 and place > _PAUSES[upper]:
+        upper += 1
+    along = min(max((place - _PAUSES[upper - 1]) / (_PAUSES[upper] - _PAUSES[upper - 1]), 0.0), 1.0)
+    tally.pauses[upper - 1] += 1 - along
+    tally.pauses[upper] += along
+    tally.instant += 0 <= think_s < _INSTANT_PAUSE * settings.human_pause_s
+    if think_s >= 0 and _LEAST_HUMAN_PAUSE <= relative < 1:
+        tally.light += 0 <= added_bytes < _LIGHT_BYTES_PER_S * pause_s
+        tally.new_topics += added_bytes < 0
 
 
 @_compiled
-def _growth_odds(tally: Any, added_bytes: int) -> float:
-    """A chat grows by the last answer and a few words, so in steady proportion to that answer, whatever the
-    bytes per token. A tool loop also grows by tool output, which can have any size.
-    """
+def _note_growth(tally: Any, added_bytes: int) -> None:
+    """Growth is taken in proportion to the last answer, so that bytes per token do not matter."""
+    tally.grown += added_bytes > 0
     last = tally.last_growth
     tally.last_growth = growth = added_bytes / tally.last_answer if tally.last_answer > 0 else 0.0
-    if last <= 0 or growth <= 0:
-        return 0.0
-    change = max(growth / last, last / growth)
-    return _ODDS_OF_STEADY_GROWTH if change < 1.2 else _ODDS_OF_ERRATIC_GROWTH if change > 1.6 else 0.0
+    if last > 0 and growth > 0:
+        change = max(growth / last, last / growth)
+        tally.steady += change < 1.2
+        tally.erratic += change > 1.6
 
 
 @_compiled
@@ -166,21 +164,21 @@ def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
         return
     added = turn.ingress - np.int64(tally.ring_size[before])
     tally.followers += 1
-    tally.grown += added > 0
+    _note_growth(tally, added)
     step = turn.start - tally.ring_start[before]
     tally.even_starts += abs(step - tally.last_step) * 20 < step
     tally.last_step = step
-    tally.pace_odds += _growth_odds(tally, added)
-    if turn.start < answered:
-        tally.pace_odds += _ODDS_OF_OVERLAP
-        return
+    log_step = math.log1p(step / SECOND)
+    tally.log_step += log_step
+    tally.log_step_squares += log_step * log_step
+
     think_s = (turn.start - answered) / SECOND
+    _note_pause(tally, think_s, (answered - tally.ring_start[before]) / SECOND, added, settings)
+    if think_s < 0:
+        return
     tally.thinks += 1
     tally.think_s += think_s
     tally.think_bins[min(int(2 * math.log2(max(think_s / SHORTEST_THINK_S, 1.0))), THINK_BINS - 1)] += 1
-    # People read while an answer streams, so part of a long one counts as their pause.
-    reading_s = min((answered - tally.ring_start[before]) / SECOND / 2, think_s)
-    tally.pace_odds += _pace_odds(think_s + reading_s, added, settings)
 
 
 @_compiled

@@ -19,7 +19,7 @@ def paced(thinks, duration_s=2.0, **columns):
 def label(*tables, **settings):
     row = sessions(*tables, **settings)[-1]
     assert row["reasons"]
-    assert (row["confidence"] >= 0.7) == (row["actor"] != "unknown")
+    assert (row["confidence"] >= 0.6) == (row["actor"] != "unknown")
     return row["actor"], row["workload"], row["shared"]
 
 
@@ -60,7 +60,9 @@ def test_pattern_gets_its_type(turns, expected):
 def test_reasons_give_the_measured_numbers():
     (row,) = sessions(paced([3] * 5, request_bytes=GROWING, duration_s=2.0, response_bytes=1)[:3])
     assert row["reasons"] == [
-        "it pauses 3.4 s at the median after an answer, too quick for a person",
+        "it pauses 3.4 s at the median after an answer",
+        "2 of 2 turns came too soon for a person",
+        "it grows by erratic amounts, as from tool output",
         "100% of its requests are larger than the one before",
     ]
 
