@@ -64,12 +64,12 @@ def advise(
         print(f"Too little data, or nothing to mend: {', '.join(silent)}.", file=sys.stderr)
 
 
-def render(pieces: "list[Advice]") -> str:
+def render(pieces: "list[Advice]", between: str = "\n\n") -> str:
     """Plain text. Names come from the wire, so control characters are spelt out."""
     blocks = (
         [f"[{p.topic}] {p.subject}", f"  {p.text}", *(f"    - {e}" for e in p.evidence)] for p in pieces
     )
-    return "\n\n".join("\n".join(map(_printable, lines)) for lines in blocks)
+    return between.join("\n".join(map(_printable, lines)) for lines in blocks)
 
 
 def _printable(text: str) -> str:

@@ -15,7 +15,7 @@ from hoplens.simulator.scenario import OFFICE, TENANT, Scenario
 
 WARM_UP_S = 600
 """Sessions begin this long before the capture, so that it opens on a cluster at its usual load."""
-_FIRST_ADDRESS = ipaddress.ip_address("10.24.0.1")
+_FIRST_ADDRESS = ipaddress.ip_address("10.34.0.1")
 _MAX_CONTEXT_TOKENS = 120_000
 
 

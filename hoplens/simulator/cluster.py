@@ -218,6 +218,6 @@ class Cluster:
                 for node in [fault.node] if fault.node else self.engines:
                     size = int(self._dice.around(conditions.burst_bytes, 0.4))
                     for n in range(conditions.burst_senders):
-                        connection = self._connect(f"10.20.9.{n + 1}", (self._addresses[node], 29_500), False)
+                        connection = self._connect(f"10.30.9.{n + 1}", (self._addresses[node], 29_500), False)
                         call = Call(connection, path, "bulk", now_s + self._dice.between(0, 1e-5), size, True)
                         self._record(call, now_s + 0.01)

@@ -89,7 +89,7 @@ def _site_file(scenario: Scenario) -> str:
                 f'address_maps.sim-gateway-{port} = {{ outside = "{outside}:{port}", inside = '
                 f'{inside}, mode = "proxy" }}'
             )
-    lines.append("services.sim-llm.objectives = { ttft_ms = 1000, chunk_gap_ms = 250, error_ratio = 0.01 }")
+    lines.append("services.sim-llm.objectives = { ttft_ms = 800, chunk_gap_ms = 250, error_ratio = 0.01 }")
     return "\n".join(lines) + "\n"
 
 

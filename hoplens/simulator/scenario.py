@@ -13,12 +13,12 @@ TLS_PORT: Final = 443
 PLAIN_PORT: Final = 8000
 MEDIA_TLS_PORT: Final = 8443
 MEDIA_PLAIN_PORT: Final = 8188
-STORE: Final = ("10.20.3.7", 9000)
-GATEWAY_OUTSIDE: Final = "10.20.1.{}"
-GATEWAY_INSIDE: Final = "10.20.2.250"
-OFFICE: Final = "10.21.0.1"
-PROBER: Final = "10.21.0.2"
-TENANT: Final = "10.21.0.3"
+STORE: Final = ("10.30.3.7", 9000)
+GATEWAY_OUTSIDE: Final = "10.30.1.{}"
+GATEWAY_INSIDE: Final = "10.30.2.250"
+OFFICE: Final = "10.31.0.1"
+PROBER: Final = "10.31.0.2"
+TENANT: Final = "10.31.0.3"
 PORT_GBIT: Final = 25
 
 _MIX = {"U1": 3.0, "U2": 7.0, "U3": 1.0, "A1": 3.0, "A2": 1.0, "A3": 0.7, "A4": 1.0}
@@ -81,7 +81,7 @@ class Scenario:
     def nodes(self) -> dict[str, str]:
         """The address of each node."""
         names = [*(f"sim-gpu-{n + 1}" for n in range(len(self.replica_weights))), "sim-media"]
-        return {name: f"10.20.2.{n + 1}" for n, name in enumerate(names)}
+        return {name: f"10.30.2.{n + 1}" for n, name in enumerate(names)}
 
     @property
     def start_ns(self) -> int:

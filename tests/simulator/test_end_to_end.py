@@ -84,7 +84,7 @@ def test_fault_shows_in_its_own_hop(cluster, hop):
 
 
 def test_office_is_a_shared_client_of_people(cluster):
-    office = cluster[0].query("true_client_ip == '10.21.0.1' and id.notna()")
+    office = cluster[0].query("true_client_ip == '10.31.0.1' and id.notna()")
     assert set(zip(office["actor"], office["shared"], strict=True)) == {("user", True)}
 
 
@@ -92,5 +92,5 @@ def test_advice_names_what_was_built_wrong(cluster):
     found = {piece.topic: piece for piece in cluster[1]}
     assert found["replicas"].numbers["busiest"] == "sim-gpu-1"
     assert [piece.subject for piece in cluster[1] if piece.topic == "placement"] == ["sim-gpu-3"]
-    assert found["buffers"].subject == "10.20.2.2"
+    assert found["buffers"].subject == "10.30.2.2"
     assert found["priority"].numbers["classes"]["standard"] == ["A1"]
