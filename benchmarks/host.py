@@ -73,13 +73,26 @@ def main() -> None:
 
         def start(*command: object, **environment: str) -> subprocess.Popen[bytes]:
             words = list(map(str, command))
-            process = subprocess.Popen(words, env=os.environ | environment, cwd=root, stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                words, env=os.environ | environment, cwd=root, stderr=subprocess.DEVNULL
+            )
             stack.enter_context(process)
             stack.callback(process.terminate)
             return process
 
         target = ("--kafka", arguments.kafka) if arguments.kafka else ("--out", out)
-        command = (arguments.python, "-m", "hoplens", "collect", "host", "--root", root, "--listen", 0, *target)
+        command = (
+            arguments.python,
+            "-m",
+            "hoplens",
+            "collect",
+            "host",
+            "--root",
+            root,
+            "--listen",
+            0,
+            *target,
+        )
         processes = {"hoplens collect host": start(*command, **machines.nvml_environment(root, 8))}
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -103,7 +116,9 @@ def main() -> None:
         stack.close()
         if not arguments.kafka:
             last = {m.batch.record.name: len(m.batch.table) for m in read_recording(out) if m.batch}
-            print("rows in the last sample:", ", ".join(f"{rows} {name}" for name, rows in sorted(last.items())))
+            print(
+                "rows in the last sample:", ", ".join(f"{rows} {name}" for name, rows in sorted(last.items()))
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs the stages in one process over files."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -13,7 +13,7 @@ from hoplens_collectors.packets.files import read_capture
 from hoplens_collectors.telemetry import read_telemetry
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.errors import InputError
-from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.record import Batch, Record, Report
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import Tap
 from hoplens_sql.rollup import Rollup
@@ -24,6 +24,9 @@ from hoplens_streams.pipeline import Pipeline
 # An insert has a fixed cost of several milliseconds, so rows are gathered first.
 _INSERT_ROWS = 20_000
 _INSERT_TABLES = 256
+# So does a step of the stages.
+_STEP_ROWS = 10_000
+_STEP_REPORTS = 32
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Run:
     def into(self, store: Store) -> Outcome:
         pipeline, rollup = Pipeline(self.outcome.site), Rollup(store.client)
         waiting: defaultdict[Record, list[pa.Table]] = defaultdict(list)
-        for report in merge(self._sources):
+        for report in _gathered(merge(self._sources)):
             for batch in pipeline.step(report.batches, report.watermark_ns):
                 waiting[batch.record].append(batch.table)
             for record, tables in list(waiting.items()):
@@ -92,3 +95,24 @@ class Run:
         first, last = self.outcome.spans.get(name, (END, BEGINNING))
         self.outcome.spans[name] = int(times.min(initial=first)), int(times.max(initial=last))
         self.outcome.rows[name] += len(times)
+
+
+def _gathered(reports: Iterator[Report]) -> Iterator[Report]:
+    batches: list[Batch] = []
+    for count, report in enumerate(reports, start=1):
+        batches += report.batches
+        if (
+            report.watermark_ns == END
+            or count % _STEP_REPORTS == 0
+            or sum(len(b.table) for b in batches) >= _STEP_ROWS
+        ):
+            yield Report(_joined(batches), report.watermark_ns)
+            batches = []
+
+
+def _joined(batches: list[Batch]) -> list[Batch]:
+    records = dict.fromkeys(batch.record for batch in batches)
+    return [
+        Batch(r, pa.concat_tables(b.table for b in batches if b.record is r).combine_chunks())
+        for r in records
+    ]

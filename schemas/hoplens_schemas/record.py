@@ -38,8 +38,12 @@ class Record:
     def stored(self) -> bool:
         return bool(self.key)
 
-    def empty(self) -> pa.Table:
+    @cached_property
+    def _empty(self) -> pa.Table:
         return self.arrow.empty_table()
+
+    def empty(self) -> pa.Table:
+        return self._empty
 
     def from_rows(self, rows: Iterable[Mapping[str, Any]]) -> pa.Table:
         """Build a table from dicts. Times are integers of nanoseconds."""

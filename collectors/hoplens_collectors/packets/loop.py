@@ -13,6 +13,7 @@ from hoplens_collectors.packets.state.engine import CAPTURE_STAMPS, Engine, emit
 from hoplens_collectors.packets.state.flow import OPEN, flow_at
 from hoplens_collectors.packets.state.packet import TCP, Frame, frame_at
 from hoplens_collectors.packets.transport.lifecycle import retire, wake
+from hoplens_collectors.packets.transport.prefetch import look_ahead
 from hoplens_collectors.packets.transport.tcp import handle_tcp
 from hoplens_collectors.packets.transport.timers import SLOTS, TICK_NS, TICKS_PER_SECOND
 from hoplens_collectors.packets.transport.udp import handle_udp
@@ -35,6 +36,7 @@ def run(engine: Engine, data: Bytes, until: int) -> bool:
     """
     engine.crowded = False
     while engine.cursor < engine.frames.count:
+        look_ahead(engine, data)
         if not _take_frame(engine, data) or engine.crowded:
             return False
     return _end(engine) if until == END else _advance(engine, until)

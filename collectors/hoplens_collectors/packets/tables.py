@@ -1,5 +1,6 @@
 """Allocates an engine's tables and gives it the site's settings."""
 
+import contextlib
 import ipaddress
 import mmap
 import secrets
@@ -89,7 +90,12 @@ def _zeroed(struct: type[Struct], rows: int) -> Rows:
     """Pages cost nothing until they are touched, so a table takes memory as it is used."""
     dtype = dtype_of(struct)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
-    return np.frombuffer(mmap.mmap(-1, dtype.itemsize * rows, flags=flags), dtype)
+    memory = mmap.mmap(-1, dtype.itemsize * rows, flags=flags)
+    if struct in (Flow, Exchange, fabric.Port) and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Packets hit these rows at random, so small pages would cost a TLB miss each.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype)
 
 
 def _configure(engine: Any, tables: dict[str, Rows], site: Site, tap: str) -> None:

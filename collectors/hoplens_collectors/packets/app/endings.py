@@ -34,7 +34,7 @@ def _last_heard(exchange: Exchange) -> int:
 
 @kernel
 def _seems_over(flow: Flow, exchange: Exchange) -> bool:
-    if not exchange.by_turns or exchange.first_byte == 0:
+    if not exchange.by_turns or exchange.first_byte == 0 or exchange.response_bytes == exchange.lost_offset:
         return exchange.terminated
     if flow.purpose == STORAGE:
         # A slow store may send its headers long before the data.

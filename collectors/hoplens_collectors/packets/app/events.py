@@ -7,7 +7,7 @@ before it then tell the keys of OpenAI's, vLLM's, SGLang's, Triton's, TGI's and 
 from hoplens_collectors.packets.app.pattern import note_chunk
 from hoplens_collectors.packets.app.reading import COLON, CR, DIGIT_0, LF, QUOTE, SPACE, is_digit
 from hoplens_collectors.packets.jit.compiler import kernel
-from hoplens_collectors.packets.jit.octets import Bytes, u8, word
+from hoplens_collectors.packets.jit.octets import RUN_BYTES, Bytes, be64, places_of, trailing_zeros, u8, word
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import EVENTS, LINES, Exchange, Scan
 
@@ -50,22 +50,54 @@ _MAX_TOKENS = 1 << 30
 
 @kernel
 def scan_text(engine: Engine, exchange: Exchange, data: Bytes) -> None:
+    """Only colons and line feeds matter, so the text is searched for them many bytes at a time."""
     scan = exchange.scan
-    recent, older, expecting = scan.recent, scan.older, int(scan.expecting)
-    for at in range(data.size):
-        byte = u8(data, at)
-        if expecting != _NOTHING:
-            expecting = _value(exchange, expecting, byte)
-        if byte == COLON:
-            if recent & 0xFF == QUOTE:
-                expecting = _key(scan, recent, older)
+    _read_value(exchange, data, 0)
+    for base in range(0, data.size, RUN_BYTES):
+        marks = _marks(data, base)
+        while marks != 0:
+            at = base + trailing_zeros(marks)
+            marks &= marks - 1
+            recent = be64(data, at - 8) if at >= 8 else _before(scan, data, at)
+            if u8(data, at) == LF:
+                _end_line(engine, exchange, recent, _before(scan, data, at - 8), data.size - at - 1)
+            elif recent & 0xFF == QUOTE:
+                scan.expecting = _key(scan, recent, _before(scan, data, at - 8))
+                _read_value(exchange, data, at + 1)
             elif recent & _FIVE == _DATA_FIELD:
-                scan.in_data, expecting = True, _DATA
-        elif byte == LF:
-            _end_line(engine, exchange, recent, older, data.size - at - 1)
-        older = older << 8 | recent >> 56 & 0xFF
-        recent = recent << 8 | byte
-    scan.recent, scan.older, scan.expecting = recent, older, expecting
+                scan.in_data, scan.expecting = True, _DATA
+                _read_value(exchange, data, at + 1)
+    scan.recent, scan.older = _before(scan, data, data.size), _before(scan, data, data.size - 8)
+
+
+@kernel
+def _marks(data: Bytes, base: int) -> int:
+    """A bit for each colon and line feed in the run of bytes from `base` on."""
+    if data.size >= RUN_BYTES:
+        start = min(base, data.size - RUN_BYTES)
+        return (places_of(data, start, COLON) | places_of(data, start, LF)) >> (base - start)
+    marks = 0
+    for at in range(data.size):
+        marks |= (u8(data, at) in (COLON, LF)) << at
+    return marks
+
+
+@kernel
+def _before(scan: Scan, data: Bytes, at: int) -> int:
+    """The eight bytes before a place from -8 on. Those before the start came with earlier segments."""
+    if at >= 8:
+        return be64(data, at - 8)
+    value = scan.recent if at >= 0 else scan.older
+    for place in range(0 if at >= 0 else -8, at):
+        value = value << 8 | (u8(data, place) if place >= 0 else scan.recent >> -8 * (place + 1) & 0xFF)
+    return value
+
+
+@kernel
+def _read_value(exchange: Exchange, data: Bytes, at: int) -> None:
+    while exchange.scan.expecting != _NOTHING and at < data.size:
+        exchange.scan.expecting = _value(exchange, exchange.scan.expecting, u8(data, at))
+        at += 1
 
 
 @kernel

@@ -197,10 +197,11 @@ def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
         and exchange.log[0].size == size
         and engine.stamp - exchange.end < _TICKET_PAIR_NS
     ):
-        exchange.logged = exchange.pieces = exchange.response_bytes = exchange.first_byte = exchange.end = 0
+        turns.forget_response(exchange)
         tls.tickets_due = False
         return True
-    tls.tickets_due = exchange.logged == 0 and tls.ticket_size == 0
+    first_records = exchange.logged == 0 or (exchange.logged == 1 and flow.protocol == TLS_HTTP2)
+    tls.tickets_due = first_records and tls.ticket_size == 0
     return False
 
 

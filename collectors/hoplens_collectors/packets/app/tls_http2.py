@@ -64,18 +64,22 @@ def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> boo
     greeting, tls.greeted = not tls.greeted, True
     if tls.no_http2:
         return False
+    exchange = turns.current(engine, flow)
+    if flow.protocol == TLS_HTTP2 and tls.tickets_due and exchange.logged == 1 and _is_settings(size):
+        # SETTINGS come first, so the record before them held session tickets.
+        turns.forget_response(exchange)
+        tls.tickets_due, greeting = False, True
     if greeting and not flow.unsure:
         # An HTTP/2 server speaks first with its SETTINGS.
         if _is_settings(size):
             tls.tentative = False
             _set_protocol(engine, flow, TLS_HTTP2)
             return True
-        if tls.tentative and turns.current(engine, flow).index == NONE:
+        if tls.tentative and exchange.index == NONE:
             _set_protocol(engine, flow, TLS)
     if flow.protocol != TLS_HTTP2:
         _take_back(engine, flow, size)
         return False
-    exchange = turns.current(engine, flow)
     answering = exchange.index != NONE and exchange.logged > 0
     if size == _EMPTY and answering and flow.sides[SERVER].reader.unit_position > exchange.response_position:
         # An empty DATA frame ends the stream. A second one ends another that ran beside it.

@@ -36,11 +36,18 @@ def end_turn(engine: Engine, flow: Flow) -> None:
 
 @kernel
 def end_unframed(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    flow.tls.tickets_due = False
     flow.small_answers |= (
         exchange.request_pieces > 1 and exchange.logged > 0 and may_be_headers_only(flow, exchange)
     )
     seen = exchange.by_turns and exchange.response_bytes > exchange.lost_offset
     finish(engine, flow, exchange, COMPLETE if seen or exchange.terminated or flow.multiplexed else LOST)
+
+
+@kernel
+def forget_response(exchange: Exchange) -> None:
+    """What seemed to be its response was something else."""
+    exchange.logged = exchange.pieces = exchange.response_bytes = exchange.first_byte = exchange.end = 0
 
 
 @kernel

@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+RUN_BYTES = 32
 WORD = ir.IntType(64)
 _OCTETS = ir.IntType(8).as_pointer()
 
@@ -162,3 +163,44 @@ fold: Callable[[int, int], int] = intrinsic(
     lambda typing, a, b: (types.int64(types.int64, types.int64), _emit_fold)
 )
 """The two halves of the 128-bit product, one over the other. With secret operands it is a keyed hash."""
+
+
+def _emit_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    number = ir.IntType(32)
+    hint = builder.module.declare_intrinsic(
+        "llvm.prefetch", [_OCTETS], ir.FunctionType(ir.VoidType(), [_OCTETS, number, number, number])
+    )
+    address = builder.add(builder.extract_value(args[0], 0), args[1])
+    builder.call(hint, [builder.inttoptr(address, _OCTETS), number(0), number(3), number(1)])
+
+
+prefetch: Callable[[Bytes, int], None] = intrinsic(
+    lambda typing, data, at: (types.none(BYTES_TYPE, types.int64), _emit_prefetch)
+)
+"""A hint that a byte will be read soon. It never faults, so it needs no check."""
+
+
+def _emit_trailing_zeros(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.cttz(args[0], ir.IntType(1)(0))
+
+
+trailing_zeros: Callable[[int], int] = intrinsic(
+    lambda typing, value: (types.int64(types.int64), _emit_trailing_zeros)
+)
+
+
+def _emit_places_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector, lane = ir.VectorType(ir.IntType(8), RUN_BYTES), ir.IntType(32)
+    pointer = _pointer(context, builder, args[0], args[1], WORD(RUN_BYTES))
+    run = builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+    one = builder.insert_element(vector(ir.Undefined), builder.trunc(args[2], ir.IntType(8)), lane(0))
+    wanted = builder.shuffle_vector(one, one, ir.VectorType(lane, RUN_BYTES)(None))
+    return builder.zext(
+        builder.bitcast(builder.icmp_unsigned("==", run, wanted), ir.IntType(RUN_BYTES)), WORD
+    )
+
+
+places_of: Callable[[Bytes, int, int], int] = intrinsic(
+    lambda typing, data, at, byte: (types.int64(BYTES_TYPE, types.int64, types.int64), _emit_places_of)
+)
+"""A bit for each of the RUN_BYTES bytes from a place on that equals this one, the first byte lowest."""

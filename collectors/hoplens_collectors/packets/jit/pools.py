@@ -53,23 +53,37 @@ def give_back(pool: Table, index: int) -> None:
 
 @kernel
 def first_with(buckets: Table, hash: int) -> int:
-    """The first row in this hash's bucket. The number of buckets is a power of two."""
-    return bucket_at(buckets, hash & (buckets.capacity - 1)).first
+    """The first row in this hash's bucket. The `count` of buckets in use is a power of two."""
+    return bucket_at(buckets, hash & (buckets.count - 1)).first
 
 
 @kernel
 def insert(buckets: Table, pool: Table, index: int, hash: int) -> None:
-    entry = entry_at(pool, index)
-    bucket = bucket_at(buckets, hash & (buckets.capacity - 1))
-    entry.hash = hash
+    entry_at(pool, index).hash = hash
+    if 2 * pool.live <= buckets.count or buckets.count == buckets.capacity:
+        _link(buckets, entry_at(pool, index))
+        return
+    # Buckets grow with the rows, since a table no larger than it need be stays in the CPU's cache.
+    buckets.count *= 2
+    for bucket in range(buckets.count):
+        bucket_at(buckets, bucket).first = NONE
+    for row in range(1, pool.count):
+        entry = entry_at(pool, row)
+        if entry.index != NONE and entry.hash != 0:
+            _link(buckets, entry)
+
+
+@kernel
+def _link(buckets: Table, entry: Entry) -> None:
+    bucket = bucket_at(buckets, entry.hash & (buckets.count - 1))
     entry.chain = bucket.first
-    bucket.first = index
+    bucket.first = entry.index
 
 
 @kernel
 def unindex(buckets: Table, pool: Table, index: int) -> None:
     entry = entry_at(pool, index)
-    bucket = bucket_at(buckets, entry.hash & (buckets.capacity - 1))
+    bucket = bucket_at(buckets, entry.hash & (buckets.count - 1))
     if bucket.first == index:
         bucket.first = entry.chain
     else:

@@ -1,7 +1,7 @@
 """Structs: classes of annotations that stand for NumPy record types, and tables of them.
 
 Compiled code gets a struct as one pointer. `int` is 64 bits; every integer is signed, since Numba turns a
-mix of signed and unsigned ones into floats.
+mix of signed and unsigned ones into floats. A sum or difference must not overflow: LLVM assumes that none does.
 """
 
 import inspect

@@ -11,6 +11,7 @@ STAMPS: Final = ("capture", "arista", "cpacket", "metamako")
 CAPTURE_STAMPS, ARISTA, CPACKET, METAMAKO = range(len(STAMPS))
 
 ANY_PORT: Final = -1
+LOOK_AHEAD: Final = 8
 
 OUTPUT_ROWS: Final = 8192
 """The engine hands over its rows once a table has this many. Each has room for one more step's beyond."""
@@ -77,6 +78,9 @@ class Engine(Struct):
     """Where the search for a flow to evict goes on."""
     stamp_offset: int
     """The last hardware time less its capture time."""
+    upcoming: Annotated[list[Int32], LOOK_AHEAD]
+    """The flows that the next frames probably belong to."""
+    spare_address: Address
     key: Annotated[list[int], 4]
 
     # Settings.

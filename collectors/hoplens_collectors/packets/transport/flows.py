@@ -21,7 +21,7 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 def _flow_hash(engine: Engine) -> int:
     packet = engine.packet
     source = keyed_hash(engine, packet.source, packet.source_port)
-    return source + keyed_hash(engine, packet.destination, packet.destination_port) + packet.transport
+    return source ^ keyed_hash(engine, packet.destination, packet.destination_port) ^ packet.transport
 
 
 @kernel

@@ -13,7 +13,7 @@ _USUAL_TIMESTAMP = 0x0101080A
 @kernel
 def seq_diff(a: int, b: int) -> int:
     """How far sequence number a is after b, where they wrap at 32 bits."""
-    return ((a - b + 0x80000000) & 0xFFFFFFFF) - 0x80000000
+    return (((a & 0xFFFFFFFF) - (b & 0xFFFFFFFF) + 0x80000000) & 0xFFFFFFFF) - 0x80000000
 
 
 @kernel
