@@ -76,6 +76,7 @@ class _Reader:
         self._scrapes = scrapes.ScrapeFiles(site.telemetry, self._nodes)
         self._recordings: list[Iterator[Report]] = []
         self._tables: dict[Record, list[pa.Table]] = defaultdict(list)
+        self._stored: list[tuple[Path, str]] = []
 
     def add(self, path: Path, given: str | None) -> None:
         if path.is_file() and is_recording(path):
@@ -91,6 +92,8 @@ class _Reader:
             raise _UnknownKindError(f"{path}: {cause}; expected {_KINDS}")
 
     def sources(self) -> list[Iterator[Report]]:
+        for path, node in self._stored:
+            self._nodes.note(path, node)
         for record, table in _tables(self._scrapes.rows()):
             self._tables[record].append(table)
         tables = {record: _settle(record, pa.concat_tables(parts)) for record, parts in self._tables.items()}
@@ -106,7 +109,7 @@ class _Reader:
             nodes = [chosen or self._nodes.resolve(node) or stem(file.path) for node in named]
             places = pc.index_in(table["node"], pa.array(list(named)))
             self._tables[record].append(_with_node(table, pa.array(nodes).take(places)))
-            self._nodes.note(file.path, min(nodes))
+            self._stored.append((file.path, min(nodes)))
 
     def _load(self, path: Path) -> TextFile:
         try:

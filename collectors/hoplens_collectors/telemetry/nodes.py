@@ -43,9 +43,9 @@ class NodeNames:
         return None if named else self.sole
 
     def note(self, path: Path, node: str) -> None:
-        """Say once for each file that its rows will meet no request."""
-        if node not in self._site.nodes and not is_address(node) and str(path) not in self._noted:
-            self._noted.add(str(path))
+        """Say, once for each node, that no request carries its name."""
+        if node not in self._site.nodes and not is_address(node) and node not in self._noted:
+            self._noted.add(node)
             _log.info("%s: stored as node %r. To join it to requests, put ADDRESS= before it", path, node)
 
 
