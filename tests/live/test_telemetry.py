@@ -24,14 +24,15 @@ def test_workers_join_telemetry_as_analyze_does(stack, tmp_path):
         saved(tmp_path / f"files/10.250.0.{node}.prom", "".join(lines))
     saved(tmp_path / "files/jobs", f"JobID|Start|End|NodeList\n7|{start + 50}|{start + 90}|10.250.0.[1-2]\n")
     [source] = read_telemetry([str(tmp_path / "files")], Site())
-    [telemetry], packets = source, reports("edge", 800)
-    expected = straight_run(Site(), [Report(telemetry.batches, START_NS)], packets)
+    [telemetry], taps = source, {tap: reports(tap, 800) for tap in ("edge", "cluster")}
+    expected = straight_run(Site(), [Report(telemetry.batches, START_NS)], *taps.values())
     assert 0 < expected[REQUESTS]["gpu_utilization"].null_count < 800
     assert ["7"] in expected[REQUESTS]["jobs"].to_pylist()
 
     with open_publisher("host/all", kafka=stack.kafka, out=None, recording="a") as publisher:
         publisher.publish(telemetry)
-    publish(stack, "edge", packets)
+    for tap, packets in taps.items():
+        publish(stack, tap, packets)
     assert_same_rows(stack, expected, stack.run("worker", "--config", stack.site(idle_s=600)))
 
 

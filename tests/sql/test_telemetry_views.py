@@ -64,6 +64,14 @@ def test_one_query_shows_a_job_start_beside_retransmissions_queues_and_ttft(stor
     ]
 
 
+def test_a_time_range_of_the_timeline_reads_only_that_range(store):
+    insert(store, [gpu(day * 86_400, "a") for day in range(5)])
+    estimate = f"EXPLAIN ESTIMATE SELECT * FROM node_timeline WHERE time < toDateTime({T0 // 10**9 + 60})"
+    assert [(row["table"], row["rows"]) for row in store.rows(estimate) if row["rows"]] == [
+        ("gpu_samples_data", 1)
+    ]
+
+
 def test_each_gpu_is_placed_against_its_nearest_nic(store):
     def device(seconds, address, kind, numa_node, *path):
         return sample(PCIE_LINKS, seconds, address=address, kind=kind, numa_node=numa_node, path=list(path))

@@ -10,9 +10,9 @@ from hoplens_collectors.sampling.rows import BASELINE, Row
 # port has them. mlx5 and recent bnxt_re come first; then older bnxt_re, EFA, ionic, irdma and rxe.
 _NAMES = {
     "rx_bytes": "port_rcv_data port_rcv_data_64 rx_bytes rx_rdma_ucast_bytes+rx_rdma_mcast_bytes "
-    "ip4InOctets+ip6InOctets",
+    "ip4InOctets+ip6InOctets rcvd_bytes",
     "tx_bytes": "port_xmit_data port_xmit_data_64 tx_bytes tx_rdma_ucast_bytes+tx_rdma_mcast_bytes "
-    "ip4OutOctets+ip6OutOctets",
+    "ip4OutOctets+ip6OutOctets sent_bytes",
     "rx_packets": "port_rcv_packets port_rcv_packets_64 rx_pkts rx_rdma_ucast_pkts+rx_rdma_mcast_pkts "
     "ip4InPkts+ip6InPkts rcvd_pkts",
     "tx_packets": "port_xmit_packets port_xmit_packets_64 tx_pkts tx_rdma_ucast_pkts+tx_rdma_mcast_pkts "

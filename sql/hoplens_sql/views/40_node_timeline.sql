@@ -32,7 +32,7 @@ CREATE OR REPLACE VIEW hoplens.node_timeline
     `jobs_ended` Array(String) COMMENT 'Jobs and pods that ended'
 )
 AS SELECT
-    toDateTime64(second, 9, 'UTC') AS time,
+    second AS time,
     machine AS node,
     countIf(layer = 'request') AS requests,
     avgIf(a, layer = 'request') AS ttft_mean_ms,

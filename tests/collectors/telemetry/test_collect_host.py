@@ -109,7 +109,7 @@ def test_a_hung_nvml_call_times_out_and_the_collector_still_ends(tmp_path, libra
     machines.write(tmp_path, {"proc/meminfo": "MemTotal: 4 kB"})
     found = with_gpus(tmp_path, library, "hang", "--count", 6, site="[telemetry]\ntimeout_s = 1")
     assert status(found, "nvml")["status"] == "timeout"
-    assert len(found["host_samples"]) > len(found["gpu_samples"])
+    assert found["host_samples"][-1]["time"] > max((row["time"] for row in found["gpu_samples"]), default=0)
 
 
 def test_no_driver_is_no_failure(tmp_path, library):
