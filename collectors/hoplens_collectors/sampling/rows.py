@@ -1,6 +1,7 @@
 """Telemetry rows, from a source's dicts to Arrow."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -31,7 +32,7 @@ def share(value: float | None) -> float | None:
 
 
 def whole(value: float | None, scale: float = 1) -> int | None:
-    return None if value is None or value < 0 else round(value * scale)
+    return round(value * scale) if value is not None and 0 <= value < math.inf else None
 
 
 def total(values: Iterable[float | None]) -> float | None:

@@ -100,7 +100,8 @@ class _Reader:
         return self._recordings + ([_in_order(tables)] if tables else [])
 
     def _add_rows(self, file: TextFile, given: str | None, rows: Iterable[tuple[Record, Row]]) -> None:
-        tables = list(_tables((record, row | {"node": row.get("node") or ""}) for record, row in rows))
+        placed = ((record, row | {"node": row.get("node") or ""}) for record, row in rows)
+        tables = [(record, table) for record, table in _tables(placed) if len(table)]
         if not tables:
             _log.warning("%s holds no samples", file.path)
         named = {node for _, table in tables for node in pc.unique(table["node"]).to_pylist()}

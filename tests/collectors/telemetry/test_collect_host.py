@@ -151,21 +151,15 @@ def test_iops_and_latency_are_within_a_tenth_of_fios(tmp_path):
     """On a loop device of its own, so that nothing else adds to its counters."""
     needs.root()
     fio, losetup = needs.program("fio"), needs.program("losetup")
+    # What fio waits for a CPU would count in its latency and not in the device's.
+    promptly = [needs.program("chrt"), "--fifo", "1"]
+    if subprocess.run([*promptly, "true"]).returncode:
+        needs.missing("needs real-time scheduling")
     backing = saved(tmp_path / "disk", os.urandom(32 << 20))
     attach = [losetup, "--find", "--show", "--direct-io=on", backing]
     device = subprocess.run(attach, capture_output=True, text=True, check=True).stdout.strip()
     job = "--name=a --rw=randread --bs=512k --numjobs=32 --thread --group_reporting --direct=1 --runtime=2"
-    # What fio waits for a CPU would count in its latency and not in the device's.
-    command = [
-        "nice",
-        "-n",
-        "-20",
-        fio,
-        *job.split(),
-        "--time_based",
-        f"--filename={device}",
-        "--output-format=json",
-    ]
+    command = [*promptly, fio, *job.split(), "--time_based", f"--filename={device}", "--output-format=json"]
     try:
         # A loop device that was never used is not reported.
         with open(device, "rb") as disk:
@@ -173,9 +167,8 @@ def test_iops_and_latency_are_within_a_tenth_of_fios(tmp_path):
         for _ in range(5):
             source = Disks("")
             source()
-            theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["jobs"][0][
-                "read"
-            ]
+            report = subprocess.run(command, capture_output=True, check=True).stdout
+            theirs = json.loads(report)["jobs"][0]["read"]
             ours = take(source)[Path(device).name]
             # The interval also holds fio's start-up, in which the device was idle.
             iops = ours["read_iops"] * ours["interval_s"] / (theirs["runtime"] / 1000)

@@ -69,6 +69,15 @@ def test_an_unreadable_file_is_named(tmp_path, content, message):
         read(path)
 
 
+def test_an_endless_number_and_a_broken_character_lose_only_their_own(tmp_path, caplog):
+    saved(tmp_path / "a.csv", f"index, memory.used, utilization.gpu\n0, {'9' * 400}, 50\n")
+    job = '{"job_id": 1, "nodes": "a", "job_state": "R\\ud800", "start_time": 1700000000}'
+    saved(tmp_path / "b.json", f'{{"jobs": [{job}]}}')
+    found = read(tmp_path)
+    check(found["gpu_samples"][0], memory_used_bytes=None, utilization=0.5)
+    assert (found["jobs"], "impossible values in state" in caplog.text) == ([], True)
+
+
 def test_a_folder_without_telemetry_is_an_error(tmp_path):
     saved(tmp_path / "notes.txt", "hello")
     with pytest.raises(InputError, match="no telemetry in this folder"):
