@@ -2,15 +2,15 @@
 
 from hoplens_collectors.publish import open_publisher
 from hoplens_collectors.telemetry import read_telemetry
-from hoplens_schemas.clock import SECOND
-from hoplens_schemas.record import Report
+from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
+from hoplens_streams.pipeline import Pipeline
 from tests.live.checks import assert_same_rows, publish
 from tests.support import machines
 from tests.support.stack import wait_for
 from tests.support.telemetry import saved
-from tests.support.traffic import START_NS, reports, straight_run
+from tests.support.traffic import START_NS, latest_rows, reports
 
 
 def test_workers_join_telemetry_as_analyze_does(stack, tmp_path):
@@ -25,7 +25,9 @@ def test_workers_join_telemetry_as_analyze_does(stack, tmp_path):
     saved(tmp_path / "files/jobs", f"JobID|Start|End|NodeList\n7|{start + 50}|{start + 90}|10.250.0.[1-2]\n")
     [source] = read_telemetry([str(tmp_path / "files")], Site())
     [telemetry], taps = source, {tap: reports(tap, 800) for tap in ("edge", "cluster")}
-    expected = straight_run(Site(), [Report(telemetry.batches, START_NS)], *taps.values())
+    batches = [batch for report in (telemetry, *taps["edge"], *taps["cluster"]) for batch in report.batches]
+    site = Site.model_validate({"taps": {tap: {} for tap in taps}})
+    expected = latest_rows(Pipeline(site).step(batches, END))
     assert 0 < expected[REQUESTS]["gpu_utilization"].null_count < 800
     assert ["7"] in expected[REQUESTS]["jobs"].to_pylist()
 
