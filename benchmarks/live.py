@@ -69,8 +69,7 @@ def throughput(stack: Stack, count: int) -> None:
     worker = stack.run("worker").healthy()
     worker.stop()
     with feeding(stack, taps) as feed:
-        for _ in taps["edge"]:
-            feed(1)
+        feed(count // 2000)
     worker = stack.run("worker").healthy()
     before_s, began = _cpu_s(worker), time.monotonic()
     wait_for(

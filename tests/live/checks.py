@@ -9,7 +9,8 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.records.requests import REQUESTS
-from tests.support.stack import PATIENCE_S
+from hoplens_schemas.site.model import ROLES
+from tests.support.stack import PATIENCE_S, wait_for
 from tests.support.traffic import latest_rows
 
 _BY_MINUTE = """SELECT toUInt32(toStartOfMinute(start)) AS m, service, node, kind, count() AS n,
@@ -19,10 +20,8 @@ _ROLLUP = """SELECT toUInt32(minute) AS m, service, node, kind, requests AS n, r
 
 
 def tap_publisher(stack, tap, recording="a", kafka=None):
-    labels = {"taps": json.dumps([tap])}
-    return open_publisher(
-        f"packets/{tap}", kafka=kafka or stack.kafka, out=None, recording=recording, labels=labels
-    )
+    labels = {"taps": json.dumps([tap] if tap in ROLES else [])}
+    return open_publisher(tap, kafka=kafka or stack.kafka, out=None, recording=recording, labels=labels)
 
 
 def publish(stack, tap, reports, recording="a", kafka=None):
@@ -32,17 +31,25 @@ def publish(stack, tap, reports, recording="a", kafka=None):
 
 
 @contextmanager
-def feeding(stack, taps):
-    """Gives `feed(n)`, which publishes each tap's next n reports. The rest follow at the end."""
-    with ExitStack() as open_ones:
-        publishers = {tap: open_ones.enter_context(tap_publisher(stack, tap)) for tap in taps}
-        left = {tap: list(reports) for tap, reports in taps.items()}
+def feeding(stack, *recordings):
+    """Gives `feed(n)`, which publishes the next n reports of every source. The rest follow at the end."""
+    with ExitStack() as opened:
+        left = {}
+        for number, sources in enumerate(recordings):
+            for name, reports in sources.items():
+                publisher = opened.enter_context(tap_publisher(stack, name, str(number)))
+                left[publisher] = list(reports)
+                if name not in ROLES:
+                    # Workers wait for missing taps, but cannot know of telemetry that has yet to come.
+                    for _ in range(2):
+                        publisher.publish(left[publisher].pop(0))
+                    wait_for(lambda: stack.messages("hoplens.gpu"), "the first telemetry")
 
         def feed(count):
-            for tap, publisher in publishers.items():
-                for report in left[tap][:count]:
-                    publisher.publish(report)
-                del left[tap][:count]
+            for _ in range(count):
+                for publisher, reports in left.items():
+                    if reports:
+                        publisher.publish(reports.pop(0))
 
         yield feed
         feed(max(map(len, left.values())))

@@ -142,4 +142,4 @@ def test_topics_are_made_as_documented_and_the_documented_consumer_reads_them(st
     ) as reader:
         lines = [reader.stdout.readline() for _ in range(4)]
         reader.kill()
-    assert lines == [f"packets/edge@a {sequence} exchanges 50\n" for sequence in range(4)]
+    assert lines == [f"edge@a {sequence} exchanges 50\n" for sequence in range(4)]

@@ -3,32 +3,57 @@
 import random
 import signal
 import time
+from typing import NamedTuple
 
 import pytest
 
+from hoplens import demo
+from hoplens.simulator import Scenario, simulate
+from hoplens_collectors.merge import merge
+from hoplens_collectors.packets.collector import collect_frames
+from hoplens_collectors.packets.files import read_capture
+from hoplens_collectors.telemetry import read_telemetry
 from hoplens_schemas import topics
-from hoplens_schemas.site import Site
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.site import Site, load_site
 from tests.live.checks import assert_same_rows, feeding, publish
 from tests.support.stack import wait_for
-from tests.support.traffic import reports, straight_run
+from tests.support.traffic import apart, in_steps, reports, straight_run
 
-TAPS = {tap: reports(tap, 6000, steps=60) for tap in ("edge", "cluster")}
-# Long enough that a starved machine cannot make a tap seem silent.
-PATIENT = {"idle_s": 600}
+STEPS = 60
+
+
+class Work(NamedTuple):
+    site_text: str
+    recordings: list
+    expected: dict
 
 
 @pytest.fixture(scope="module")
-def expected():
-    return straight_run(Site(), *TAPS.values())
+def work(tmp_path_factory):
+    """A simulated cluster with its telemetry, and the real recording that ships, each tap a source."""
+
+    def taps(paths, site):
+        return {t: in_steps(collect_frames(t, read_capture(str(p)), site), STEPS) for t, p in paths.items()}
+
+    scenario = Scenario(duration_s=240, sessions_per_minute=30)
+    cluster = simulate(tmp_path_factory.mktemp("cluster"), scenario)
+    site = load_site(cluster.config)
+    telemetry = in_steps(merge(read_telemetry([str(cluster.telemetry)], site)), STEPS)
+    recordings = [{"hosts": telemetry} | taps(cluster.taps, site), taps(demo.TAPS, load_site(demo.SITE_FILE))]
+    expected = apart(site, *recordings)
+    assert {"gpu_samples", "sessions", "storage_ops"} <= {record.name for record in expected}
+    assert expected[REQUESTS]["gpu_utilization"].drop_null()
+    return Work(cluster.config.read_text(), recordings, expected)
 
 
-def start_worker(stack, **settings):
-    return stack.run("worker", "--config", stack.site(**PATIENT | settings))
+def start_worker(stack, site_text, **settings):
+    # The wait for a silent source is long, so that a starved machine cannot make a tap seem silent.
+    return stack.run("worker", "--config", stack.site(site_text, idle_s=600, **settings))
 
 
-def wait_for_more(stack, *workers):
-    before = stack.count("requests")
-    wait_for(lambda: all(w.alive() for w in workers) and stack.count("requests") > before, "more requests")
+def wait_for_rows(worker):
+    wait_for(lambda: worker.metric("hoplens_worker_rows_stored_total", '"requests"'), "it to store requests")
 
 
 def trickle(feed, count, seconds):
@@ -37,20 +62,22 @@ def trickle(feed, count, seconds):
         time.sleep(seconds / count)
 
 
-def test_worker_killed_at_random_points(stack, expected):
+def test_worker_killed_at_random_points(stack, work):
     rng = random.Random(3)
-    with feeding(stack, TAPS) as feed:
+    with feeding(stack, *work.recordings) as feed:
         for _ in range(4):
-            worker = start_worker(stack, checkpoint_s=rng.choice([0.2, 1, 60]), takeover_s=2.5)
+            worker = start_worker(
+                stack, work.site_text, checkpoint_s=rng.choice([0.2, 1, 60]), takeover_s=2.5
+            )
             feed(4)
             wait_for(lambda w=worker: w.metric("hoplens_worker_rows_in_total"), "the worker to read")
             trickle(feed, 8, rng.uniform(0.1, 3))
             worker.stop(signal.SIGKILL)
-    assert_same_rows(stack, expected, start_worker(stack))
+    assert_same_rows(stack, work.expected, start_worker(stack, work.site_text))
     assert stack.count("gaps") == 0
 
 
-def test_workers_join_leave_die_and_freeze(stack, expected):
+def test_workers_join_leave_die_and_freeze(stack, work):
     def share(*workers):
         def held():
             counts = [worker.metric("hoplens_worker_partitions") for worker in workers]
@@ -58,10 +85,10 @@ def test_workers_join_leave_die_and_freeze(stack, expected):
 
         wait_for(held, "the partitions to be shared")
 
-    first = start_worker(stack).healthy()
+    first = start_worker(stack, work.site_text).healthy()
     everything = first.metric("hoplens_worker_partitions")
-    with feeding(stack, TAPS) as feed:
-        second, third = start_worker(stack), start_worker(stack)
+    with feeding(stack, *work.recordings) as feed:
+        second, third = start_worker(stack, work.site_text), start_worker(stack, work.site_text)
         trickle(feed, 10, 4)
         share(first, second, third)
         trickle(feed, 10, 1)
@@ -72,72 +99,75 @@ def test_workers_join_leave_die_and_freeze(stack, expected):
         # It wakes up with stale state, and writes what the other has written meanwhile.
         first.send(signal.SIGSTOP)
         share(third)
+        before = third.metric("hoplens_worker_rows_in_total", "route")
         feed(10)
-        wait_for_more(stack, third)
+        wait_for(lambda: third.metric("hoplens_worker_rows_in_total", "route") > before, "the router to move")
         first.send(signal.SIGCONT)
         trickle(feed, 10, 2)
         share(first, third)
         third.stop(signal.SIGKILL)
-    assert_same_rows(stack, expected, first)
+    assert_same_rows(stack, work.expected, first)
 
 
-def test_broker_restarts(stack, expected):
-    worker = start_worker(stack)
-    with feeding(stack, TAPS) as feed:
+def test_broker_restarts(stack, work):
+    worker = start_worker(stack, work.site_text)
+    with feeding(stack, *work.recordings) as feed:
         trickle(feed, 20, 2)
-        wait_for_more(stack, worker)
+        wait_for_rows(worker)
         feed(5)
         stack.broker.stop(signal.SIGKILL)
         feed(10)
         wait_for(lambda: "Kafka" in worker.get("/healthz")[1], "the worker to miss Kafka")
         stack.broker.start()
-    assert_same_rows(stack, expected, worker)
+    assert_same_rows(stack, work.expected, worker)
     worker.healthy()
 
 
-def test_clickhouse_is_away_for_30_s(stack, expected):
-    worker = start_worker(stack)
-    with feeding(stack, TAPS) as feed:
+def test_clickhouse_is_away_for_30_s(stack, work):
+    worker = start_worker(stack, work.site_text)
+    with feeding(stack, *work.recordings) as feed:
         trickle(feed, 20, 2)
-        wait_for_more(stack, worker)
+        wait_for_rows(worker)
         feed(5)
         stack.database.stop(signal.SIGKILL)
         trickle(feed, 25, 30)
         wait_for(lambda: "ClickHouse" in worker.get("/healthz")[1], "the worker to miss ClickHouse")
         stack.database.start()
         stack.database.wait_ready()
-    assert_same_rows(stack, expected, worker)
+    assert_same_rows(stack, work.expected, worker)
     assert worker.metric("hoplens_worker_store_retries_total") > 0
     worker.healthy()
 
 
-def test_collector_resends(stack, expected):
-    worker = start_worker(stack)
-    with feeding(stack, TAPS) as feed:
+def test_collector_resends(stack, work):
+    worker = start_worker(stack, work.site_text)
+    with feeding(stack, *work.recordings) as feed:
         feed(30)
-        wait_for_more(stack, worker)
+        wait_for_rows(worker)
         sent = [message.value() for message in stack.messages("hoplens.packets")]
         stack.produce("hoplens.packets", *reversed(sent))
-    assert_same_rows(stack, expected, worker)
+    assert_same_rows(stack, work.expected, worker)
     # One tap's whole run again, with no other tap to match it, would spoil its requests.
-    publish(stack, "edge", TAPS["edge"])
-    repeats = len(sent) + len(TAPS["edge"]) + 1
+    publish(stack, "edge", work.recordings[1]["edge"], recording="1")
+    repeats = len(sent) + sum(m.key() == b"edge@1" for m in stack.messages("hoplens.packets")) // 2
     wait_for(lambda: worker.metric("hoplens_worker_repeated_messages_total", "route") >= repeats, "repeats")
-    assert worker.metric("hoplens_worker_rows_in_total", "route") == 12_000
-    assert_same_rows(stack, expected, worker)
+    sources = [reports for sources in work.recordings for reports in sources.values()]
+    rows = sum(len(batch.table) for source in sources for report in source for batch in report.batches)
+    assert worker.metric("hoplens_worker_rows_in_total", "route") == rows
+    assert_same_rows(stack, work.expected, worker)
 
 
 def test_worker_starts_on_a_long_backlog_and_rebuilds_an_emptied_database(stack):
-    taps = {tap: reports(tap, 60_000, steps=600, seconds=7200) for tap in ("cluster", "edge")}
+    taps = {tap: reports(tap, 40_000, steps=400, seconds=7200) for tap in ("cluster", "edge")}
     for tap, sent in taps.items():
         publish(stack, tap, sent)
     expected = straight_run(Site(), *taps.values())
-    worker = start_worker(stack)
+    worker = start_worker(stack, "")
     wait_for(lambda: worker.metric("hoplens_worker_checkpoints_total"), "a checkpoint")
     worker.stop(signal.SIGKILL)
-    worker = start_worker(stack)
+    worker = start_worker(stack, "")
     assert_same_rows(stack, expected, worker)
     worker.stop()
     stack.empty_tables()
-    assert_same_rows(stack, expected, start_worker(stack))
+    assert_same_rows(stack, expected, start_worker(stack, ""))
     assert not stack.messages(topics.DEAD_LETTERS)

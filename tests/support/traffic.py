@@ -9,8 +9,10 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Report
+from hoplens_schemas.records.flow_fields import PACKETS_TOPIC
 from hoplens_schemas.records.requests import EXCHANGES
 from hoplens_schemas.site.model import Tap
+from hoplens_streams.columns import integers
 from hoplens_streams.pipeline import Pipeline
 
 START_NS = 1_700_000_000 * SECOND
@@ -54,18 +56,42 @@ def reports(tap, count, *, steps=20, **options):
     ]
 
 
+def in_steps(source, steps):
+    """A source's rows as up to this many reports."""
+    tables = defaultdict(list)
+    for report in source:
+        for batch in report.batches:
+            tables[batch.record].append(batch.table)
+    tables = {record: pa.concat_tables(parts) for record, parts in tables.items()}
+    times = {record: integers(table, "time") for record, table in tables.items()}
+    every = np.unique(np.concatenate(list(times.values()))).tolist()
+    cuts = sorted({every[len(every) * step // steps] for step in range(steps)} | {every[-1] + 1})
+    return [
+        Report([Batch(r, t.filter((first <= times[r]) & (times[r] < end))) for r, t in tables.items()], end)
+        for first, end in itertools.pairwise(cuts)
+    ]
+
+
 def straight_run(site, *sources):
     """What one process stores for these sources' reports, as {record: table}."""
+    batches = (batch for source in sources for report in source for batch in report.batches)
     taps = {
-        tap for source in sources for r in source for b in r.batches for tap in b.table["tap"].to_pylist()
+        tap for b in batches if b.record.topic == PACKETS_TOPIC for tap in b.table["tap"].unique().to_pylist()
     }
-    pipeline, stored = Pipeline(site.model_copy(update={"taps": dict.fromkeys(taps, Tap())})), []
+    site = site.model_copy(update={"taps": {tap: site.taps.get(tap, Tap()) for tap in taps}})
+    pipeline, stored = Pipeline(site), []
     marks = [0] * len(sources)
     tagged = ([(report.watermark_ns, i, report) for report in source] for i, source in enumerate(sources))
     for _, index, report in heapq.merge(*tagged, key=lambda item: item[:2]):
         marks[index] = report.watermark_ns
         stored += pipeline.step(report.batches, min(marks))
     return latest_rows(stored + pipeline.step([], END))
+
+
+def apart(site, *recordings):
+    """The rows of analyzing each recording by itself. Each is {source: reports}."""
+    runs = [straight_run(site, *sources.values()) for sources in recordings]
+    return latest_rows(Batch(record, table) for run in runs for record, table in run.items())
 
 
 def latest_rows(batches):

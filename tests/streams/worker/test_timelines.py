@@ -9,19 +9,13 @@ from hoplens_schemas.records.late import LATE_RECORDS
 from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
 from hoplens_schemas.site import Site
 from tests.streams.worker.chain import NOW_NS, Chain
-from tests.support.traffic import START_NS, exchanges, latest_rows, reports, straight_run
+from tests.support.traffic import START_NS, apart, exchanges, reports, straight_run
 
 DECLARED = Site.model_validate({"taps": {"edge": {}, "cluster": {}}})
 
 
 def recording(**options):
     return {tap: reports(tap, 200, steps=4, **options) for tap in ("edge", "cluster")}
-
-
-def apart(*recordings):
-    """The rows of analyzing each by itself."""
-    runs = [straight_run(Site(), *taps.values()) for taps in recordings]
-    return latest_rows(Batch(record, table) for run in runs for record, table in run.items())
 
 
 def requests(chain):
@@ -63,7 +57,7 @@ def test_tap_that_starts_after_the_other_has_ended_is_matched(site, order):
     chain.run(25)
     chain.replay("a", order[1], taps[order[1]])
     chain.run()
-    assert chain.rows == apart(taps)
+    assert chain.rows == apart(Site(), taps)
     assert matched(chain) == 200
 
 
@@ -106,7 +100,7 @@ def test_slow_tap_is_waited_for_as_long_as_it_moves():
     for report in [*taps["cluster"], Report((), END)]:
         cluster.publish(report)
         chain.run(25)
-    assert chain.rows == apart(taps)
+    assert chain.rows == apart(Site(), taps)
 
 
 @pytest.mark.parametrize("backlog", [False, True])
@@ -120,7 +114,7 @@ def test_older_recording_after_the_first(backlog, older_s):
             if not backlog:
                 chain.run(2)
     chain.run()
-    assert chain.rows == apart(*both)
+    assert chain.rows == apart(Site(), *both)
 
 
 @pytest.mark.parametrize("later_s", [230, -230])
@@ -131,7 +125,7 @@ def test_recording_does_not_complete_one_that_it_does_not_overlap(later_s):
     for tap in ("cluster", "edge"):
         chain.replay("b", tap, later[tap])
     chain.run(31)
-    assert chain.rows == apart({"edge": lone}, later)
+    assert chain.rows == apart(Site(), {"edge": lone}, later)
 
 
 @pytest.mark.parametrize("order", [("edge", "cluster"), ("cluster", "edge")])
