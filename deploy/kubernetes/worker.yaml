@@ -4,6 +4,8 @@ metadata:
   name: hoplens-worker
 spec:
   replicas: 2
+  # Workers of two releases must not share a pipeline. Kafka holds the rows meanwhile.
+  strategy: {type: Recreate}
   selector:
     matchLabels: {app.kubernetes.io/name: hoplens-worker}
   template:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from prometheus_client import Counter
 
-from hoplens import demo
 from hoplens.lab.broker import Broker
 from hoplens.lab.database import Database
 from hoplens.lab.process import Child, write_private
@@ -51,7 +50,7 @@ def run_lab(folder: Path, config: Path | None, service: Service, *, services_onl
         if not services_only:
             own = env | {"HOPLENS_SPOOL_DIR": str(folder / "spool")}
             hoplens = [sys.executable, "-P", "-m", "hoplens"]
-            worker = [*hoplens, "worker", "--config", str(config or demo.SITE_FILE)]
+            worker = [*hoplens, "worker", *(["--config", str(config)] if config else [])]
             lasting.append(start(Child("worker", folder, worker, own)))
             start(Child("replay", folder, [*hoplens, "lab", "replay"], own))
         write_private(env_file, "".join(f"{name}={value}\n" for name, value in env.items()))

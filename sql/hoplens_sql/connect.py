@@ -9,12 +9,14 @@ from urllib.parse import unquote, urlsplit
 import clickhouse_connect
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
+from clickhouse_connect.driver.httputil import default_pool_manager
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.secrets import file_named_by, secret
 
 # REQUIRED_PASSWORD, WRONG_PASSWORD, UNKNOWN_USER and AUTHENTICATION_FAILED.
 _LOGIN_CODES = (194, 193, 192, 516)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 # Both log each failed attempt, and the caller says once what is wrong.
 logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
@@ -69,6 +71,8 @@ def _server(db: str) -> Client:
             # A session allows one query at a time, and stays locked after a request that timed out.
             autogenerate_session_id=False,
             client_name="hoplens",
+            # Without a pool of its own, the client would send even this through an HTTP_PROXY.
+            pool_mgr=default_pool_manager() if url.scheme == "http" and host in _LOOPBACK else None,
         )
     except ClickHouseError as error:
         if getattr(error, "code", None) in _LOGIN_CODES:

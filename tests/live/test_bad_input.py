@@ -18,6 +18,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import with_columns
 from tests.live.checks import assert_same_rows, one_message, publish
 from tests.support import needs
+from tests.support.cli import query
 from tests.support.stack import wait_for
 from tests.support.traffic import exchanges, reports, straight_run
 
@@ -123,6 +124,11 @@ def test_wrong_address_or_password_gives_one_message(stack, closed_port):
     for expected, command in cases.items():
         assert expected in one_message(command.finish(2))
         assert "hunter2" not in command.output
+
+
+def test_proxy_is_not_used_for_a_database_on_loopback(stack, closed_port):
+    env = {"http_proxy": f"http://127.0.0.1:{closed_port}", "no_proxy": "", "NO_PROXY": ""}
+    assert query(stack.database.url, "SELECT count() AS n FROM gaps", env) == [{"n": 0}]
 
 
 def test_topics_are_made_as_documented_and_the_documented_consumer_reads_them(stack):

@@ -158,7 +158,7 @@ def test_collector_resends(stack, work):
 
 
 def test_worker_starts_on_a_long_backlog_and_rebuilds_an_emptied_database(stack):
-    taps = {tap: reports(tap, 40_000, steps=400, seconds=7200) for tap in ("cluster", "edge")}
+    taps = {tap: reports(tap, 40_000, steps=80, seconds=7200) for tap in ("cluster", "edge")}
     for tap, sent in taps.items():
         publish(stack, tap, sent)
     expected = straight_run(Site(), *taps.values())

@@ -41,7 +41,7 @@ def test_lab_replays_the_recording_stops_cleanly_and_comes_back_at_the_same_addr
     env = settings(folder, first)
     assert (folder / "lab.env").stat().st_mode & 0o077 == 0
     assert "another lab is running" in one_message(up().finish(2))
-    count = "SELECT count() AS n, countIf(storage_ms > 250) AS slow FROM requests WHERE service = 'chat'"
+    count = "SELECT count() AS n, countIf(storage_ms > 250) AS slow FROM requests"
     wait_for(
         lambda: first.alive() and query(env["HOPLENS_DB"], count) == [{"n": 32, "slow": 16}], "the requests"
     )
