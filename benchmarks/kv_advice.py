@@ -19,14 +19,16 @@ from hoplens_schemas.site import load_site
 from hoplens_sql.store import Store
 
 
-def mean_ttft_ms(simulation: Simulation) -> "pd.Series[float]":
+def ttft_ms(simulation: Simulation) -> pd.DataFrame:
     """Of the streams that continued a conversation, by workload."""
     requests = pd.DataFrame(simulation.truth()["requests"])
-    return requests.query("returning and streamed").groupby("workload")["wait_ms"].mean()
+    return requests.query("returning and streamed").groupby("workload")["wait_ms"].agg(["mean", "size"])
 
 
 def follow_advice(scenario: Scenario, folder: Path, catch: float = 0.9) -> pd.DataFrame:
-    """For each workload that got a prediction: the advice, and the predicted and the measured gain."""
+    """For each workload that got a prediction, and for all: the advice, and the predicted and the measured
+    gain.
+    """
     before = simulate(folder / "before", scenario)
     analyze(before, folder / "db")
     with Store(folder / "db") as store:
@@ -35,8 +37,10 @@ def follow_advice(scenario: Scenario, folder: Path, catch: float = 0.9) -> pd.Da
     table = pd.DataFrame(advised).set_index("workload")[["current_retention_s", "retention_s", "saving_ms"]]
     retention_s = {numbers["workload"]: numbers["retention_s"] for numbers in advised}
     after = simulate(folder / "after", replace(scenario, kv_retention_s=retention_s))
-    table["before_ms"] = mean_ttft_ms(before)
-    table["measured_ms"] = table["before_ms"] - mean_ttft_ms(after)
+    old, new = (ttft_ms(run).reindex(table.index) for run in (before, after))
+    table["before_ms"], table["measured_ms"] = old["mean"], old["mean"] - new["mean"]
+    means = ["saving_ms", "before_ms", "measured_ms"]
+    table.loc["all", means] = (old["size"] @ table[means]) / old["size"].sum()
     table["error"] = table["measured_ms"] / table["saving_ms"] - 1
     return table
 

@@ -27,7 +27,7 @@ SELECT
     toFloat32(multiIf(
         ifNull(status >= 500 OR status = 429 OR grpc_status > 1, false), 1,
         ending IN ('stalled', 'unanswered', 'server_closed'), 1,
-        ending IN ('capture_end', 'evicted', 'lost'), NULL,
+        ending IN ('multiplexed', 'capture_end', 'evicted', 'lost'), NULL,
         0
     )) AS failed
 FROM request_workloads

@@ -69,6 +69,8 @@ class Scenario:
                 raise InputError(f"{name}: expected {low} to {high}, got {value}")
         if unknown := (self.mix.keys() | self.kv_retention_s.keys()) - _MIX.keys():
             raise InputError(f"no workload is called {min(unknown)!r}; expected one of {', '.join(_MIX)}")
+        if not all(0 <= value < math.inf for value in (*self.mix.values(), *self.kv_retention_s.values())):
+            raise InputError("expected 0 or more for each workload's weight and KV retention")
         for fault in self.faults:
             if fault.node not in (None, *self.nodes):
                 raise InputError(
@@ -88,5 +90,7 @@ class Scenario:
         return round(self.start.timestamp() * 1e6) * 1000
 
     def load_at(self, time_s: float) -> float:
-        """The load against its mean. It is lowest at the start."""
-        return 1 - self.swing * math.cos(2 * math.pi * time_s / self.swing_period_s)
+        """The load against its mean. It is lowest at midnight UTC, so stretches can follow each other."""
+        return 1 - self.swing * math.cos(
+            2 * math.pi * (self.start.timestamp() + time_s) / self.swing_period_s
+        )

@@ -1,6 +1,7 @@
 """TCP: writes become segments, acknowledgements and retransmissions, each with its time at two taps."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Final, TypeVar, cast
 
 import numba
@@ -46,7 +47,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(cache=True, boundscheck=True, _nrt=False)(function))
+    dispatcher = numba.njit(boundscheck=True, _nrt=False)(function)
+    with suppress(RuntimeError):  # No folder can be written to.
+        dispatcher.enable_caching()
+    return cast(Function, dispatcher)
 
 
 @compiled

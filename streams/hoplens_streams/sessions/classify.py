@@ -129,7 +129,7 @@ def _overlapping(
     conversation = _is_conversation(t)
     batch_odds = (
         np.interp(lockstep, (0.1, 0.3, 0.6), (-2, 0, 4.5))
-        + np.interp(np.nan_to_num(m["size_spread"]), (0.15, 0.5, 0.9), (3.5, 0, -0.5)) * ~conversation
+        + np.interp(np.nan_to_num(m["size_spread"]), (0.15, 0.5, 0.9), (2, 0, -0.5)) * ~conversation
         + 4 * sudden
         + np.interp(np.nan_to_num(m["streamed_share"], nan=0.5), (0, 1), (1, -0.5))
     )

@@ -163,5 +163,9 @@ def _retag(
         return
     taken = tags.select(_TAG_SCHEMA.names).take(rows[changed])
     for index, column in enumerate(taken.columns):
-        # Lists become Python's own, since NumPy views of them would keep their whole batch alive.
-        target[places[changed], index] = np.fromiter(column.to_pylist(), object, len(column))
+        values = column.to_pylist()
+        if pa.types.is_list(column.type):
+            # A node may run hundreds of pods, so its clients share one list.
+            seen: dict[tuple[str, ...], tuple[str, ...]] = {}
+            values = [seen.setdefault(names, names) for names in map(tuple, values)]
+        target[places[changed], index] = np.fromiter(values, object, len(values))

@@ -7,6 +7,7 @@ what came before it.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Final, NamedTuple, TypeVar, cast
 
 import numba
@@ -290,4 +291,6 @@ def _add_turns(
     return count
 
 
-add_turns = cast(Callable[..., int], numba.njit(boundscheck=True, _nrt=False, cache=True)(_add_turns))
+add_turns = numba.njit(boundscheck=True, _nrt=False)(_add_turns)
+with suppress(RuntimeError):  # No folder can be written to, so each process compiles it anew.
+    add_turns.enable_caching()

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site import load_site
+from tests.support import needs
 from tests.support.turns import requests, sessions
 
 
@@ -93,9 +95,28 @@ def test_people_behind_one_address_are_a_shared_client(rng, people):
     assert label(requests(starts.ravel(), durations.ravel(), sizes.ravel())) == ("user", "U2", True)
 
 
+def test_people_who_all_send_one_size_are_still_no_batch(rng):
+    turns = requests(rng.uniform(0, 900, 1000), rng.lognormal(2, 0.5, 1000), rng.normal(2000, 100, 1000))
+    assert label(turns) == ("user", "U2", True)
+
+
 def test_crowd_with_very_long_contexts_is_shared_but_its_actor_is_unknown(rng):
     turns = requests(rng.uniform(0, 600, 300), rng.lognormal(2, 0.5, 300), rng.lognormal(13, 1, 300))
     assert label(turns) == ("unknown", "unknown", True)
+
+
+@pytest.mark.parametrize("name", ["azure_2023_conv.csv", "azure_2023_code.csv"])
+def test_real_users_of_a_whole_service_behind_one_address_are_shared(name):
+    trace = pd.read_csv(needs.shared("public", "traces", name), parse_dates=["TIMESTAMP"])
+    starts = (trace["TIMESTAMP"] - trace["TIMESTAMP"][0]).dt.total_seconds()
+    turns = requests(starts, 0.2 + 0.02 * trace["GeneratedTokens"], 200 + 4 * trace["ContextTokens"])
+    assert label(turns) == ("user", "U2", True)
+
+
+def test_real_chats_behind_one_address_are_shared():
+    chats = pd.read_csv(needs.shared("public", "traces", "sessions.csv")).query("source == 'chat'")
+    turns = requests(chats["start_s"], 0.2 + 0.02 * chats["output_tokens"], 4 * chats["input_tokens"])
+    assert label(turns) == ("user", "U2", True)
 
 
 def test_schedule_is_remembered_across_sessions_and_survives_a_missed_run():
