@@ -1,6 +1,8 @@
-"""The recordings in ../shared/corpus, set against the client's own timings."""
+"""The recordings in ../shared/corpus and tests/recordings, set against the client's own timings."""
 
 import json
+import math
+import statistics
 from functools import cache
 
 import pyarrow as pa
@@ -16,6 +18,10 @@ from tests.support import needs
 SCENARIOS = (
     "stream-plain", "stream-tls", "stream-h2", "slow-switch", "slow-client", "slow-storage", "slow-cluster", "lossy", "incast",
 )  # fmt: skip
+
+
+RECORDINGS = needs.ROOT / "tests" / "recordings"
+BUSY_SCENARIOS = ("concurrent", "proxy", "nat", "resumption", "ipv6", "fast-tokens", "grpc")
 
 
 def plain_rows(tables):
@@ -55,9 +61,13 @@ def recording(folder):
     return truth, taps, load_site(config if config.exists() else None, truth["servers"], truth["storage"])
 
 
+def folder_of(scenario):
+    return needs.shared("corpus", scenario) if scenario in SCENARIOS else RECORDINGS / scenario
+
+
 @cache
 def analyzed(scenario):
-    truth, taps, site = recording(needs.shared("corpus", scenario))
+    truth, taps, site = recording(folder_of(scenario))
     return truth, run_stages(taps, site)
 
 
@@ -65,8 +75,31 @@ def paired_with_truth(truth, requests):
     """Each true request, with the row on its client port that starts nearest to it."""
     pairs = []
     for true in truth["requests"]:
-        same_port = [row for row in requests if row["client_port"] == true["client_port"]]
+        same_port = [
+            row for row in requests if row["client_port"] == true.get("client_port", row["client_port"])
+        ]
         pairs.append(
             (true, min(same_port, key=lambda row: abs(row["start"] - true["start_ns"]), default=None))
         )
     return pairs
+
+
+def ttft_errors(truth, requests):
+    """A stream that was not found, or got no TTFT, has an infinite error."""
+    streams = [(true, row) for true, row in paired_with_truth(truth, requests) if true["kind"] == "stream"]
+    return [
+        abs(row["ttft_ms"] - true["ttft_ms"]) if row and row["ttft_ms"] else math.inf for true, row in streams
+    ]
+
+
+def hop_changes(truth, requests):
+    """How far the fault moved the median of each known hop."""
+    changes = {}
+    for hop in ("client_network", "upload", "switch", "gateway", "storage", "cluster"):
+        halves = [[], []]
+        for true, row in paired_with_truth(truth, requests):
+            if row[f"{hop}_ms"] is not None:
+                halves[true["start_ns"] >= truth["fault"]["start_ns"]].append(row[f"{hop}_ms"])
+        if all(halves):
+            changes[hop] = statistics.median(halves[1]) - statistics.median(halves[0])
+    return changes

@@ -1,7 +1,7 @@
 """Ending exchanges whose own framing has not: by silence, or because the connection is gone."""
 
 from hoplens_collectors.packets.app.exchanges import finish
-from hoplens_collectors.packets.app.pattern import looks_whole, may_be_headers_only
+from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole, may_be_headers_only
 from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -49,7 +49,7 @@ def end_all(engine: Engine, flow: Flow, cause: int) -> None:
         ending = cause
         if exchange.terminated or (exchange.ends_at_close and cause == SERVER_CLOSED):
             ending = COMPLETE
-        elif _seems_over(flow, exchange):
+        elif _seems_over(flow, exchange) or is_small_late_answer(flow, exchange):
             ending = COMPLETE if cause in (CLIENT_LEFT, SERVER_CLOSED) else QUIET
         elif (
             exchange.by_turns
@@ -99,6 +99,8 @@ def _end_if_overdue(engine: Engine, flow: Flow, exchange: Exchange) -> int:
                 engine.stall_ns,
                 QUIET if flow.purpose == STORAGE and exchange.by_turns else STALLED,
             )
+        elif is_small_late_answer(flow, exchange):
+            patience, ending = engine.stall_ns, QUIET
         if exchange.blind or (flow.sides[SERVER].reader.phase == ADRIFT and not exchange.by_turns):
             ending = LOST
     if silent < patience:

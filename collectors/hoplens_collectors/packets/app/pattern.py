@@ -26,6 +26,7 @@ from hoplens_schemas.clock import MILLISECOND, SECOND
 _SPACED_NS = MILLISECOND
 _TOGETHER_NS = 5 * MILLISECOND
 _TOKEN_SIZE_SPREAD = 0.2
+_PROGRESS_SPREAD = 0.03
 _TAIL_PIECES = 5
 # A sender that has more to say fills its records or segments to one size.
 _LEAST_FULL_BYTES = 1000
@@ -173,6 +174,12 @@ def _precedes_output(flow: Flow, exchange: Exchange, start: int, stop: int) -> b
         return True  # headers, perhaps with a role-only event, and then the real wait
     if _is_token_sized(exchange, size) and not has_headers:
         return False
+    if (
+        start >= 2
+        and stop == start + 1
+        and abs(size - exchange.log[start - 1].size) <= _PROGRESS_SPREAD * size
+    ):
+        return True  # another progress event like the last
     # Output opens with more than one plain token (a role, or a last progress event). A pause in it does not.
     after = _burst_end(exchange, stop)
     opens = (
@@ -250,13 +257,20 @@ def may_be_headers_only(flow: Flow, exchange: Exchange) -> bool:
 
 
 @kernel
+def is_small_late_answer(flow: Flow, exchange: Exchange) -> bool:
+    """Headers come at once or with output. So one small piece long after the request, if it stays alone, is whole."""
+    lone = exchange.logged > 0 and may_be_headers_only(flow, exchange)
+    return lone and _delay(flow, exchange, 0) > 2 * _AT_ONCE_NS
+
+
+@kernel
 def looks_whole(flow: Flow, exchange: Exchange) -> bool:
     """Whether a response that has stopped seems to have ended, rather than paused."""
     if exchange.terminated:
         return True
     if exchange.logged == 0 or may_be_headers_only(flow, exchange):
         return False
-    if exchange.spaced_pieces < 3 or _is_bulk(exchange):
+    if exchange.spaced_pieces < 2 or _is_bulk(exchange):
         return True
     _measure(exchange)
     last = exchange.logged - 1
@@ -284,7 +298,7 @@ def _is_probe(flow: Flow, exchange: Exchange) -> bool:
 def conclude_pattern(flow: Flow, exchange: Exchange) -> None:
     if exchange.logged == 0:
         return
-    if may_be_headers_only(flow, exchange) and exchange.ending != COMPLETE:
+    if may_be_headers_only(flow, exchange) and exchange.ending not in (COMPLETE, QUIET):
         exchange.kind = UNKNOWN_KIND
         return
     probe = _is_probe(flow, exchange)

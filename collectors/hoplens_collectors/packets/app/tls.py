@@ -59,7 +59,8 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
     if reader.phase == ADRIFT:
         # Without its header, the rest of the segment stands for one record.
         begin_unit(engine, side)
-        if flow.tls.phase in (_ESTABLISHED, _AUTHENTICATING):
+        in_handshake = reader.word in (CHANGE_CIPHER, HANDSHAKE) or flow.tls.phase == _AUTHENTICATING
+        if flow.tls.phase in (_ESTABLISHED, _AUTHENTICATING) and (engine.at_boundary or not in_handshake):
             _record(engine, flow, direction, DATA, max(span - _HEADER_BYTES, 0))
         return span
     if reader.phase == _IN_RECORD:

@@ -2,7 +2,7 @@
 
 from hoplens_collectors.packets.app import turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
-from hoplens_collectors.packets.app.pattern import looks_whole
+from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole
 from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -122,9 +122,10 @@ def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) ->
         and exchange.last_request_piece >= _FULL_RECORD
     ):
         return False  # early headers, in the middle of an upload
-    paused = engine.stamp - exchange.end > max(3 * exchange.cadence, _UPLOAD_PAUSE_NS)
-    whole = looks_whole(flow, exchange) and (paused or exchange.spaced_pieces >= 3 or exchange.logged > 1)
-    flow.multiplexed |= flow.tls.marks_end or not (whole or exchange.request_pieces == 1)
+    paused = exchange.spaced_pieces >= 2 and engine.stamp - exchange.end > SECOND
+    unseen_end = paused or exchange.request_pieces == 1 or is_small_late_answer(flow, exchange)
+    whole = unseen_end or looks_whole(flow, exchange)
+    flow.multiplexed |= flow.tls.marks_end or not whole
     return True
 
 

@@ -180,7 +180,7 @@ def look_up(rules: Table, address: Address, port: int) -> int:
         if (
             address.low & rule.mask.low == rule.network.low
             and address.high & rule.mask.high == rule.network.high
-        ):  # noqa: SIM102
+        ):
             if rule.port in (0, port) or port == ANY_PORT:
                 return rule.value
     return 0
