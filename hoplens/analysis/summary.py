@@ -35,9 +35,7 @@ def _parts(outcome: Outcome, store: Store) -> Iterator[RenderableType]:
     where = outcome.where(REQUESTS)
     kinds = store.rows(f"SELECT kind, count() AS n FROM requests WHERE {where} GROUP BY kind ORDER BY n DESC")
     if kinds:
-        yield Text(
-            f"{sum(k['n'] for k in kinds):,} requests: " + ", ".join(f"{k['n']:,} {k['kind']}" for k in kinds)
-        )
+        yield Text("Requests: " + ", ".join(f"{k['n']:,} {k['kind']}" for k in kinds))
     elif outcome.taps:
         yield Text("No requests were found.")
     served = f"{where} AND kind != 'probe' AND wait_ms IS NOT NULL"

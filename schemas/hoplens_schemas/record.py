@@ -29,6 +29,8 @@ class Record:
     """The public Kafka topic that collectors publish it to."""
     key: tuple[str, ...] = ()
     """What identifies a stored row, its time first. A record without a key is not stored."""
+    revision: str | None = None
+    """Of stored rows with one key, the greatest value of this field wins. Without it, the last inserted."""
 
     @cached_property
     def arrow(self) -> pa.Schema:

@@ -32,9 +32,10 @@ def create_table(record: Record) -> str:
         "`ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))",
     ]
     body = ",\n    ".join(columns)
+    revision = f"(`{record.revision}`)" if record.revision else ""
     return (
         f"CREATE TABLE IF NOT EXISTS {table_of(record)}\n(\n    {body}\n)\n"
-        "ENGINE = ReplacingMergeTree\n"
+        f"ENGINE = ReplacingMergeTree{revision}\n"
         f"PARTITION BY toYYYYMMDD(`{record.key[0]}`)\n"
         f"ORDER BY ({', '.join(f'`{name}`' for name in record.key)})\n"
         f"TTL ingested + toIntervalDay({DEFAULT_RETENTION_DAYS})\n"

@@ -142,11 +142,9 @@ def test_every_incast_burst_is_found_and_none_outside_them():
     for true in incast["bursts"]:
         own = [row for row in found if true["start_ns"] - MILLISECOND <= row["start"] <= true["end_ns"]]
         largest = max(own, key=lambda row: row["peak_queue_bytes"])
-        assert (largest["tap"], largest["senders"], largest["incast"]) == (
-            "edge",
-            len(incast["senders"]),
-            True,
-        )
+        assert (largest["tap"], largest["incast"]) == ("edge", True)
+        # The inference client may send during a burst too.
+        assert largest["senders"] - len(incast["senders"]) in (0, 1)
         assert largest["peak_queue_bytes"] > incast["queue_bytes"]
         assert total(own, "retransmits") == pytest.approx(true["drops"], rel=0.1)
         inside += len(own)

@@ -181,6 +181,17 @@ def test_proxy_legs_are_paired_by_id_or_by_timing(offset, ids):
     assert all(row["switch_ms"] is None and ("gateway_ms" in row["estimated"]) != ids for row in right)
 
 
+def test_clear_inside_leg_corrects_an_opening_event_taken_for_content_outside():
+    outside, inside = through_proxy(1)
+    (row,) = requests(
+        outside | {"first_content": outside["start"] + 10**7, "chunks": 21, "inferred": True},
+        inside,
+        site=mapped("proxy"),
+    )
+    assert row["gateway_ms"] == pytest.approx(5, abs=0.01)
+    assert row["wait_ms"] == pytest.approx(10 + (outside["first_content"] - outside["start"]) / 1e6, abs=0.01)
+
+
 def test_one_request_id_on_many_requests_loses_none():
     rows = requests(*(row | {"request_id": 7} for row in through_proxy(30)), site=mapped("proxy"))
     assert [row["gateway_ms"] for row in sorted(rows, key=lambda row: row["client_port"])] == pytest.approx(

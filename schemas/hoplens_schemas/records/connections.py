@@ -49,6 +49,7 @@ CONNECTIONS = Record(
     ),
     topic=PACKETS_TOPIC,
     key=("start", "tap", "client_ip", "client_port", "server_ip", "server_port", "transport", "network"),
+    revision="time",
 )
 
 CAPTURES = Record(

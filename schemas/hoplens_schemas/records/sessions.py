@@ -76,6 +76,7 @@ SESSIONS = Record(
         *MEASURES,
     ),
     key=("opened", "id"),
+    revision="revision",
 )
 
 RECORDS = (SESSIONS,)

@@ -96,7 +96,7 @@ CREATE TABLE IF NOT EXISTS hoplens.connections_data
     `rtt_ms` Nullable(Float32) CODEC(ZSTD(1)),
     `ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))
 )
-ENGINE = ReplacingMergeTree
+ENGINE = ReplacingMergeTree(`time`)
 PARTITION BY toYYYYMMDD(`start`)
 ORDER BY (`start`, `tap`, `client_ip`, `client_port`, `server_ip`, `server_port`, `transport`, `network`)
 TTL ingested + toIntervalDay(30)

@@ -11,6 +11,7 @@ from hoplens_streams.pairing import Paired
 
 # Two taps' stamps of one packet jitter by this much, which can make a hop slightly negative.
 _JITTER_MS = 0.1
+_SAME_CHUNK_MS = 5
 
 Floats = NDArray[np.float64]
 
@@ -37,10 +38,16 @@ def split_wait(paired: Paired, same_bytes: NDArray[np.bool_]) -> Hops:
     )
     agree = ~same_bytes | (integers(outer, "content_offset") == integers(inner, "content_offset"))
     agree &= ~np.isnan(outer_wait - inner_wait)
+    by_last_content = span_ms(outer, "request_end", "last_content") - span_ms(
+        inner, "request_end", "last_content"
+    )
+    too_early = flags(outer, "inferred") & (integers(outer, "chunks") > integers(inner, "chunks"))
+    agree &= same_bytes | ~(too_early & (by_last_content > outer_wait - inner_wait + _SAME_CHUNK_MS))
 
-    # Where the taps chose different chunks, the response's first byte is the one point that both timed.
+    # Where the taps chose different chunks, the response's first byte is a point that both timed.
+    # A proxy may send headers of its own, so through one it is the last content.
     by_first_byte = span_ms(outer, "request_end", "first_byte") - span_ms(inner, "request_end", "first_byte")
-    between = np.where(agree, outer_wait - inner_wait, np.where(same_bytes, by_first_byte, np.nan))
+    between = np.where(agree, outer_wait - inner_wait, np.where(same_bytes, by_first_byte, by_last_content))
     between = np.where(paired.both, between, np.nan)
     negative = between < -_JITTER_MS
     between = np.maximum(between, 0)

@@ -18,8 +18,11 @@ from hoplens_streams.match.gateways import Sides
 from hoplens_streams.stage import State
 
 _SLACK_NS = 5 * MILLISECOND
+_MOST_LAG_NS = 250 * MILLISECOND
 _SAME_SHAPE_NS = 3 * MILLISECOND
 _OFFSETS_KEPT = 15
+# How long a proxy holds a request varies far more than how long it holds an answer.
+_HOLD_WEIGHT = 50
 # Headers, framing and TLS differ between the legs.
 _SIZE_SLACK_BYTES = 2048
 _SIZE_SLACK_RATIO = 0.5
@@ -121,12 +124,16 @@ def _by_time(legs: _Legs, row: int, near: Rows, offset: int) -> int | None:
         within = near[after_start >= -_SLACK_NS]
         return int(within[0]) if len(within) == 1 else None
     first_lag, last_lag = (times[row] - (times[near] - offset) for times in (legs.first, legs.last))
-    within = (
-        (after_start >= -_SLACK_NS - np.abs(last_lag)) & (first_lag >= -_SLACK_NS) & (last_lag >= -_SLACK_NS)
-    )
+    within = (after_start >= -_SLACK_NS - np.abs(last_lag)) & (last_lag >= -_SLACK_NS)
+    # Under TLS the outside leg may have taken an opening event for first content, and then has a chunk more.
+    within &= (first_lag >= -_SLACK_NS) | (legs.chunks[near] < legs.chunks[row])
     # Until an offset is learned, lying within a long request is no evidence. The ends must be close too.
-    within &= last_lag <= np.maximum(after_start, 0) + 50 * _SLACK_NS
-    cost = np.abs(first_lag - last_lag) + np.abs(last_lag) + np.abs(after_start) // 4
+    within &= last_lag <= np.maximum(after_start, 0) + _MOST_LAG_NS
+    cost = (
+        np.minimum(np.abs(first_lag - last_lag), 2 * _SLACK_NS)
+        + np.abs(last_lag)
+        + np.abs(after_start) // _HOLD_WEIGHT
+    )
     cost = cost + np.abs(legs.chunks[near] - legs.chunks[row]) * MILLISECOND
     return int(near[within][np.argmin(cost[within])]) if within.any() else None
 

@@ -95,6 +95,12 @@ def test_streams_on_one_connection_are_split():
     ]
 
 
+def test_server_that_greets_before_the_client_is_still_http2():
+    talk = Talk(upgrade=True).do(-10, SERVER, "initiate_connection").do(-9, CLIENT, "initiate_connection")
+    talk.request(0, 1, "/a").do(50, SERVER, "send_headers", 1, [(":status", "204")], end_stream=True)
+    assert [pick(row, "protocol", "route", "status") for row in exchanges(talk)] == [("http2", "/a", 204)]
+
+
 def test_segment_boundaries_do_not_matter():
     names = ("route", "user_agent", "status", "seq", "chunks", "ending", "request_bytes", "response_bytes")
     expected = [pick(row, *names) for row in exchanges(interleaved())]

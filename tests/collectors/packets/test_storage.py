@@ -160,9 +160,10 @@ def test_nfs_agrees_with_tshark_and_needs_no_naming():
     assert [row["latency_ms"] / 1000 for row in ours] == pytest.approx(seconds, abs=1e-6)
     written = tshark.fields(path, f"{replies} && nfs.procedure_v3 == 7", "nfs.count3")
     assert [(str(row["bytes"]),) for row in ours if row["operation"] == "write"] == written
-    assert (
-        total(ours, "failed") == len(tshark.fields(path, f"{replies} && nfs.status != 0", "nfs.status")) > 0
+    statuses = ",".join(values for (values,) in tshark.fields(path, replies, "nfs.status") if values).split(
+        ","
     )
+    assert total(ours, "failed") == len(statuses) - statuses.count("0") > 0
 
 
 def xdr(*values):

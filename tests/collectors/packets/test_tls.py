@@ -113,6 +113,7 @@ OPENINGS = {
     "vLLM: a role event just before": [(2, 140), (299.8, 270), (300, 250)],
     "Triton: a role event at once": [(3, 140), (3.2, 260), (300, 250)],
     "Triton behind a busy front end": [(40, 140), (40.2, 260), (300, 250)],
+    "Triton behind a slow gateway": [(110, 140), (110.2, 260), (300, 250)],
     "SGLang: nothing until output": [(299.5, 140), (299.7, 270), (300, 250)],
     "progress events": [(3, 194), (4, 332), (110, 335), (210, 335), (299.5, 335), (300, 505)],
     "no headers to be seen": [(300, 250)],

@@ -44,10 +44,12 @@ def deliver(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) 
 
 @kernel
 def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
-    if flow.protocol == UNSEEN or (flow.protocol == PLAIN and flow.unsure and engine.at_boundary):
-        header = proxy_header(data, flow.forwarded) if flow.protocol == UNSEEN and direction == CLIENT else 0
+    side = flow.sides[direction]
+    if direction == CLIENT and side.sent_syn and (side.delivered - 1) & 0xFFFFFFFF == side.initial_seq:
+        header = proxy_header(data, flow.forwarded)
         if header > 0:
             return header
+    if flow.protocol == UNSEEN or (flow.protocol == PLAIN and flow.unsure and engine.at_boundary):
         _identify(engine, flow, direction, data, span)
     protocol = flow.protocol
     if flow.purpose == OTHER:

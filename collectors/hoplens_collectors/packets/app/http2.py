@@ -27,7 +27,7 @@ from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, GRPC
 PREFACE = word(b"PRI * HT")
 _PREFACE_BYTES = 24
 _HEADER_BYTES = 9
-_DATA, _HEADERS, _RST_STREAM, _PUSH_PROMISE, _CONTINUATION = 0, 1, 3, 5, 9
+_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PUSH_PROMISE, _CONTINUATION = 0, 1, 3, 4, 5, 9
 _IGNORED = 0xFF
 _END_STREAM, _PADDED, _PRIORITY = 0x01, 0x08, 0x20
 _IN_FRAME = 1
@@ -59,6 +59,14 @@ def is_frames(data: Bytes, span: int) -> bool:
     while at + _HEADER_BYTES <= data.size and u8(data, at + 3) <= _CONTINUATION:
         at += _HEADER_BYTES + (be32(data, at) >> 8)
     return at == span
+
+
+@kernel
+def is_greeting(data: Bytes) -> bool:
+    """Whether these bytes begin with SETTINGS, which a server may send before the client has spoken."""
+    if data.size < _HEADER_BYTES or be32(data, 5) != 0 or u8(data, 4) != 0:
+        return False
+    return u8(data, 3) == _SETTINGS and (be32(data, 0) >> 8) % 6 == 0 and be32(data, 0) >> 8 < 256
 
 
 @kernel

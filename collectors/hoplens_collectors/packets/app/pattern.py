@@ -26,6 +26,7 @@ from hoplens_schemas.clock import MILLISECOND, SECOND
 _SPACED_NS = MILLISECOND
 _TOGETHER_NS = 5 * MILLISECOND
 _TOKEN_SIZE_SPREAD = 0.2
+_HEADERS_AND_ONE_EVENT = 2.3
 _PROGRESS_SPREAD = 0.03
 _TAIL_PIECES = 5
 # A sender that has more to say fills its records or segments to one size.
@@ -170,7 +171,10 @@ def _precedes_output(flow: Flow, exchange: Exchange, start: int, stop: int) -> b
         return True  # no prefill is so much shorter than a decode step
     if size < token and not _is_token_sized(exchange, size):
         return has_headers or pause > 3 * cadence
-    if has_headers and pause > 3 * cadence and pause > 3 * delay and size < 2.3 * token:
+    one_event = size < _HEADERS_AND_ONE_EVENT * token and (
+        pause > 3 * delay or not _is_token_sized(exchange, size)
+    )
+    if has_headers and one_event and pause > 2 * cadence:
         return True  # headers, perhaps with a role-only event, and then the real wait
     if _is_token_sized(exchange, size) and not has_headers:
         return False

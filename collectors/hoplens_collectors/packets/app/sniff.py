@@ -39,7 +39,7 @@ def _client_protocol(data: Bytes) -> int:
 def recognise(direction: int, data: Bytes, span: int) -> int:
     if tls.is_record_header(data):
         return TLS
-    if http2.is_frames(data, span):
+    if http2.is_frames(data, span) or (direction == SERVER and http2.is_greeting(data)):
         return HTTP2
     if direction == SERVER:
         return HTTP1 if http1.is_response(data) else PLAIN

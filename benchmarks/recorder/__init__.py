@@ -1,0 +1,1 @@
+"""Records the captures in tests/recordings, each with its clients' own timings. See docs/accuracy.md."""

@@ -1,0 +1,61 @@
+"""hoplens as its users install it, away from the checkout. The dependencies are this environment's."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import needs
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def from_wheel(folder):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, needs.ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def from_git(folder):
+    git = needs.program("git")
+    shutil.copytree(
+        needs.ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", "tests", ".*_cache", "hoplens-*")
+    )
+    run(git, "init", "-q", folder)
+    run(git, "-C", folder, "add", "-A")
+    run(
+        git,
+        "-C",
+        folder,
+        "-c",
+        "user.name=hoplens",
+        "-c",
+        "user.email=hoplens@example.org",
+        "commit",
+        "-qm",
+        "Copy",
+    )
+    return f"git+file://{folder}"
+
+
+@pytest.mark.parametrize("source", [from_wheel, from_git])
+def test_demo_works_from_an_installation(tmp_path, source):
+    target = tmp_path / "installed"
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", target)
+    run(sys.executable, "-m", "pip", "install", *options, source(tmp_path / "source"))
+    # With -S the editable install's paths are not added, so only the installed copy can be found.
+    path = os.pathsep.join([str(target), *(entry for entry in sys.path if entry.endswith("site-packages"))])
+    output = run(
+        sys.executable,
+        "-S",
+        target / "bin" / "hoplens",
+        "demo",
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": path},
+    )
+    assert "Requests: 32 stream" in output

@@ -1,0 +1,95 @@
+import pytest
+
+from hoplens_schemas.clock import END
+from hoplens_schemas.errors import InputError
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records import all_records
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.site import Site
+from hoplens_sql import migrate
+from hoplens_sql.store import Store
+from hoplens_streams.pipeline import Pipeline
+from tests.support.rows import batches, exchange
+
+TWENTY_YEARS_MS = 20 * 365 * 86_400_000
+
+
+def requests(count, first_ms=0):
+    given = batches([exchange("edge", first_ms + n, seq=n) for n in range(count)])
+    return next(batch for batch in Pipeline(Site()).step(given, END) if batch.record is REQUESTS)
+
+
+def count(store, table):
+    return store.rows(f"SELECT count() AS n FROM {table}")[0]["n"]
+
+
+def test_migrations_give_each_record_its_table_and_a_commented_view(store):
+    columns = store.rows(
+        "SELECT table, name, type, comment, compression_codec FROM system.columns WHERE database = 'hoplens'"
+    )
+    for record in all_records().values():
+        if record.stored:
+            table = {
+                c["name"]: c["type"]
+                for c in columns
+                if c["table"] == f"{record.name}_data" and c["compression_codec"]
+            }
+            view = [(c["name"], c["type"], c["comment"]) for c in columns if c["table"] == record.name]
+            assert table == {f.name: f.sql_type for f in record.fields} | {"ingested": "DateTime('UTC')"}
+            assert view == [(f.name, f.sql_type, f.comment) for f in record.fields]
+
+
+def test_second_opening_applies_nothing_and_an_older_database_is_brought_up_whole(tmp_path, monkeypatch):
+    with Store(tmp_path) as store:
+        store.insert(requests(3))
+    with Store(tmp_path) as store:
+        assert store.applied == []
+    real = migrate.sql_files
+    later = {"9000_later": ["ALTER TABLE hoplens.requests_data ADD COLUMN IF NOT EXISTS later UInt8"]}
+    monkeypatch.setattr(
+        migrate, "sql_files", lambda folder: real(folder) | (later if folder == "migrations" else {})
+    )
+    with Store(tmp_path) as store:
+        assert (store.applied, count(store, "requests")) == (["9000_later", "views"], 3)
+    monkeypatch.undo()
+    with pytest.raises(InputError, match=r"newer hoplens \(migration 9000_later\)"):
+        Store(tmp_path)
+
+
+def test_migration_that_was_cut_off_can_run_again(store):
+    store.insert(requests(3))
+    store.client.command("TRUNCATE TABLE hoplens.schema_history")
+    assert migrate.migrate(store.client) == [*migrate.sql_files("migrations"), "views"]
+    assert count(store, "requests") == 3
+
+
+def test_rows_stored_twice_show_once_however_they_are_cut(store):
+    batch = requests(10)
+    store.insert(batch)
+    store.insert(batch)
+    assert count(store, "requests_data") == 10
+    store.insert(Batch(REQUESTS, batch.table.slice(3)))
+    assert count(store, "requests") == 10
+
+
+def test_old_capture_does_not_expire_on_arrival(store):
+    store.insert(requests(3, -TWENTY_YEARS_MS))
+    store.client.command("OPTIMIZE TABLE hoplens.requests_data FINAL")
+    assert count(store, "requests") == 3
+
+
+def test_retention_alters_existing_tables_and_stays_when_unset(tmp_path):
+    with Store(tmp_path) as store:
+        store.insert(requests(3))
+        store.client.command(
+            "ALTER TABLE hoplens.requests_data UPDATE ingested = now() - INTERVAL 10 DAY WHERE client_port > 0 SETTINGS mutations_sync = 1"
+        )
+        assert count(store, "requests") == 3
+    Store(tmp_path, retention_days=7).close()
+    with Store(tmp_path) as store:
+        engines = store.rows(
+            "SELECT engine_full FROM system.tables WHERE database = 'hoplens' AND name LIKE '%\\_data'"
+        )
+        assert all("ingested + toIntervalDay(7)" in row["engine_full"] for row in engines)
+        store.client.command("ALTER TABLE hoplens.requests_data MATERIALIZE TTL SETTINGS mutations_sync = 1")
+        assert count(store, "requests") == 0
