@@ -65,9 +65,8 @@ def speed(capture: Path, packets: int, tiny: Path, rounds: int) -> None:
             seconds[name].append(tool(capture).cpu_s - tool(tiny).cpu_s)
     rates = {name: packets / statistics.median(values) for name, values in seconds.items()}
     for name, rate in rates.items():
-        print(
-            f"  {name:28} {rate / 1e6:5.2f} M packets per CPU-second  {rate / rates['tcptrace -n -l -r']:4.1f}x"
-        )
+        ratio = rate / rates["tcptrace -n -l -r"]
+        print(f"  {name:28} {rate / 1e6:5.2f} M packets per CPU-second  {ratio:4.1f}x")
 
 
 def main() -> None:

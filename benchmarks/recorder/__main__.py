@@ -88,8 +88,10 @@ def _start_front(net: Network, scenario: Scenario) -> str:
         listen = f"listen {net.endpoint('server', _PORT)} ssl {'http2' * (scenario.client == 'http2')};"
         _nginx(net, "server", _PORT, f"{listen} {_TLS} location / {{ {_PASS.format(upstream=inside)} }}")
     elif scenario.front == "proxy":
-        check = f"if (!-f $document_root/fault) {{ return 200; }} echo_sleep {_DELAYS_MS['gateway'] / 1000}; echo ok;"
-        forward = f"auth_request /check; {_PASS.format(upstream=inside)} proxy_set_header X-Forwarded-For $remote_addr;"
+        late = f"echo_sleep {_DELAYS_MS['gateway'] / 1000}; echo ok;"
+        check = f"if (!-f $document_root/fault) {{ return 200; }} {late}"
+        forward = f"auth_request /check; {_PASS.format(upstream=inside)}"
+        forward += " proxy_set_header X-Forwarded-For $remote_addr;"
         _nginx(
             net,
             "switch",
@@ -106,13 +108,15 @@ def _start_front(net: Network, scenario: Scenario) -> str:
         net.run("switch", "nft -f -", f"table ip balancer {{\n{inbound}\n{outbound}\n}}\n")
     if scenario.front not in ("proxy", "nat"):
         return ""
-    return f'[address_maps.balancer]\noutside = "{outside}"\ninside = ["{inside}"]\nmode = "{scenario.front}"\ntrusted = true\n'
+    sides = f'outside = "{outside}"\ninside = ["{inside}"]'
+    return f'[address_maps.balancer]\n{sides}\nmode = "{scenario.front}"\ntrusted = true\n'
 
 
 def record(name: str, net: Network, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     scenario = SCENARIOS[name]
     net.build(scenario.clients)
-    certificate = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=inference.test -keyout key.pem -out cert.pem"
+    certificate = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=inference.test"
+    certificate += " -keyout key.pem -out cert.pem"
     subprocess.run(certificate.split(), cwd=net.work, check=True, capture_output=True)
     direct = scenario.front == "uvicorn"
     store = _start_store(net) if scenario.fault == "storage" else None

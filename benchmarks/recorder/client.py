@@ -1,5 +1,6 @@
-"""The measuring clients: a thread each, one JSON line per request. Its one argument is a JSON object of settings.
+"""The measuring clients: a thread each, one JSON line per request.
 
+Its one argument is a JSON object of settings.
 Every time is from this process's clock. Nothing here reads a capture.
 """
 

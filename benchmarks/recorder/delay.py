@@ -1,4 +1,7 @@
-"""A TUN device that gives its packets back late while the file `fault` exists. Arguments: NAME MILLISECONDS."""
+"""A TUN device that gives its packets back late while the file `fault` exists.
+
+Arguments: NAME MILLISECONDS.
+"""
 
 import asyncio
 import fcntl

@@ -43,7 +43,8 @@ class Outcome:
     def where(self, record: Record) -> str:
         """An SQL condition for the time that this run's rows of a record cover."""
         first, last = self.spans.get(record.name, (1, 0))
-        return f"`{record.key[0]}` BETWEEN fromUnixTimestamp64Nano({first:d}) AND fromUnixTimestamp64Nano({last:d})"
+        since, until = (f"fromUnixTimestamp64Nano({time:d})" for time in (first, last))
+        return f"`{record.key[0]}` BETWEEN {since} AND {until}"
 
 
 class Run:

@@ -28,7 +28,8 @@ def print_summary(outcome: Outcome, store: Store, console: Console) -> None:
 
 def _parts(outcome: Outcome, store: Store) -> Iterator[RenderableType]:
     for row in store.rows(
-        f"SELECT tap, sum(frames) AS frames FROM captures WHERE {outcome.where(CAPTURES)} GROUP BY tap ORDER BY tap"
+        f"SELECT tap, sum(frames) AS frames FROM captures WHERE {outcome.where(CAPTURES)} "
+        "GROUP BY tap ORDER BY tap"
     ):
         yield Text(f"Tap {row['tap']}: {row['frames']:,} frames")
     yield from _clocks(outcome, store)
@@ -53,8 +54,10 @@ def _parts(outcome: Outcome, store: Store) -> Iterator[RenderableType]:
 def _clocks(outcome: Outcome, store: Store) -> Iterator[Text]:
     for row in store.rows(
         "SELECT tap, other, median(clock_offset_ms) AS ms, count() AS n FROM ("
-        f"SELECT taps[2] AS tap, taps[1] AS other, clock_offset_ms FROM requests WHERE {outcome.where(REQUESTS)} UNION ALL "
-        f"SELECT assumeNotNull(far_tap), storage_ops.tap, clock_offset_ms FROM storage_ops WHERE {outcome.where(STORAGE_OPS)}"
+        "SELECT taps[2] AS tap, taps[1] AS other, clock_offset_ms FROM requests "
+        f"WHERE {outcome.where(REQUESTS)} UNION ALL "
+        "SELECT assumeNotNull(far_tap), storage_ops.tap, clock_offset_ms FROM storage_ops "
+        f"WHERE {outcome.where(STORAGE_OPS)}"
         ") WHERE clock_offset_ms IS NOT NULL GROUP BY tap, other ORDER BY tap, other"
     ):
         own, other = (outcome.site.taps.get(row[name]) for name in ("tap", "other"))
@@ -120,7 +123,8 @@ def _hops(store: Store, where: str) -> Table:
 def _slowest(store: Store, where: str) -> Table:
     rows = store.rows(
         "SELECT substring(toString(start), 12, 12) AS at, client_id, node, wait_ms, client_network_ms, "
-        f"coalesce(gateway_ms, switch_ms) AS between_ms, storage_ms, cluster_ms, gateway_ms IS NOT NULL AS proxied "
+        "coalesce(gateway_ms, switch_ms) AS between_ms, storage_ms, cluster_ms, "
+        "gateway_ms IS NOT NULL AS proxied "
         f"FROM requests WHERE {where} ORDER BY wait_ms DESC LIMIT {_SLOWEST_SHOWN}"
     )
     between = "gateway" if any(row["proxied"] for row in rows) else "switch"

@@ -37,9 +37,8 @@ def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[s
 
 
 def print_next_step(db: str) -> None:
-    print(
-        f'\nQuery it: hoplens sql --db {shlex.quote(shown(db))} "SELECT * FROM requests LIMIT 1" --format Vertical'
-    )
+    example = '--format Vertical "SELECT * FROM requests LIMIT 1"'
+    print(f"\nQuery it: hoplens sql --db {shlex.quote(shown(db))} {example}")
 
 
 def _size(locations: list[str]) -> int | None:

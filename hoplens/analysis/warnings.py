@@ -57,7 +57,8 @@ def _troubles(outcome: Outcome, store: Store) -> Iterator[str]:
 def _silent_endpoints(outcome: Outcome, store: Store) -> Iterator[str]:
     site = outcome.site
     servers = store.rows(
-        f"SELECT server_ip, server_port, any(transport) AS transport FROM connections WHERE {outcome.where(CONNECTIONS)} "
+        "SELECT server_ip, server_port, any(transport) AS transport FROM connections "
+        f"WHERE {outcome.where(CONNECTIONS)} "
         f"GROUP BY ALL ORDER BY count() DESC, sum(payload_bytes) DESC LIMIT {_BUSIEST}"
     )
     seen = [(ipaddress.ip_address(row["server_ip"]), row["server_port"]) for row in servers]
@@ -72,20 +73,24 @@ def _silent_endpoints(outcome: Outcome, store: Store) -> Iterator[str]:
             yield f"{what} address {', '.join(silent[:5])}{more} matches no traffic{hint}"
     roles = {site.role_of(tap) for tap in outcome.taps}
     if {"storage"} < roles and not site.storage_endpoints and not site.server_endpoints:
-        yield "no server or storage is named, so storage traffic at the other taps counts as requests; add --storage"
+        yield (
+            "no server or storage is named, so storage traffic at the other taps counts as "
+            "requests; add --storage"
+        )
 
 
 def _unmatched(outcome: Outcome, store: Store) -> Iterator[str]:
     if not {"edge", "cluster"} <= {outcome.site.role_of(tap) for tap in outcome.taps}:
         return
     (row,) = store.rows(
-        f"SELECT count() AS total, countIf(length(taps) > 1) AS both FROM requests WHERE {outcome.where(REQUESTS)}"
+        "SELECT count() AS total, countIf(length(taps) > 1) AS both FROM requests "
+        f"WHERE {outcome.where(REQUESTS)}"
     )
     if row["total"] and not row["both"]:
         yield (
-            "no request was seen at both the edge and the cluster tap, so switch_ms is unknown. Check that the "
-            "captures cover the same time, that their clocks are within clocks.max_skew_s, and that a gateway "
-            "between them is in the site file's address_maps"
+            "no request was seen at both the edge and the cluster tap, so switch_ms is unknown. Check that "
+            "the captures cover the same time, that their clocks are within clocks.max_skew_s, and that a "
+            "gateway between them is in the site file's address_maps"
         )
 
 

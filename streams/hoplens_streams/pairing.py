@@ -177,7 +177,8 @@ class Pairing:
         other_start: NDArray[np.int64],
     ) -> NDArray[np.bool_]:
         limit = np.where(tap == other_tap, _SAME_TAP_REPEAT_NS, self._skew_ns)
-        return np.less_equal(np.abs(start - other_start), limit)
+        close: NDArray[np.bool_] = np.abs(start - other_start) <= limit
+        return close
 
     def _remember(
         self, rows: pa.Table, inner: NDArray[np.bool_], tap: NDArray[np.uint64], time: NDArray[np.int64]

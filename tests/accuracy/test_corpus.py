@@ -110,7 +110,8 @@ def loss_places(scenario, store):
     truth, rows = analyzed(scenario)
     store.insert(Batch(CONNECTIONS, CONNECTIONS.from_rows(rows["connections"])))
     (places,) = store.rows(
-        "SELECT sum(retransmits) AS resent, sum(between_taps) AS between, sum(before_edge + beyond_cluster) AS elsewhere "
+        "SELECT sum(retransmits) AS resent, sum(between_taps) AS between, sum(before_edge + "
+        "beyond_cluster) AS elsewhere "
         "FROM packet_loss"
     )
     return truth, rows, places

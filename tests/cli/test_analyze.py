@@ -42,7 +42,8 @@ def test_closing_table_has_the_databases_figures(analyzed):
     db, done = analyzed
     (row,) = query(
         db,
-        "SELECT quantileExactInclusive(0.95)(ttft_ms) AS p95, sum(storage_ms) / sum(wait_ms) AS share, max(wait_ms) AS worst FROM requests",
+        "SELECT quantileExactInclusive(0.95)(ttft_ms) AS p95, sum(storage_ms) / sum(wait_ms) AS "
+        "share, max(wait_ms) AS worst FROM requests",
     )
     lines = {line.split()[0]: line.split() for line in reversed(done.stdout.splitlines()) if line.strip()}
     assert lines["chat"][1:3] + lines["chat"][4:5] == ["32", "32", f"{row['p95']:.1f}"]
@@ -87,7 +88,8 @@ def test_views_over_taps_answer(analyzed):
             "SELECT DISTINCT tap, reference_tap, round(offset_ms) AS ms FROM clock_offsets ORDER BY tap"
         )
         hops = store.rows(
-            "SELECT hop, sum(samples) AS n, max(rtt_ms) < 1 AS short FROM hop_round_trips GROUP BY hop ORDER BY hop"
+            "SELECT hop, sum(samples) AS n, max(rtt_ms) < 1 AS short FROM hop_round_trips "
+            "GROUP BY hop ORDER BY hop"
         )
     assert [tuple(row.values()) for row in offsets] == [("cluster", "edge", 0), ("storage", "cluster", 0)]
     assert [tuple(row.values()) for row in hops] == [
@@ -167,9 +169,9 @@ def test_swapped_taps_get_a_warning():
 
 def test_server_that_matches_no_traffic_gets_a_warning_with_the_busiest():
     (warning,) = package.analyze(demo.TAPS["edge"], servers="10.20.2.66:8000").warnings
-    assert (
-        warning
-        == "server address 10.20.2.66:8000 matches no traffic; the busiest TCP servers in the capture are 10.20.2.66:8443"
+    assert warning == (
+        "server address 10.20.2.66:8000 matches no traffic; the busiest TCP servers in the "
+        "capture are 10.20.2.66:8443"
     )
 
 
@@ -197,7 +199,10 @@ def test_clock_an_hour_off_is_found_and_corrected(tmp_path, caplog):
 
 def test_payload_reaches_no_table_and_no_output(tmp_path):
     marker = "s3cr3tmarker"
-    headers = f"Authorization: Bearer {marker}\r\nCookie: {marker}\r\nX-Request-Id: {marker}\r\nUser-Agent: a/{marker}\r\n"
+    headers = (
+        f"Authorization: Bearer {marker}\r\nCookie: {marker}\r\nX-Request-Id: {marker}\r\n"
+        f"User-Agent: a/{marker}\r\n"
+    )
     c = Connection().open().ask(0, post(f"/v1/chat?key={marker}", marker.encode(), headers))
     c.say(5, SSE_HEAD).say(300, chunk(delta(content=marker)))
     (tmp_path / "capture").write_bytes(pcap(in_order(c)))

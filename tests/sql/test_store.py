@@ -82,7 +82,8 @@ def test_retention_alters_existing_tables_and_stays_when_unset(tmp_path):
     with Store(tmp_path) as store:
         store.insert(requests(3))
         store.client.command(
-            "ALTER TABLE hoplens.requests_data UPDATE ingested = now() - INTERVAL 10 DAY WHERE client_port > 0 SETTINGS mutations_sync = 1"
+            "ALTER TABLE hoplens.requests_data UPDATE ingested = now() - INTERVAL 10 DAY "
+            "WHERE client_port > 0 SETTINGS mutations_sync = 1"
         )
         assert count(store, "requests") == 3
     Store(tmp_path, retention_days=7).close()

@@ -16,8 +16,16 @@ from hoplens_streams.pipeline import Pipeline
 from tests.support import needs
 
 SCENARIOS = (
-    "stream-plain", "stream-tls", "stream-h2", "slow-switch", "slow-client", "slow-storage", "slow-cluster", "lossy", "incast",
-)  # fmt: skip
+    "stream-plain",
+    "stream-tls",
+    "stream-h2",
+    "slow-switch",
+    "slow-client",
+    "slow-storage",
+    "slow-cluster",
+    "lossy",
+    "incast",
+)
 
 
 RECORDINGS = needs.ROOT / "tests" / "recordings"

@@ -70,6 +70,7 @@ def matched_requests(paired: Paired, site: Site, directory: Directory) -> pa.Tab
             {
                 "kind": inferred,
                 "ending": inferred,
+                "response_bytes": equals(told, "ending", "multiplexed"),
                 "chunks": inferred & (integers(told, "chunks") >= 0),
                 "client_network_ms": flags(outer, "client_rtt_carried"),
                 "switch_ms": has_between & ~proxied & hops.doubtful,

@@ -1,4 +1,4 @@
-"""Damaged traffic of every protocol must never take the engine out of bounds, or lose a frame from the counts."""
+"""Damaged traffic must never take the engine out of bounds, or lose a frame from the counts."""
 
 import random
 

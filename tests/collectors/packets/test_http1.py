@@ -37,18 +37,86 @@ def named(name, **fields):
 
 # What comes before the first token, one token, what comes after the last, and the token counts in that.
 FORMATS = {
-    "vLLM completions": (b": keepalive\n\n", event({"choices": [{"text": "a", "logprobs": None}], "usage": None}), event({"choices": [], "usage": {"prompt_tokens": 9, "total_tokens": 12, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}}) + DONE, (9, 3)),
-    "vLLM reasoning": (event({"choices": [{"delta": {"role": "assistant", "content": ""}}], "prompt_text": "hi", "prompt_token_ids": [1]}), delta(reasoning_content="hm"), delta(content="") + DONE, (None, None)),
-    "tool calls": (delta(role="assistant", content=None, tool_calls=[]), delta(tool_calls=[{"function": {"name": "f"}}]), DONE, (None, None)),
-    "Triton OpenAI": (delta(role="assistant", content="", function_call=None), delta(content="\n", role=None), DONE, (None, None)),
-    "Triton generate": (event({"model_name": "m", "text_output": ""}), event({"model_name": "m", "text_output": '"'}), b"", (None, None)),
-    "SGLang generate": (b"", event({"text": "a", "output_ids": [5], "meta_info": {"prompt_tokens": 7, "completion_tokens": 3}}), DONE, (7, 3)),
-    "llama.cpp progress": (event({"choices": [{"delta": {"content": None}}], "prompt_progress": {"total": 9}}), delta(content=' \\"content\\":'), DONE, (None, None)),
-    "Responses API": (named("response.created", response={"text": {"format": {}}}), named("response.output_text.delta", delta="a"), named("response.output_text.done", text="aaa") + named("response.completed", usage={"input_tokens": 5, "output_tokens": 3}), (5, 3)),
+    "vLLM completions": (
+        b": keepalive\n\n",
+        event({"choices": [{"text": "a", "logprobs": None}], "usage": None}),
+        event(
+            {
+                "choices": [],
+                "usage": {
+                    "prompt_tokens": 9,
+                    "total_tokens": 12,
+                    "completion_tokens": 3,
+                    "prompt_tokens_details": {"cached_tokens": 4},
+                },
+            }
+        )
+        + DONE,
+        (9, 3),
+    ),
+    "vLLM reasoning": (
+        event(
+            {
+                "choices": [{"delta": {"role": "assistant", "content": ""}}],
+                "prompt_text": "hi",
+                "prompt_token_ids": [1],
+            }
+        ),
+        delta(reasoning_content="hm"),
+        delta(content="") + DONE,
+        (None, None),
+    ),
+    "tool calls": (
+        delta(role="assistant", content=None, tool_calls=[]),
+        delta(tool_calls=[{"function": {"name": "f"}}]),
+        DONE,
+        (None, None),
+    ),
+    "Triton OpenAI": (
+        delta(role="assistant", content="", function_call=None),
+        delta(content="\n", role=None),
+        DONE,
+        (None, None),
+    ),
+    "Triton generate": (
+        event({"model_name": "m", "text_output": ""}),
+        event({"model_name": "m", "text_output": '"'}),
+        b"",
+        (None, None),
+    ),
+    "SGLang generate": (
+        b"",
+        event({"text": "a", "output_ids": [5], "meta_info": {"prompt_tokens": 7, "completion_tokens": 3}}),
+        DONE,
+        (7, 3),
+    ),
+    "llama.cpp progress": (
+        event({"choices": [{"delta": {"content": None}}], "prompt_progress": {"total": 9}}),
+        delta(content=' \\"content\\":'),
+        DONE,
+        (None, None),
+    ),
+    "Responses API": (
+        named("response.created", response={"text": {"format": {}}}),
+        named("response.output_text.delta", delta="a"),
+        named("response.output_text.done", text="aaa")
+        + named("response.completed", usage={"input_tokens": 5, "output_tokens": 3}),
+        (5, 3),
+    ),
     "TGI": (b":\n\n", b'data:{"token":{"id":1,"text":"a"},"generated_text":null}\n\n', b"", (None, None)),
-    "bare text with CRLF": (b"event: ping\r\ndata: 12:00\r\n\r\n", b"data: one\r\ndata: two\r\n\r\n", b"data: [DONE]\r\n\r\n", (None, None)),
-    "Ollama": (line(response="", done=False), line(response="a", done=False), line(response="", done=True, prompt_eval_count=6, eval_count=3), (6, 3)),
-}  # fmt: skip
+    "bare text with CRLF": (
+        b"event: ping\r\ndata: 12:00\r\n\r\n",
+        b"data: one\r\ndata: two\r\n\r\n",
+        b"data: [DONE]\r\n\r\n",
+        (None, None),
+    ),
+    "Ollama": (
+        line(response="", done=False),
+        line(response="a", done=False),
+        line(response="", done=True, prompt_eval_count=6, eval_count=3),
+        (6, 3),
+    ),
+}
 
 
 def streamed(name, mss=1400):
@@ -69,11 +137,30 @@ def test_stream_has_its_whole_row():
         )
     )
     expected = {
-        "protocol": "http1", "kind": "stream", "ending": "complete", "method": "POST", "route": "/v1/chat/completions",
-        "user_agent": "OpenAI", "status": 200, "seq": 1001, "start": 0, "request_end": 0, "first_byte": 2, "first_content": 300,
-        "last_content": 380, "end": 380.2, "chunks": 5, "inter_chunk_mean_ms": 20, "inter_chunk_stddev_ms": 0,
-        "inter_chunk_max_ms": 20, "prompt_tokens": 12, "output_tokens": 5, "tpot_ms": 20, "inferred": False, "disturbed": False,
-    }  # fmt: skip
+        "protocol": "http1",
+        "kind": "stream",
+        "ending": "complete",
+        "method": "POST",
+        "route": "/v1/chat/completions",
+        "user_agent": "OpenAI",
+        "status": 200,
+        "seq": 1001,
+        "start": 0,
+        "request_end": 0,
+        "first_byte": 2,
+        "first_content": 300,
+        "last_content": 380,
+        "end": 380.2,
+        "chunks": 5,
+        "inter_chunk_mean_ms": 20,
+        "inter_chunk_stddev_ms": 0,
+        "inter_chunk_max_ms": 20,
+        "prompt_tokens": 12,
+        "output_tokens": 5,
+        "tpot_ms": 20,
+        "inferred": False,
+        "disturbed": False,
+    }
     assert {name: row[name] for name in expected} == expected
     (connection,) = collect(chat(Connection().open()))["connections"]
     assert pick(exchanges(chat(Connection().open()))[0], "request_bytes", "response_bytes") == pick(

@@ -96,7 +96,8 @@ def test_streams_on_one_connection_are_split():
 
 
 def test_server_that_greets_before_the_client_is_still_http2():
-    talk = Talk(upgrade=True).do(-10, SERVER, "initiate_connection").do(-9, CLIENT, "initiate_connection")
+    talk = Talk(upgrade=True)
+    talk.say(-10, bytes.fromhex("000006040000000000000300000064")).do(-9, CLIENT, "initiate_connection")
     talk.request(0, 1, "/a").do(50, SERVER, "send_headers", 1, [(":status", "204")], end_stream=True)
     assert [pick(row, "protocol", "route", "status") for row in exchanges(talk)] == [("http2", "/a", 204)]
 

@@ -16,8 +16,9 @@ from tests.support import needs
 from tests.support.packets import collect_blocks
 
 NGINX = """user root; daemon off; master_process off; pid nginx.pid; events {}
-http { access_log off; client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp;
-scgi_temp_path tmp; client_max_body_size 0; server { listen 127.0.0.1:9000; root .; dav_methods PUT; } }"""
+http { access_log off; client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
+uwsgi_temp_path tmp; scgi_temp_path tmp; client_max_body_size 0;
+server { listen 127.0.0.1:9000; root .; dav_methods PUT; } }"""
 
 CLIENT = """
 import http.client, json, socket, sys, time

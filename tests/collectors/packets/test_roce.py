@@ -50,14 +50,24 @@ def answer(us, psn, syndrome=0x1F, opcode=ACK, size=0, source=STORE, destination
 
 def traffic(psn=100):
     return [
-        request(0, WRITE_FIRST, psn, 1024, 3072), request(1, WRITE_MIDDLE, psn + 1, 1024, ecn=3), request(2, WRITE_LAST, psn + 2, 1024),
-        answer(10, psn + 2), frame(11, STORE, NODE, cnp(0x22)),
+        request(0, WRITE_FIRST, psn, 1024, 3072),
+        request(1, WRITE_MIDDLE, psn + 1, 1024, ecn=3),
+        request(2, WRITE_LAST, psn + 2, 1024),
+        answer(10, psn + 2),
+        frame(11, STORE, NODE, cnp(0x22)),
         request(100, READ, psn + 3, length=3072),
-        answer(112, psn + 3, opcode=READ_FIRST, size=1024), answer(113, psn + 4, opcode=READ_MIDDLE, size=1024), answer(140, psn + 5, opcode=READ_LAST, size=1024),
-        request(200, SEND, psn + 6, 64), request(201, SEND, psn + 7, 64), answer(210, psn + 6, 0x60),
-        request(220, SEND, psn + 6, 64), request(221, SEND, psn + 7, 64), answer(230, psn + 7, 0x21),
-        request(900, SEND, psn + 7, 64), answer(910, psn + 7),
-    ]  # fmt: skip
+        answer(112, psn + 3, opcode=READ_FIRST, size=1024),
+        answer(113, psn + 4, opcode=READ_MIDDLE, size=1024),
+        answer(140, psn + 5, opcode=READ_LAST, size=1024),
+        request(200, SEND, psn + 6, 64),
+        request(201, SEND, psn + 7, 64),
+        answer(210, psn + 6, 0x60),
+        request(220, SEND, psn + 6, 64),
+        request(221, SEND, psn + 7, 64),
+        answer(230, psn + 7, 0x21),
+        request(900, SEND, psn + 7, 64),
+        answer(910, psn + 7),
+    ]
 
 
 def by_source(rows):
@@ -120,9 +130,14 @@ def test_reads_and_writes_with_named_storage_are_storage_operations():
         answer(2030, 9, source=NODE, destination=STORE, pair=0x11),
     ]
     rows = collect(traffic(), pushed, site=load_site(storage=[f"{STORE}:4420"]))["storage_exchanges"]
-    assert [(*pick(row, "client_ip", "protocol", "operation", "bytes"), round(row["latency_ms"] * 1000)) for row in rows] == [
-        (NODE, "rdma", "write", 3072, 10), (NODE, "rdma", "read", 3072, 40), (NODE, "rdma", "read", 512, 30),
-    ]  # fmt: skip
+    assert [
+        (*pick(row, "client_ip", "protocol", "operation", "bytes"), round(row["latency_ms"] * 1000))
+        for row in rows
+    ] == [
+        (NODE, "rdma", "write", 3072, 10),
+        (NODE, "rdma", "read", 3072, 40),
+        (NODE, "rdma", "read", 512, 30),
+    ]
     assert collect(traffic())["storage_exchanges"] == []
 
 
@@ -162,9 +177,16 @@ def test_security_signs_are_counted_and_healthy_traffic_has_none():
 
 def test_security_view_names_each_sign(store):
     store.insert(Batch(ROCE_FLOWS, ROCE_FLOWS.from_rows(collect(attack())["roce_flows"])))
-    assert [tuple(row.values()) for row in store.rows("SELECT sign, source_ip, target_ip, count FROM rdma_security_signs ORDER BY sign")] == [
-        ("access_error", STRANGER, STORE, 1), ("scan", STRANGER, NODE, 40), ("second_source", STRANGER, STORE, 1),
-    ]  # fmt: skip
+    assert [
+        tuple(row.values())
+        for row in store.rows(
+            "SELECT sign, source_ip, target_ip, count FROM rdma_security_signs ORDER BY sign"
+        )
+    ] == [
+        ("access_error", STRANGER, STORE, 1),
+        ("scan", STRANGER, NODE, 40),
+        ("second_source", STRANGER, STORE, 1),
+    ]
 
 
 def test_pause_frames_count_per_priority(tmp_path):
@@ -178,8 +200,9 @@ def test_pause_frames_count_per_priority(tmp_path):
     frames.append(pause(5, MACControlPause(pause_time=50)))
     rows = collect(frames, site=load_site(link_rate="100Gbit"))["pfc_pauses"]
     assert [pick(row, "source_mac", "priority", "pauses", "resumes", "quanta") for row in rows] == [
-        ("02:00:00:00:00:09", 3, 2, 1, 66535), ("02:00:00:00:00:09", 8, 1, 0, 50),
-    ]  # fmt: skip
+        ("02:00:00:00:00:09", 3, 2, 1, 66535),
+        ("02:00:00:00:00:09", 8, 1, 0, 50),
+    ]
     assert rows[0]["requested_us"] == pytest.approx(66535 * 0.00512)
     (tmp_path / "pfc.pcap").write_bytes(pcap(frames))
     assert (

@@ -254,8 +254,11 @@ def test_redis_pipeline_nested_replies_and_pushes(mss):
     )
     c.say(7, b"%1\r\n$1\r\nf\r\n$3\r\nabc\r\n-ERR unknown\r\n", mss)
     assert [pick(row, "operation", "bytes", "outstanding", "failed") for row in operations(c)] == [
-        ("write", 1800, 1, False), ("read", 1800, 2, False), ("read", 4, 3, False), ("other", 0, 4, True),
-    ]  # fmt: skip
+        ("write", 1800, 1, False),
+        ("read", 1800, 2, False),
+        ("read", 4, 3, False),
+        ("other", 0, 4, True),
+    ]
 
 
 def test_unknown_protocol_is_timed_by_turns():
@@ -265,8 +268,9 @@ def test_unknown_protocol_is_timed_by_turns():
     )
     rows = operations(c, [(at(9000), bytes(14))])
     assert [pick(row, "protocol", "operation", "bytes", "latency_ms", "inferred") for row in rows] == [
-        ("tcp", "read", 9000, 300, True), ("tcp", "write", 9000, 20, True),
-    ]  # fmt: skip
+        ("tcp", "read", 9000, 300, True),
+        ("tcp", "write", 9000, 20, True),
+    ]
     assert rows[1]["time"] < at(2000)
 
 

@@ -232,6 +232,18 @@ def test_http2_control_frames_are_neither_requests_nor_content():
     ]
 
 
+def test_http2_answer_whose_end_shares_a_record_is_not_taken_for_multiplexing():
+    c = h2().request(20).down(300, 590).tokens(320).ending(9)
+    c.request(1000).down(1300, 590).tokens(1320).down(1540.3, 830).request(1600).down(1900, 790)
+    c.request(1950).down(2300, 590).tokens(2320).ending(9)
+    assert [row["first_content"] for row in exchanges(c)] == [300, 1300, 1900, 2300]
+
+
+def test_window_update_in_an_answer_that_began_before_the_capture_is_no_request():
+    c = h2().request(20).down(300, 590).tokens(320, 5).up(415, 13).tokens(420).ending(9)
+    assert exchanges([frame for frame in in_order(c) if frame[0] > at(330)]) == []
+
+
 @pytest.mark.parametrize("second", [20.5, 150, 350])
 def test_multiplexed_requests_get_no_first_content(second):
     c = h2()

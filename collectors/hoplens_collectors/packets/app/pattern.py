@@ -262,7 +262,7 @@ def may_be_headers_only(flow: Flow, exchange: Exchange) -> bool:
 
 @kernel
 def is_small_late_answer(flow: Flow, exchange: Exchange) -> bool:
-    """Headers come at once or with output. So one small piece long after the request, if it stays alone, is whole."""
+    """Headers come at once or with output, so a small late piece that stays alone is a whole answer."""
     lone = exchange.logged > 0 and may_be_headers_only(flow, exchange)
     return lone and _delay(flow, exchange, 0) > 2 * _AT_ONCE_NS
 

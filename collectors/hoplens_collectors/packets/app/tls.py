@@ -106,9 +106,9 @@ def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int
     encrypted = tls.changed_cipher and reader.unit_size <= _MAX_TLS12_FINISHED_RECORD
     if reader.remaining == reader.unit_size and count > 0 and at < data.size and not encrypted:
         if u8(data, at) == _CLIENT_HELLO and not tls.spoke:
-            tls.phase, tls.no_http2 = _HELLO, True
+            tls.phase, tls.no_http2, tls.hello_seen = _HELLO, True, True
         elif tls.phase != _ESTABLISHED:
-            # Only TLS 1.2 sends more in clear. Its Finished may be beyond the snap length, so do not wait for it.
+            # Only TLS 1.2 sends more in clear. Its Finished may be beyond the snap length.
             tls.phase, tls.overhead = _ESTABLISHED, _TLS12_GCM_OVERHEAD
     if tls.phase == _HELLO and not encrypted:
         tls.no_http2 &= data.size >= at + count
@@ -161,6 +161,7 @@ def _client_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     anew = turns.was_answered(flow, exchange) and not _may_be_ticket(engine, flow, exchange)
     if flow.protocol == TLS_HTTP2:
         anew = tls_http2.begins_request(engine, flow, exchange, size)
+    tls.orphaned = False
     turns.request_piece(engine, flow, wire_size, size, anew)
 
 

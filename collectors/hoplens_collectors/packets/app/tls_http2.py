@@ -17,6 +17,7 @@ _CONTROL = (9, 13, 17, 18, 22, 26, 30, 34, 39, 43)
 _MOST_SETTINGS = 10
 _FULL_RECORD = 16_000
 _MOST_HEADERS = 600
+_MOST_BARE_GET = 160
 _UPLOAD_PAUSE_NS = 50 * MILLISECOND
 
 
@@ -36,22 +37,26 @@ def _set_protocol(engine: Engine, flow: Flow, protocol: int) -> None:
 
 
 @kernel
+def _is_client_control(flow: Flow, size: int) -> bool:
+    """The larger sizes are left out, since HPACK makes requests that small."""
+    follows_preface = flow.tls.ignored_size == _PREFACE and _is_settings(size)
+    return follows_preface or (size in _CONTROL and size <= _WINDOW_UPDATE + _PING)
+
+
+@kernel
 def client_control(engine: Engine, flow: Flow, size: int) -> bool:
     """Whether a client's record is HTTP/2's own talk, and no request."""
     tls, reader = flow.tls, flow.sides[CLIENT].reader
     first, tls.spoke = not tls.spoke, True
     if tls.no_http2:
         return False
-    if first and not flow.unsure and (size == _PREFACE or _is_settings(size - _PREFACE)):
+    if first and tls.hello_seen and (size == _PREFACE or _is_settings(size - _PREFACE)):
         tls.tentative = flow.protocol == TLS
         _set_protocol(engine, flow, TLS_HTTP2)
     elif size in (_EMPTY, _WINDOW_UPDATE):
         tls.tentative = False
         _set_protocol(engine, flow, TLS_HTTP2)
-    elif flow.protocol != TLS_HTTP2 or (
-        not (size in _CONTROL and size <= _WINDOW_UPDATE + _PING)
-        and not (tls.ignored_size == _PREFACE and _is_settings(size))
-    ):
+    elif flow.protocol != TLS_HTTP2 or not _is_client_control(flow, size):
         return False
     tls.ignored_size, tls.ignored_time, tls.ignored_position = size, reader.unit_time, reader.unit_position
     return True
@@ -69,7 +74,7 @@ def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> boo
         # SETTINGS come first, so the record before them held session tickets.
         turns.forget_response(exchange)
         tls.tickets_due, greeting = False, True
-    if greeting and not flow.unsure:
+    if greeting and tls.hello_seen:
         # An HTTP/2 server speaks first with its SETTINGS.
         if _is_settings(size):
             tls.tentative = False
@@ -84,7 +89,7 @@ def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> boo
     if size == _EMPTY and answering and flow.sides[SERVER].reader.unit_position > exchange.response_position:
         # An empty DATA frame ends the stream. A second one ends another that ran beside it.
         flow.multiplexed |= exchange.terminated
-        exchange.terminated = tls.marks_end = True
+        exchange.terminated = True
         add_response_bytes(engine, flow, exchange, wire_size)
         return True
     # Once an answer is under way, a short record is more likely a short token.
@@ -97,19 +102,24 @@ def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> boo
 
 @kernel
 def _take_back(engine: Engine, flow: Flow, size: int) -> None:
-    """An answer to nothing shows that the client's last "control frame" was a request that HPACK had shrunk."""
+    """An answer to nothing shows that the client's last "control frame" was a very small request."""
     tls = flow.tls
-    if flow.first_open == NONE and size > _PING and tls.ignored_size > _EMPTY and not flow.multiplexed:
-        if tls.ignored_time > flow.asked and engine.stamp - tls.ignored_time < SECOND:
-            exchange = turns.begin_turn(engine, flow, tls.ignored_time, tls.ignored_position)
-            exchange.request_end, exchange.request_pieces = tls.ignored_time, 1
-            exchange.request_bytes = exchange.last_request_piece = tls.ignored_size
-        tls.ignored_size = 0
+    if flow.first_open != NONE or size <= _PING:
+        return
+    # In an answer that began before the capture, it was a control frame after all.
+    asked = tls.ignored_size > _EMPTY and tls.ignored_time > flow.asked and not tls.orphaned
+    tls.orphaned = flow.asked == 0
+    if asked and not flow.multiplexed and engine.stamp - tls.ignored_time < SECOND:
+        exchange = turns.begin_turn(engine, flow, tls.ignored_time, tls.ignored_position)
+        exchange.request_end, exchange.request_pieces = tls.ignored_time, 1
+        exchange.request_bytes = exchange.last_request_piece = tls.ignored_size
+        tls.orphaned = False
+    tls.ignored_size = 0
 
 
 @kernel
 def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
-    """Whether a client's record begins another request. If the last is still open, the connection multiplexes."""
+    """Whether a client's record begins a request. If the last is still open, the connection multiplexes."""
     if exchange.index == NONE or exchange.terminated:
         return True
     if flow.multiplexed or not turns.was_answered(flow, exchange):
@@ -123,9 +133,14 @@ def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) ->
     ):
         return False  # early headers, in the middle of an upload
     paused = exchange.spaced_pieces >= 2 and engine.stamp - exchange.end > SECOND
-    unseen_end = paused or exchange.request_pieces == 1 or is_small_late_answer(flow, exchange)
-    whole = unseen_end or looks_whole(flow, exchange)
-    flow.multiplexed |= flow.tls.marks_end or not whole
+    probe = (
+        exchange.request_pieces == 1
+        and exchange.pieces <= 2
+        and exchange.last_request_piece <= _MOST_BARE_GET
+    )
+    flow.multiplexed |= not (
+        paused or probe or is_small_late_answer(flow, exchange) or looks_whole(flow, exchange)
+    )
     return True
 
 

@@ -155,10 +155,10 @@ def _add_flow(burst: Burst, packet: Share) -> None:
     for index in range(TOP_FLOWS):
         share = burst.top[index]
         ends, other = share.ends, packet.ends
-        if ends.client_port == other.client_port and ends.server_port == other.server_port:  # noqa: SIM102
-            if same_address(ends.client, other.client) and same_address(ends.server, other.server):
-                share.bytes += packet.bytes
-                return
+        same_ports = ends.client_port == other.client_port and ends.server_port == other.server_port
+        if same_ports and same_address(ends.client, other.client) and same_address(ends.server, other.server):
+            share.bytes += packet.bytes
+            return
         if share.bytes < smallest.bytes:
             smallest = share
     if smallest.bytes > packet.bytes:

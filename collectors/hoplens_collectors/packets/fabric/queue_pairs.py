@@ -97,7 +97,7 @@ def await_answer(engine: Engine, pair: QueuePair, psn: int) -> None:
 
 @kernel
 def requester_of(engine: Engine, answers: QueuePair, psn: int) -> QueuePair:
-    """A packet names only its destination's queue pair, so the two directions are tied by a sequence number."""
+    """A packet names only its destination's queue pair, so a sequence number ties the two directions."""
     if answers.requester == 0:
         name = _request_name(answers.destination, answers.source, psn)
         remembered = _remembered(engine, name)

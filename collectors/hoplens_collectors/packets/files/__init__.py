@@ -56,7 +56,7 @@ def _open(location: str, progress: Callable[[int], None] | None = None, size: in
 
 
 def _parse(window: Window) -> Iterator[Frames]:
-    return (pcapng if window.peek(4) == pcapng.MAGIC else pcap).read(window)
+    return pcapng.read(window) if window.peek(4) == pcapng.MAGIC else pcap.read(window)
 
 
 def _blocks(window: Window) -> Iterator[Frames]:

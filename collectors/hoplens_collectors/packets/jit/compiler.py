@@ -94,7 +94,7 @@ def _callees(function: Any) -> Iterator[Any]:
 
 
 def _compile_callees(function: Any) -> None:
-    """Give each kernel its one signature. Numba would compile it again for each constant it is called with."""
+    """Give each kernel its one signature. Numba would compile it again for each constant argument."""
     for callee in _callees(function):
         if not callee.overloads:
             _compile_callees(callee.py_func)

@@ -56,7 +56,7 @@ def _pointer(context: Any, builder: Any, data: Any, at: Any, count: Any) -> Any:
 def _reader(size: int, big_endian: bool) -> Callable[[Bytes, int], int]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         number = ir.IntType(8 * size)
-        pointer = _pointer(context, builder, *args, WORD(size))
+        pointer = _pointer(context, builder, args[0], args[1], WORD(size))
         value = builder.load(builder.bitcast(pointer, number.as_pointer()), align=1)
         if big_endian and size > 1:
             value = builder.bswap(value)

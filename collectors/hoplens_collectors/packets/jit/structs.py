@@ -1,12 +1,12 @@
 """Structs: classes of annotations that stand for NumPy record types, and tables of them.
 
 Compiled code gets a struct as one pointer. `int` is 64 bits; every integer is signed, since Numba turns a
-mix of signed and unsigned ones into floats. A sum or difference must not overflow: LLVM assumes that none does.
+mix of signed and unsigned ones into floats. A sum or difference must not overflow, since LLVM assumes
+that none does.
 """
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 
 import numba
@@ -21,18 +21,20 @@ S = TypeVar("S")
 Int8 = Annotated[int, np.int8]
 Int32 = Annotated[int, np.int32]
 
-_SCALARS: dict[Any, Any] = {int: np.int64, float: np.float64, bool: np.bool_}
+_SCALARS: dict[Any, type[np.generic]] = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 class Struct:
-    """Base of all structs. A subclass starts with its parents' fields. An array is `Annotated[list[T], N]`."""
+    """A subclass starts with its parents' fields. An array is `Annotated[list[T], N]`."""
 
 
-@cache
 def dtype_of(annotation: Any) -> np.dtype[Any]:
     if get_origin(annotation) is Annotated:
         kind, detail = get_args(annotation)
-        return np.dtype((dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail)
+        dtype: np.dtype[Any] = np.dtype(
+            (dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail
+        )
+        return dtype
     if annotation in _SCALARS:
         return np.dtype(_SCALARS[annotation])
     fields = [
@@ -68,14 +70,15 @@ def _row_address(context: Any, builder: Any, table: Any, index: Any, least_strid
 
 def accessor(struct: type[S]) -> Callable[[Table, int], S]:
     """A compiled function that gives one row of a table as this struct, with its bounds checked."""
-    size = dtype_of(struct).itemsize
+    dtype = dtype_of(struct)
+    row_type = numba.from_dtype(dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, _ = _row_address(context, builder, *args, size)
+        address, _ = _row_address(context, builder, args[0], args[1], dtype.itemsize)
         return builder.inttoptr(address, context.get_value_type(signature.return_type))
 
     def typed(typing: Any, table: Any, index: Any) -> Any:
-        return numba.from_dtype(dtype_of(struct))(table, types.int64), emit
+        return row_type(table, types.int64), emit
 
     return cast(Callable[[Table, int], S], intrinsic(typed))
 

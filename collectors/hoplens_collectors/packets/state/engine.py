@@ -177,10 +177,11 @@ def look_up(rules: Table, address: Address, port: int) -> int:
     """The value of the first rule that holds, or 0."""
     for index in range(rules.count):
         rule = rule_at(rules, index)
+        low, high = address.low & rule.mask.low, address.high & rule.mask.high
         if (
-            address.low & rule.mask.low == rule.network.low
-            and address.high & rule.mask.high == rule.network.high
+            low == rule.network.low
+            and high == rule.network.high
+            and (rule.port in (0, port) or port == ANY_PORT)
         ):
-            if rule.port in (0, port) or port == ANY_PORT:
-                return rule.value
+            return rule.value
     return 0

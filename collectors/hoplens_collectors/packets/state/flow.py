@@ -132,8 +132,9 @@ class Tls(Struct):
     spoke: bool
     greeted: bool
     """The client, and the server, have sent application data."""
-    marks_end: bool
-    """The server ends its answers with a record of their own."""
+    hello_seen: bool
+    orphaned: bool
+    """The server has sent data before any request was seen."""
     tickets_due: bool
     ticket_size: Int32
     ignored_size: Int32

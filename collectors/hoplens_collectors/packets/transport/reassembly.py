@@ -41,7 +41,7 @@ def accept(engine: Engine, flow: Flow, direction: int, position: int, data: Byte
 
 @kernel
 def skip_missed(engine: Engine, flow: Flow, direction: int, limit: int) -> None:
-    """Give up on the bytes before `limit` that have not come. Those acknowledged were lost by the tap alone."""
+    """Give up on the bytes before `limit` that have not come. The tap lost those acknowledged."""
     side = flow.sides[direction]
     if side.held == NONE:
         # An acknowledgement of one byte more than was seen is that of a FIN.

@@ -148,7 +148,7 @@ def _acknowledge(engine: Engine, flow: Flow, sender: int) -> None:
         side.acked = acked
         take_sample(side.round_trip, acked, packet.time)
     if side.acked > side.delivered and side.fin != side.delivered:
-        # A tap that merges two directions may show an acknowledgement just before its data, so a bare one waits.
+        # A tap that merges two directions may show an ACK just before its data, so a bare one waits.
         if packet.size > 0 or side.held != NONE:
             skip_missed(engine, flow, sender, side.acked)
         wake_soon(engine, flow)

@@ -124,7 +124,7 @@ def mpls_labels(packet: Packet, frame: Bytes) -> int:
             return MALFORMED
         bottom = u8(frame, packet.at + 2) & 1 != 0
         packet.at += 4
-    # Nothing names the payload, so its first nibble must: an IP version, or 0 for a pseudowire's control word.
+    # Nothing names the payload but its first nibble: an IP version, or 0 for a pseudowire.
     nibble = u8(frame, packet.at) >> 4
     if nibble == 0:
         packet.at += 4
