@@ -31,8 +31,8 @@ _TICK_S = 0.4
 _INSERT_S = 0.7
 _WATCH_S = 2
 _OUTBOX_BYTES = 32 << 20
-_WINDOW_PER_PARTITION = 50
-"""A checkpoint is due after this many messages for each partition that sends. Three such hold the router."""
+_WINDOW_PER_SENDER = 40
+"""A checkpoint is due after this many messages from each sender. A lag of twice that holds the router."""
 _MAX_TICKS_QUEUED = 4
 _MAX_DOUBTS = 50
 
@@ -44,7 +44,10 @@ Commit = Callable[[Mapping[Place, int]], Awaitable[bool]]
 class Runner:
     def __init__(self, site: Site, kafka: Kafka, layout: Layout, logs: Logs, sink: Sink) -> None:
         self._site, self._kafka, self._layout, self._logs, self._sink = site, kafka, layout, logs, sink
-        self._window = _WINDOW_PER_PARTITION * layout.partitions
+        self._windows = {
+            topic: _WINDOW_PER_SENDER * (layout.partitions if index else 1)
+            for index, topic in enumerate(stage_topics())
+        }
         self._to_kafka = Outbox(logs.append, _OUTBOX_BYTES, metrics.BUFFERED.labels("kafka"))
         self._to_store = Outbox(self._insert, _OUTBOX_BYTES, metrics.BUFFERED.labels("store"))
         self._public = Reader(kafka)
@@ -52,6 +55,7 @@ class Runner:
         self._turns: dict[Place, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._saved: dict[Place, tuple[int, int]] = {}
         """The version and offset of each unit's last checkpoint."""
+        self._unsaved: Counter[Place] = Counter()
         self._committed: dict[Place, int] = {}
         self._assigned: set[Place] = set()
         self._checkpoint_due = asyncio.Event()
@@ -130,7 +134,8 @@ class Runner:
             await self._route(unit, item)
         else:
             self._emit(unit.handle(item))
-            if unit.offset - self._saved[item.place][1] >= self._window:
+            self._unsaved[item.place] += 1
+            if self._unsaved[item.place] >= self._windows[item.place.topic]:
                 self._checkpoint_due.set()
 
     async def _route(self, router: Router, tick: Entry) -> None:
@@ -160,9 +165,9 @@ class Runner:
         while True:
             ends = await in_thread(partial(self._logs.ends, [TICKS, *places]))
             committed = await in_thread(self._logs.committed)
-            behind = max(ends.get(place, 0) - committed.get(place, 0) for place in places)
+            behind = any(ends.get(p, 0) - committed.get(p, 0) >= 2 * self._windows[p.topic] for p in places)
             # Queued ticks can fill the agent's buffer, and Faust then feeds the stages nothing.
-            if behind < 3 * self._window or ends.get(TICKS, 0) - tick.offset > _MAX_TICKS_QUEUED:
+            if not behind or ends.get(TICKS, 0) - tick.offset > _MAX_TICKS_QUEUED:
                 return
             await asyncio.sleep(_TICK_S)
 
@@ -258,6 +263,7 @@ class Runner:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._checkpoint_due.wait(), self._site.worker.checkpoint_s)
+            self._checkpoint_due.clear()
             await self._checkpoint(commit)
 
     async def _checkpoint(self, commit: Commit) -> None:
@@ -265,13 +271,13 @@ class Runner:
         checkpoints = [
             Checkpoint(str(p), version, self._units[p].save()) for p, (version, _) in changed.items()
         ]
+        self._unsaved.clear()
         if checkpoints:
             await self._to_kafka.flush()
             await self._to_store.flush()
             await in_thread(partial(self._sink.save, checkpoints))
             metrics.CHECKPOINTS.inc(len(checkpoints))
             self._saved |= changed
-        self._checkpoint_due.clear()
         for place in self._units.keys() - self._assigned:
             if not self._turns[place].locked():
                 del self._units[place], self._saved[place]
