@@ -89,8 +89,8 @@ services:
       HOPLENS_LISTEN: 0.0.0.0:9741
       HOPLENS_CONFIG: /etc/hoplens/site.toml
     volumes:
-      # Set SITE_FILE to your own. The default describes the recording that is replayed.
-      - ${SITE_FILE:-./hoplens/recording/site.toml}:/etc/hoplens/site.toml:ro
+      # Set SITE_FILE to your own. The default describes what `replay` and `simulate` publish.
+      - ${SITE_FILE:-./hoplens/lab/site.toml}:/etc/hoplens/site.toml:ro
     depends_on:
       kafka: {condition: service_healthy}
       clickhouse: {condition: service_healthy}
@@ -110,6 +110,22 @@ services:
     volumes: ["replay:/var/lib/hoplens"]
     depends_on:
       worker: {condition: service_healthy}
+
+  # Publishes a SIMULATED cluster as if it were live. Its services and nodes are named sim-*.
+  simulate:
+    <<: *hoplens
+    command: [lab, simulate, --listen, "9742"]
+    restart: unless-stopped
+    environment:
+      HOPLENS_KAFKA: kafka:19092
+    volumes: ["replay:/var/lib/hoplens"]
+    depends_on:
+      worker: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9742/healthz')"]
+      interval: 10s
+      timeout: 5s
+      retries: 12
 
 volumes:
   kafka:

@@ -18,6 +18,7 @@ from hoplens_schemas.kafka import Kafka, create_topics, public_topics
 from hoplens_schemas.site import load_site
 from hoplens_sql.store import Store
 
+SITE_FILE = Path(__file__).with_name("site.toml")
 _RESTART_S = 2
 _RESTARTS = Counter("hoplens_lab_restarts", "Processes that ended and were started again", ["process"])
 
@@ -50,9 +51,12 @@ def run_lab(folder: Path, config: Path | None, service: Service, *, services_onl
         if not services_only:
             own = env | {"HOPLENS_SPOOL_DIR": str(folder / "spool")}
             hoplens = [sys.executable, "-P", "-m", "hoplens"]
-            worker = [*hoplens, "worker", *(["--config", str(config)] if config else [])]
+            worker = [*hoplens, "worker", "--config", str(config or SITE_FILE)]
             lasting.append(start(Child("worker", folder, worker, own)))
             start(Child("replay", folder, [*hoplens, "lab", "replay"], own))
+            # Under another site file, its rows would not be named as simulated.
+            if config is None:
+                lasting.append(start(Child("simulate", folder, [*hoplens, "lab", "simulate"], own)))
         write_private(env_file, "".join(f"{name}={value}\n" for name, value in env.items()))
         running.callback(env_file.unlink, missing_ok=True)
         service.checks = [lambda: next((f"{c.name} is down" for c in lasting if not c.running), None)]

@@ -4,11 +4,17 @@ import os
 import signal
 import urllib.error
 import urllib.request
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 
+from hoplens import demo
 from hoplens.lab.process import is_listening
+from hoplens.lab.up import SITE_FILE
+from hoplens.simulator import simulate
+from hoplens_schemas.site import load_site
+from hoplens_sql.store import Store
 from tests.live.checks import one_message
 from tests.support import needs
 from tests.support.cli import query
@@ -41,10 +47,16 @@ def test_lab_replays_the_recording_stops_cleanly_and_comes_back_at_the_same_addr
     env = settings(folder, first)
     assert (folder / "lab.env").stat().st_mode & 0o077 == 0
     assert "another lab is running" in one_message(up().finish(2))
-    count = "SELECT count() AS n, countIf(storage_ms > 250) AS slow FROM requests"
+    count = "SELECT count() AS n, countIf(storage_ms > 250) AS slow FROM requests WHERE service = 'chat'"
     wait_for(
         lambda: first.alive() and query(env["HOPLENS_DB"], count) == [{"n": 32, "slow": 16}], "the requests"
     )
+    joined = (
+        "SELECT 1 FROM requests WHERE node LIKE 'sim-%' AND switch_ms > 0 AND gpu_utilization > 0 LIMIT 1"
+    )
+    with Store(env["HOPLENS_DB"], create=False) as store:
+        wait_for(lambda: store.rows(joined), "a simulated request with its telemetry")
+        assert not store.rows("SELECT stage, record FROM late_records")
     url = urlsplit(env["HOPLENS_DB"])
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
@@ -67,3 +79,10 @@ def test_lab_replays_the_recording_stops_cleanly_and_comes_back_at_the_same_addr
     assert query(env["HOPLENS_DB"], count) == [{"n": 32, "slow": 16}]
     second.stop(signal.SIGKILL)
     wait_for(lambda: not any(map(is_listening, ports)), "the lab's children to end with it")
+
+
+def test_site_file_names_all_that_is_replayed(tmp_path):
+    simulated = load_site(simulate(tmp_path, replace(demo.scenario(), duration_s=10, faults=())).config)
+    site, recorded = load_site(SITE_FILE), load_site(demo.SITE_FILE)
+    for table in ("services", "nodes", "storage"):
+        assert getattr(site, table) == getattr(simulated, table) | getattr(recorded, table)
