@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab demo test lint bench install
+.PHONY: demo test lab lint docs bench install
 
 demo: install
 	$(BIN)/hoplens demo
@@ -17,8 +17,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: install
+	$(BIN)/python docs/generate.py
+
+# Each page of the docs says what its own benchmark needs.
+BENCHMARKS ?= accuracy packets live host sessions traces workloads kv_advice
+
 bench: install
-	$(BIN)/python -m benchmarks.packets
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 install: .venv/installed
 

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from functools import cache
+from functools import cache, partial
 
 import pyarrow as pa
 
@@ -80,15 +80,21 @@ def analyzed(scenario):
 
 
 def paired_with_truth(truth, requests):
-    """Each true request, with the row on its client port that starts nearest to it."""
+    """Each true request, with the row on its client port that starts nearest to it.
+
+    Of streams that start together on one connection, the number of tokens tells which is which.
+    """
+
+    def distance(true, row):
+        other_length = "client_port" not in true and row["chunks"] != len(true["token_ms"])
+        return abs(row["start"] - true["start_ns"]) + other_length * 3_000_000
+
     pairs = []
     for true in truth["requests"]:
         same_port = [
             row for row in requests if row["client_port"] == true.get("client_port", row["client_port"])
         ]
-        pairs.append(
-            (true, min(same_port, key=lambda row: abs(row["start"] - true["start_ns"]), default=None))
-        )
+        pairs.append((true, min(same_port, key=partial(distance, true), default=None)))
     return pairs
 
 

@@ -69,7 +69,7 @@ CAPTURES = Record(
         Field("undecoded", f.UINT64, "Frames that were malformed, cut too short or of an unknown link type"),
         Field("duplicates", f.UINT64, "TCP packets that a mirror port copied twice"),
         Field("bad_times", f.UINT64, "Frames whose time was wild, stepped back or lacked its hardware stamp"),
-        Field("evicted", f.UINT64, "Open flows, ports and queue pairs forgotten because a table was full"),
+        Field("evicted", f.UINT64, "Open flows forgotten because the table was full"),
         Field("overflows", f.UINT64, "Requests, rows and buffered bytes given up at another limit"),
         Field("desyncs", f.UINT64, "Times that a decoder lost its place in a stream"),
         Field("unpaired_bytes", f.UINT64, "Response bytes that belonged to no known request", "bytes"),
