@@ -9,12 +9,28 @@ import logging
 import os
 import pkgutil
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from hoplens_schemas.errors import InputError
 
 BAD_INPUT = 2
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hoplens {metadata.version('hoplens')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def build_app() -> typer.Typer:
@@ -25,6 +41,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     collect = typer.Typer(help="Collect and publish telemetry.", no_args_is_help=True, rich_markup_mode=None)
     app.add_typer(collect, name="collect")
     for info in pkgutil.iter_modules(__path__):

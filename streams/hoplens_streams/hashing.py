@@ -1,6 +1,7 @@
 """Hashes that never change, since ids and partitions depend on them."""
 
 import hashlib
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +11,16 @@ KEY_HASH = "blake2b-splitmix-1"
 """Names these functions. It is stored with checkpoints."""
 
 
+@lru_cache(maxsize=65_536)
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
 def hash_text(column: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:
     """A 64-bit hash of each string. Each distinct string is hashed once; NULL counts as empty."""
     flat = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     encoded = flat.fill_null("").dictionary_encode()
-    digests = (
-        hashlib.blake2b(text.encode(), digest_size=8).digest() for text in encoded.dictionary.to_pylist()
-    )
+    digests = map(_digest, encoded.dictionary.to_pylist())
     hashes: NDArray[np.uint64] = np.frombuffer(b"".join(digests), "<u8")[encoded.indices.to_numpy()]
     return hashes
 

@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from backports import zstd
@@ -211,3 +212,12 @@ def test_payload_reaches_no_table_and_no_output(tmp_path):
     assert marker not in "".join(frame.to_csv() for frame in result.frames.values()) + "".join(
         result.warnings
     )
+
+
+def test_capture_without_packets_says_so(tmp_path):
+    done = hoplens("analyze", "-", "--db", tmp_path, stdin=pcap([]))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "No requests were found.\n", "")
+
+
+def test_version():
+    assert hoplens("--version").stdout == f"hoplens {metadata.version('hoplens')}\n"

@@ -77,6 +77,7 @@ class RowMaker:
     def _exchanges(self, rows: Rows) -> Columns:
         routes, agents = text.texts(rows["route"], self._routes), text.texts(rows["agent"], text.word)
         probe = text.are_probes(routes, agents) & (rows["kind"] != exchange.STREAM)
+        forwarded = text.addresses(rows["forwarded"])
         has_content = rows["first_content"] != 0
         stream = has_content & (rows["kind"] == exchange.STREAM)
         gaps = np.where(stream & (rows["chunks"] > 1), rows["chunks"] - 1, np.nan)
@@ -89,7 +90,7 @@ class RowMaker:
             "method": text.texts(rows["method"].astype(">i8"), text.word),
             "route": routes,
             "user_agent": agents,
-            "forwarded_for": text.addresses(rows["forwarded"], unset=None),
+            "forwarded_for": pc.if_else(pc.equal(forwarded, "::"), None, forwarded),
             "content_offset": _only(rows["content_offset"], has_content),
             "chunks": _only(rows["chunks"], (rows["chunks"] > 0) | (rows["kind"] == exchange.STREAM)),
             "inter_chunk_mean_ms": decode_ms / gaps,

@@ -38,11 +38,11 @@ def texts(raw: NDArray[Any], convert: Callable[[bytes], str | None]) -> pa.Array
     return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
-def addresses(raw: NDArray[np.void], unset: str | None = "::") -> pa.Array:
-    halves = np.column_stack([raw["high"], raw["low"]]).astype(">i8")
-    return texts(halves, lambda packed: _address(packed) if any(packed) else unset)
+def addresses(raw: NDArray[np.void]) -> pa.Array:
+    return texts(np.column_stack([raw["high"], raw["low"]]).astype(">i8"), _address)
 
 
+@lru_cache(maxsize=65_536)
 def _address(packed: bytes) -> str:
     if packed.startswith(_IPV4_PREFIX):
         return socket.inet_ntoa(packed[12:])
@@ -54,9 +54,9 @@ def names(codes: NDArray[np.integer], choices: Sequence[str | None]) -> pa.Array
 
 
 def word(raw: bytes) -> str | None:
-    """A method or a product name, if it looks like one."""
+    """A method or a product name, if it looks like one. A spreadsheet would run what begins with a sign."""
     text = raw.strip(b"\0").decode("latin-1")
-    return text if text and _WORD.fullmatch(text) else None
+    return text if text[:1].isalnum() and _WORD.fullmatch(text) else None
 
 
 @lru_cache(maxsize=MAX_ROUTES)

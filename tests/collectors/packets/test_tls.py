@@ -140,6 +140,13 @@ def test_pause_after_the_first_token_does_not_move_it(opening):
     assert pick(row, "first_content", "inter_chunk_max_ms") == (40, 360)
 
 
+def test_large_chunks_of_one_size_at_a_steady_pace_are_a_stream():
+    c = Secure("1.2").request().down(2, 140)
+    for number in range(30):
+        c.down(300 + number * 20, 1200)
+    assert first_content(c.down(881, 5)) == [("stream", 0, 300)]
+
+
 def test_keep_alives_during_a_long_prefill_are_no_chunks():
     c = Secure("1.2").request().down(2, 140)
     for number in range(1, 30):
