@@ -21,7 +21,7 @@ CONNECTIONS = 5000
 _COLLECT = (
     "import sys; from hoplens_collectors.packets.collector import collect_frames;"
     "from hoplens_collectors.packets.files import read_capture; from hoplens_schemas.site import Site;"
-    "sum(1 for _ in collect_frames('edge', read_capture(sys.argv[1]), Site()))"
+    "sum(1 for _ in collect_frames('edge', read_capture(sys.argv[1]), Site(link_rate=1e11)))"
 )
 
 
@@ -44,10 +44,8 @@ def run(command: list[str], environment: dict[str, str] | None = None) -> Cost:
 
 def analyze(capture: Path, environment: dict[str, str] | None = None) -> Cost:
     with tempfile.TemporaryDirectory() as db:
-        return run(
-            [sys.executable, "-m", "hoplens", "analyze", str(capture), "--server", SERVER, "--db", db],
-            environment,
-        )
+        options = ["--server", SERVER, "--link-rate", "100Gbit", "--db", db]
+        return run([sys.executable, "-m", "hoplens", "analyze", str(capture), *options], environment)
 
 
 TOOLS: dict[str, Callable[[Path], Cost]] = {

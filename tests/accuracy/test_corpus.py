@@ -1,7 +1,9 @@
 """Real recordings of one request at a time, against the client's own clock and the kernel's counters."""
 
+import math
 import statistics
 
+import numpy as np
 import pytest
 
 from hoplens_collectors.packets.files import read_capture
@@ -96,14 +98,37 @@ def test_storage_time_from_a_tap_that_shares_no_traffic_with_the_edge(seconds):
         assert "storage_ms" in row["estimated"]
 
 
-def test_tap_that_loses_packets_reports_it_and_gives_no_wrong_ttft():
-    truth, taps, site = recording(folder_of("stream-plain"))
-    thinned = edited(taps["edge"], lambda index: index[[n % 37 != 5 for n in range(len(index))]])
-    rows = run_stages({"edge": thinned, "cluster": taps["cluster"]}, site)
+@pytest.mark.parametrize(
+    "scenario", ["stream-plain", "stream-tls", "stream-h2", "slow-switch", "slow-storage"]
+)
+def test_taps_that_lose_packets_report_it_and_give_no_wrong_ttft(scenario):
+    truth, taps, site = recording(folder_of(scenario))
+    rng = np.random.default_rng(1)
+    rows = run_stages(
+        {tap: edited(path, lambda i: i[rng.random(len(i)) > 0.02]) for tap, path in taps.items()}, site
+    )
     assert total(rows["captures"], "dropped") > 10
-    assert total(rows["connections"], "retransmits") == 0
+    assert total(rows["connections"], "retransmits") <= total(
+        analyzed(scenario)[1]["connections"], "retransmits"
+    )
     assert len(rows["requests"]) == len(truth["requests"])
-    assert max(ttft_errors(truth, rows["requests"])) <= 10
+    known = [error for error in ttft_errors(truth, rows["requests"]) if error < math.inf]
+    assert len(known) >= 0.9 * len(ttft_errors(truth, rows["requests"]))
+    assert max(known) <= 10
+
+
+@pytest.mark.parametrize("scenario", ["stream-plain", "stream-tls", "stream-h2"])
+@pytest.mark.parametrize("damage", ["snap length 96", "mirrored twice", "millisecond clock"])
+def test_poorer_captures_give_the_same_ttft(scenario, damage):
+    def edit(index):
+        index["captured"] = np.minimum(index["captured"], 96 if damage == "snap length 96" else 65535)
+        index["time"] -= index["time"] % (MILLISECOND if damage == "millisecond clock" else 1)
+        return np.repeat(index, 2 if damage == "mirrored twice" else 1)
+
+    truth, taps, site = recording(folder_of(scenario))
+    rows = run_stages({tap: edited(path, edit) for tap, path in taps.items()}, site)["requests"]
+    assert len(rows) == len(truth["requests"])
+    assert max(ttft_errors(truth, rows)) <= 10
 
 
 def loss_places(scenario, store):

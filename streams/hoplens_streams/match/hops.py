@@ -14,6 +14,7 @@ _JITTER_MS = 0.1
 _SAME_CHUNK_MS = 5
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -26,48 +27,66 @@ class Hops:
     """Between the taps: the switch, or a gateway."""
     inner_wait: Floats
     wait: Floats
-    doubtful: NDArray[np.bool_]
+    doubtful: Flags
     """Loss, or taps that disagree on first content, may have moved time from one hop to another."""
 
 
-def split_wait(paired: Paired, same_bytes: NDArray[np.bool_]) -> Hops:
+def split_wait(paired: Paired, same_bytes: Flags) -> Hops:
     """`same_bytes` is false where a proxy may have framed the response anew between the taps."""
     outer, inner = paired.outer, paired.inner
     outer_wait, inner_wait = (
         np.maximum(span_ms(t, "request_end", "first_content"), 0) for t in (outer, inner)
     )
-    agree = ~same_bytes | (integers(outer, "content_offset") == integers(inner, "content_offset"))
-    agree &= ~np.isnan(outer_wait - inner_wait)
-    by_last_content = span_ms(outer, "request_end", "last_content") - span_ms(
-        inner, "request_end", "last_content"
-    )
-    too_early = flags(outer, "inferred") & (integers(outer, "chunks") > integers(inner, "chunks"))
-    agree &= same_bytes | ~(too_early & (by_last_content > outer_wait - inner_wait + _SAME_CHUNK_MS))
-
-    # Where the taps chose different chunks, the response's first byte is a point that both timed.
-    # A proxy may send headers of its own, so through one it is the last content.
-    by_first_byte = span_ms(outer, "request_end", "first_byte") - span_ms(inner, "request_end", "first_byte")
-    between = np.where(agree, outer_wait - inner_wait, np.where(same_bytes, by_first_byte, by_last_content))
-    between = np.where(paired.both, between, np.nan)
+    agree = _agree(paired, same_bytes)
+    between = np.where(agree, outer_wait - inner_wait, _between_otherwise(paired, same_bytes))
+    between[~paired.both | np.isnan(np.fmin(outer_wait, inner_wait))] = np.nan
     negative = between < -_JITTER_MS
     between = np.maximum(between, 0)
 
-    trust_inner = (
-        ~agree
-        & ~np.isnan(inner_wait)
-        & (np.isnan(outer_wait) | ~flags(inner, "inferred") | flags(outer, "inferred"))
-    )
-    between = np.where(
-        trust_inner, between, np.minimum(between, np.where(np.isnan(outer_wait), np.inf, outer_wait))
-    )
+    # The inner tap sees the server's own timing, so its choice of first content is the better guess.
+    outer_knows_better = ~np.isnan(outer_wait) & flags(inner, "inferred") & ~flags(outer, "inferred")
+    trust_inner = ~agree & ~np.isnan(inner_wait) & ~outer_knows_better
+    between = np.where(trust_inner | np.isnan(outer_wait), between, np.minimum(between, outer_wait))
     inner_wait = np.where(trust_inner, inner_wait, outer_wait - np.nan_to_num(between))
 
-    client_network, upload = floats(outer, "client_rtt_ms"), span_ms(outer, "start", "request_end")
-    upload = np.maximum(upload, 0)
+    client_network = floats(outer, "client_rtt_ms")
+    upload = np.maximum(span_ms(outer, "start", "request_end"), 0)
     wait = np.nan_to_num(client_network) + upload + np.nan_to_num(between) + inner_wait
-    disturbed = flags(outer, "disturbed") | flags(inner, "disturbed")
-    return Hops(
-        client_network, upload, between, inner_wait, wait, disturbed | negative | (paired.both & ~agree)
+    doubtful = flags(outer, "disturbed") | flags(inner, "disturbed") | negative | (paired.both & ~agree)
+    return Hops(client_network, upload, between, inner_wait, wait, doubtful)
+
+
+def _excess(paired: Paired, until: str) -> Floats:
+    """How much longer the outer tap waited for this than the inner one."""
+    return span_ms(paired.outer, "request_end", until) - span_ms(paired.inner, "request_end", until)
+
+
+def _same(paired: Paired, name: str) -> Flags:
+    same: Flags = integers(paired.outer, name) == integers(paired.inner, name)
+    return same
+
+
+def _agree(paired: Paired, same_bytes: Flags) -> Flags:
+    """Whether both taps timed the same request and the same first content."""
+    by_first = _excess(paired, "first_content")
+    extra_chunk = flags(paired.outer, "inferred") & (
+        integers(paired.outer, "chunks") > integers(paired.inner, "chunks")
+    )
+    too_early = extra_chunk & (_excess(paired, "last_content") > by_first + _SAME_CHUNK_MS)
+    same_place = _same(paired, "content_offset") & _same(paired, "request_bytes")
+    return ~np.isnan(by_first) & np.where(same_bytes, same_place, ~too_early)
+
+
+def _between_otherwise(paired: Paired, same_bytes: Flags) -> Floats:
+    """The time between the taps by the response's first byte, or failing that by round trips to the client.
+
+    A proxy may send headers of its own, so through one it is by the last content.
+    """
+    by_first_byte = _excess(paired, "first_byte")
+    alike = _same(paired, "request_bytes") & _same(paired, "response_bytes") & ~np.isnan(by_first_byte)
+    by_round_trips = floats(paired.inner, "client_rtt_ms") - floats(paired.outer, "client_rtt_ms")
+    return np.where(
+        same_bytes, np.where(alike, by_first_byte, by_round_trips), _excess(paired, "last_content")
     )
 
 

@@ -49,6 +49,8 @@ def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
         header = proxy_header(data, flow.forwarded)
         if header > 0:
             return header
+    if flow.protocol == UNSEEN and engine.in_gap:
+        return span  # it may have been a handshake as well as a request
     if flow.protocol == UNSEEN or (flow.protocol == PLAIN and flow.unsure and engine.at_boundary):
         _identify(engine, flow, direction, data, span)
     protocol = flow.protocol
@@ -75,7 +77,7 @@ def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
 def _identify(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> None:
     protocol = recognise(direction, data, span)
     if protocol == PLAIN:
-        # A first segment that was lost, or too short to tell by, leaves the question open.
+        # A first segment that is too short to tell by, leaves the question open.
         flow.unsure |= flow.protocol == UNSEEN and data.size < 16
     elif direction == CLIENT and turns.was_answered(flow, turns.current(engine, flow)):
         turns.end_turn(engine, flow)

@@ -130,6 +130,7 @@ def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: in
             engine.stamp,
             flow.sides[SERVER].reader.unit_position,
         )
+    exchange.first_byte_missed |= engine.in_gap and exchange.response_bytes == 0
     exchange.response_bytes += count
     exchange.end = max(exchange.end, engine.stamp)
 
@@ -203,8 +204,10 @@ def _conclude_request(flow: Flow, exchange: Exchange) -> None:
     )
     conclude_pattern(flow, exchange)
     exchange.disturbed = 0 < exchange.resent < exchange.response_position + exchange.content_offset
-    if exchange.blind or exchange.content_offset == exchange.lost_offset != 0:
+    if exchange.blind or 0 < exchange.lost_offset <= exchange.content_offset:
         exchange.first_byte = exchange.first_content = exchange.last_content = 0
+    if exchange.first_byte_missed:
+        exchange.first_byte = 0
     if flow.multiplexed:
         exchange.kind, exchange.inferred = UNKNOWN_KIND, True
         exchange.first_content = exchange.last_content = exchange.chunks = 0

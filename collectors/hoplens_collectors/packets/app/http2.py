@@ -30,6 +30,7 @@ _HEADER_BYTES = 9
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PUSH_PROMISE, _CONTINUATION = 0, 1, 3, 4, 5, 9
 _IGNORED = 0xFF
 _END_STREAM, _PADDED, _PRIORITY = 0x01, 0x08, 0x20
+_KNOWN_FLAGS = 0x2D
 _IN_FRAME = 1
 _STREAM_MASK = 0x7FFFFFFF
 
@@ -48,17 +49,20 @@ def _flags(reader: Reader) -> int:
 @kernel
 def is_frames(data: Bytes, span: int) -> bool:
     """Whether a segment is made of whole frames, the first of them a request's or an answer's."""
-    if (
-        data.size < _HEADER_BYTES
-        or u8(data, 3) > _HEADERS
-        or u8(data, 4) & ~0x2D
-        or be32(data, 5) & 0xFF000001 != 1
-    ):
+    if data.size != span or not _may_be_frames(data, span):
         return False
+    return u8(data, 3) <= _HEADERS and u8(data, 8) & 1 != 0
+
+
+@kernel
+def _may_be_frames(data: Bytes, span: int) -> bool:
+    """Whether all the frame headers that were captured of a segment fit it. Enough where HTTP/2 is known."""
     at = 0
-    while at + _HEADER_BYTES <= data.size and u8(data, at + 3) <= _CONTINUATION:
+    while at + _HEADER_BYTES <= data.size:
+        if u8(data, at + 3) > _CONTINUATION or u8(data, at + 4) & ~_KNOWN_FLAGS or u8(data, at + 5) != 0:
+            return False
         at += _HEADER_BYTES + (be32(data, at) >> 8)
-    return at == span
+    return 0 < at <= span and (at == span or data.size < span) and be64(data, 1) != 0
 
 
 @kernel
@@ -74,7 +78,7 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
     side = flow.sides[direction]
     reader = side.reader
     if reader.phase == ADRIFT:
-        if not (engine.at_boundary and is_frames(data, span)):
+        if not (engine.at_boundary and _may_be_frames(data, span)):
             return span
         reader.phase = AT_START
     if reader.phase == AT_START:

@@ -57,11 +57,8 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         begin_unit(engine, side)
         used = _read_header(engine, reader, data, span)
     if reader.phase == ADRIFT:
-        # Without its header, the rest of the segment stands for one record.
         begin_unit(engine, side)
-        in_handshake = reader.word in (CHANGE_CIPHER, HANDSHAKE) or flow.tls.phase == _AUTHENTICATING
-        if flow.tls.phase in (_ESTABLISHED, _AUTHENTICATING) and (engine.at_boundary or not in_handshake):
-            _record(engine, flow, direction, DATA, max(span - _HEADER_BYTES, 0))
+        _unframed(engine, flow, direction, span)
         return span
     if reader.phase == _IN_RECORD:
         count = min(reader.remaining, span - used)
@@ -73,6 +70,21 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
             reader.phase = AT_START
             _record(engine, flow, direction, reader.word, reader.unit_size)
     return used
+
+
+@kernel
+def _unframed(engine: Engine, flow: Flow, direction: int, span: int) -> None:
+    """Without its header, the rest of a segment stands for one record."""
+    tls, last_kind = flow.tls, flow.sides[direction].reader.word
+    if tls.phase in (_ESTABLISHED, _AUTHENTICATING):
+        in_handshake = last_kind in (CHANGE_CIPHER, HANDSHAKE) or tls.phase == _AUTHENTICATING
+        if engine.at_boundary or not in_handshake:
+            _record(engine, flow, direction, DATA, max(span - _HEADER_BYTES, 0))
+    elif engine.in_gap and direction == SERVER:
+        tls.phase = _AWAITING_FINISHED
+    elif engine.in_gap and tls.phase == _AWAITING_FINISHED:
+        # The tap missed the client's last flight.
+        tls.phase, tls.tickets_due = _ESTABLISHED, True
 
 
 @kernel
@@ -135,8 +147,14 @@ def _record(engine: Engine, flow: Flow, direction: int, kind: int, length: int) 
     ):
         # TLS 1.2's Finished has a known size, so it shows what the cipher adds. A block cipher also pads.
         tls.phase, tls.overhead = _ESTABLISHED, length - _TLS12_FINISHED if length <= 40 else length - 24
-    elif direction == SERVER and kind == HANDSHAKE and tls.phase == _HELLO:
-        tls.phase = _AWAITING_FINISHED
+    elif direction == SERVER and kind == HANDSHAKE and (tls.phase == _HELLO or _missed_hello(flow)):
+        tls.phase, tls.hello_seen = _AWAITING_FINISHED, True
+
+
+@kernel
+def _missed_hello(flow: Flow) -> bool:
+    """Whether a handshake record from the server is the first sign of a handshake."""
+    return not (flow.tls.hello_seen or flow.tls.changed_cipher or flow.tls.spoke)
 
 
 @kernel

@@ -48,6 +48,7 @@ def end_unframed(engine: Engine, flow: Flow, exchange: Exchange) -> None:
 def forget_response(exchange: Exchange) -> None:
     """What seemed to be its response was something else."""
     exchange.logged = exchange.pieces = exchange.response_bytes = exchange.first_byte = exchange.end = 0
+    exchange.lost_offset, exchange.first_byte_missed = 0, False
 
 
 @kernel

@@ -67,7 +67,7 @@ def _reader(size: int, big_endian: bool) -> Callable[[Bytes, int], int]:
 
 u8 = _reader(1, False)
 be16, be32, be64 = _reader(2, True), _reader(4, True), _reader(8, True)
-le16, le32, le64 = _reader(2, False), _reader(4, False), _reader(8, False)
+le16, le32 = _reader(2, False), _reader(4, False)
 
 
 def _emit_part(context: Any, builder: Any, signature: Any, args: Any) -> Any:

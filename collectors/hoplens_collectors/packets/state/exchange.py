@@ -117,6 +117,7 @@ class Exchange(Summary):
     """Its bounds come from who spoke last, not from framing."""
     with_headers: bool
     """Its pieces include the response's headers."""
+    first_byte_missed: bool
     terminated: bool
     """The response's end was seen."""
     scan: Scan

@@ -120,13 +120,11 @@ class QueuePair(PairSecond):
 
     last: int
     requests_seen: bool
-    responses_seen: bool
     traced: bool
     """Answers have been tied to it."""
     to_storage: bool
     from_storage: bool
     next_psn: int
-    next_response_psn: int
     requester: int
     """The number of the queue pair whose requests these packets answer, plus one."""
     message: Message
