@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/hoplens demo
 
+# The tests on the broker mostly wait, so the others run beside them.
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lab: install
 	$(BIN)/hoplens lab up

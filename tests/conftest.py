@@ -8,3 +8,11 @@ def store(tmp_path):
 
     with Store(tmp_path / "db") as opened:
         yield opened
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that share a broker stay in one process."""
+    for item in items:
+        if item.path.parent.name == "live":
+            item.add_marker(pytest.mark.xdist_group("live"))

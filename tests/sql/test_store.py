@@ -39,6 +39,15 @@ def test_migrations_give_each_record_its_table_and_a_commented_view(store):
             assert view == [(f.name, f.sql_type, f.comment) for f in record.fields]
 
 
+def test_tables_replace_rows_by_their_records_key_and_revision(store):
+    tables = store.rows("SELECT name, sorting_key, engine_full FROM system.tables WHERE database = 'hoplens'")
+    found = {row["name"]: (row["sorting_key"], row["engine_full"].partition(" ")[0]) for row in tables}
+    for record in all_records().values():
+        if record.stored:
+            revision = f"({record.revision})" if record.revision else ""
+            assert found[f"{record.name}_data"] == (", ".join(record.key), f"ReplacingMergeTree{revision}")
+
+
 def test_second_opening_applies_nothing_and_an_older_database_is_brought_up_whole(tmp_path, monkeypatch):
     with Store(tmp_path) as store:
         store.insert(requests(3))

@@ -62,6 +62,7 @@ JOBS = Record(
     ),
     topic="hoplens.jobs",
     key=("start", "node", "id"),
+    revision="time",
 )
 
 RECORDS = (ENGINE_SAMPLES, JOBS)

@@ -299,7 +299,7 @@ CREATE TABLE IF NOT EXISTS hoplens.jobs_data
     `gpus` Nullable(UInt16) CODEC(ZSTD(1)),
     `ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))
 )
-ENGINE = ReplacingMergeTree
+ENGINE = ReplacingMergeTree(`time`)
 PARTITION BY toYYYYMMDD(`start`)
 ORDER BY (`start`, `node`, `id`)
 TTL ingested + toIntervalDay(30)
