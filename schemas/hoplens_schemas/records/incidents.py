@@ -1,0 +1,82 @@
+"""Incidents, the baselines that they are judged against, and how fast objectives are being used up."""
+
+from typing import Final
+
+from hoplens_schemas import fields as f
+from hoplens_schemas.fields import Field, optional
+from hoplens_schemas.record import Record
+
+HOPS: Final = ("client_network", "switch", "gateway", "storage", "cluster")
+STATES: Final = ("opened", "updated", "resolved")
+SCOPES: Final = ("cluster", "monitoring", "objective")
+CAUSES: Final = (
+    "client_network",
+    "switch_delay",
+    "switch_loss",
+    "microburst",
+    "incast",
+    "gateway",
+    "slow_storage",
+    "kv_thrash",
+    "engine_queueing",
+    "gpu_saturation",
+    "gpu_throttling",
+    "xid",
+    "hung_replica",
+    "rnic_congestion",
+    "pfc_storm",
+    "link_errors",
+    "link_down",
+    "rdma_security",
+    "pcie_bottleneck",
+    "numa_bottleneck",
+    "cpu_starvation",
+    "job_started",
+    "noisy_tenant",
+    "dead_collector",
+    "lossy_tap",
+    "budget_burn",
+    "objective_at_risk",
+    "unknown",
+)
+
+INCIDENTS = Record(
+    "incidents",
+    "One fault, however many nodes feel it. Each change of it is a row that replaces the last.",
+    (
+        Field("id", f.HASH, "The same in every revision, and on every replay"),
+        Field("start", f.TIME, "The first sign of it. It never moves"),
+        optional("end", f.TIME, "The last sign of it. NULL while it is open"),
+        Field("opened", f.TIME, "When there was enough evidence to open it"),
+        Field("time", f.TIME, "When this revision was made. Watermarks refer to this"),
+        Field("revision", f.UINT64, "Counts from 1. Of two rows of one incident, the higher counts"),
+        Field("state", f.LABEL, "opened, updated or resolved"),
+        optional("resolution", f.LABEL, "recovered; accepted (as the new normal); no_data; input_ended"),
+        Field(
+            "scope",
+            f.LABEL,
+            "cluster; monitoring (a collector or tap is at fault); objective (a budget burns, or soon will)",
+        ),
+        optional(
+            "hop", f.LABEL, "client_network, switch, gateway, storage or cluster. Only in scope cluster"
+        ),
+        Field("cause", f.LABEL, "The likeliest cause; unknown where the evidence is thin"),
+        Field("causes", f.LABELS, "Every cause with evidence, the likeliest first"),
+        Field("confidence", f.FLOAT32, "Weight of the evidence for the cause; not a probability", "ratio"),
+        optional("service", f.LABEL, "The service that suffers most, if requests suffer"),
+        optional("node", f.LABEL, "The node, if just one feels it"),
+        Field("nodes", f.LABELS, "All nodes that feel it"),
+        Field("fleet_nodes", f.UINT32, "Nodes known to serve that service; without one, all known nodes"),
+        Field("summary", f.TEXT, "One sentence"),
+        Field("evidence", f.TEXTS, "What was observed, against its baseline"),
+        Field("affected_requests", f.UINT64, "Requests that were slow or failed at that hop"),
+        Field("affected_clients", f.UINT32, "Their clients, counted up to 1,000"),
+        Field("clients", f.TEXTS, "Up to ten of those, the worst hit first"),
+        Field("next_step", f.TEXT, "What to check or do"),
+        optional("observed_wait_ms", f.FLOAT32, "Median wait of the latest requests on its nodes", "ms"),
+        optional("baseline_wait_ms", f.FLOAT32, "What such requests usually wait", "ms"),
+    ),
+    key=("start", "id"),
+)
+
+RECORDS = (INCIDENTS,)

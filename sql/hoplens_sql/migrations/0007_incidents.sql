@@ -1,0 +1,35 @@
+-- Incidents. Each change is a row, and the highest revision counts.
+CREATE TABLE IF NOT EXISTS hoplens.incidents_data
+(
+    `id` UInt64 CODEC(LZ4),
+    `start` DateTime64(9, 'UTC') CODEC(Delta(8), ZSTD(1)),
+    `end` Nullable(DateTime64(9, 'UTC')) CODEC(Delta(8), ZSTD(1)),
+    `opened` DateTime64(9, 'UTC') CODEC(Delta(8), ZSTD(1)),
+    `time` DateTime64(9, 'UTC') CODEC(Delta(8), ZSTD(1)),
+    `revision` UInt64 CODEC(T64, ZSTD(1)),
+    `state` LowCardinality(String) CODEC(ZSTD(1)),
+    `resolution` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
+    `scope` LowCardinality(String) CODEC(ZSTD(1)),
+    `hop` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
+    `cause` LowCardinality(String) CODEC(ZSTD(1)),
+    `causes` Array(LowCardinality(String)) CODEC(ZSTD(1)),
+    `confidence` Float32 CODEC(ZSTD(1)),
+    `service` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
+    `node` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
+    `nodes` Array(LowCardinality(String)) CODEC(ZSTD(1)),
+    `fleet_nodes` UInt32 CODEC(T64, ZSTD(1)),
+    `summary` String CODEC(ZSTD(1)),
+    `evidence` Array(String) CODEC(ZSTD(1)),
+    `affected_requests` UInt64 CODEC(T64, ZSTD(1)),
+    `affected_clients` UInt32 CODEC(T64, ZSTD(1)),
+    `clients` Array(String) CODEC(ZSTD(1)),
+    `next_step` String CODEC(ZSTD(1)),
+    `observed_wait_ms` Nullable(Float32) CODEC(ZSTD(1)),
+    `baseline_wait_ms` Nullable(Float32) CODEC(ZSTD(1)),
+    `ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))
+)
+ENGINE = ReplacingMergeTree(`revision`)
+PARTITION BY toYYYYMMDD(`start`)
+ORDER BY (`start`, `id`)
+TTL ingested + toIntervalDay(30)
+SETTINGS non_replicated_deduplication_window = 10000;
