@@ -5,6 +5,7 @@ from typing import Final
 from hoplens_schemas import fields as f
 from hoplens_schemas.fields import Field, optional
 from hoplens_schemas.record import Record
+from hoplens_schemas.records.requests import REQUESTS
 
 HOPS: Final = ("client_network", "switch", "gateway", "storage", "cluster")
 STATES: Final = ("opened", "updated", "resolved")
@@ -79,4 +80,51 @@ INCIDENTS = Record(
     key=("start", "id"),
 )
 
-RECORDS = (INCIDENTS,)
+BASELINES = Record(
+    "baselines",
+    "What is usual for one signal in one place. It is written every 15 minutes, and when the input ends.",
+    (
+        Field("time", f.TIME, "When it was written"),
+        Field("signal", f.LABEL, "What is measured"),
+        Field("node", f.LABEL, "The node; empty for all nodes together"),
+        Field("subject", f.LABEL, "The service, storage server or device; empty for the whole node"),
+        Field("workload", f.LABEL, "stream, unary or unknown; read or write; empty for all"),
+        optional("hop", f.LABEL, "The hop that it speaks for"),
+        Field("unit", f.LABEL, "The unit of the next three"),
+        Field("median", f.FLOAT64, "The median"),
+        Field("tail", f.FLOAT64, "The 95th percentile"),
+        Field("jitter", f.FLOAT64, "The median distance from the median"),
+        Field("ms_per_kb", f.FLOAT64, "How much longer a request or operation takes for each 1,000 bytes"),
+        Field("samples", f.UINT32, "The samples behind it"),
+        Field("hours_known", f.UINT8, "Hours of the day for which it has a usual level"),
+    ),
+    key=("time", "signal", "node", "subject", "workload"),
+)
+
+BURN_RATES = Record(
+    "burn_rates",
+    "One objective of one service in one minute with requests. At a rate of 1 the budget just lasts.",
+    (
+        Field("time", f.TIME, "End of the minute"),
+        Field("service", f.LABEL, "The service"),
+        Field("objective", f.LABEL, "ttft_ms, chunk_gap_ms or error_ratio"),
+        Field("requests", f.UINT64, "The minute's requests that the objective covers"),
+        Field("missed", f.UINT64, "Those that missed it"),
+        Field("burn_5m", f.FLOAT32, "The share that missed it in 5 minutes, over the share that may"),
+        Field("burn_1h", f.FLOAT32, "The same over an hour"),
+        optional("breaks_in_s", f.FLOAT32, "When the trend will reach the limit, if it is steady", "s"),
+    ),
+    key=("time", "service", "objective"),
+)
+
+_TIMED = {"id", "start", "time", "client_id", "service", "node", "kind", "ending", "status", "grpc_status"}
+_SIZES = {"request_bytes", "response_bytes", "storage_bytes"}
+_SPANS = (*HOPS, "wait", "ttft", "duration", "inter_chunk_mean", "inter_chunk_max")
+
+REQUEST_TIMINGS = Record(
+    "request_timings",
+    "The part of a request that is judged against baselines.",
+    tuple(x for x in REQUESTS.fields if x.name in _TIMED | _SIZES or x.name.removesuffix("_ms") in _SPANS),
+)
+
+RECORDS = (INCIDENTS, BASELINES, BURN_RATES, REQUEST_TIMINGS)

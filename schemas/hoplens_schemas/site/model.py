@@ -6,6 +6,7 @@ from typing import Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.site.detect import Detect
 from hoplens_schemas.site.telemetry import Telemetry
 from hoplens_schemas.site.values import (
     Endpoints,
@@ -139,6 +140,7 @@ class Site(Section):
     worker: Worker = Worker()
     telemetry: Telemetry = Telemetry()
     workloads: Workloads = Workloads()
+    detect: Detect = Detect()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

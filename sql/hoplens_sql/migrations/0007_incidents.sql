@@ -33,3 +33,44 @@ PARTITION BY toYYYYMMDD(`start`)
 ORDER BY (`start`, `id`)
 TTL ingested + toIntervalDay(30)
 SETTINGS non_replicated_deduplication_window = 10000;
+
+CREATE TABLE IF NOT EXISTS hoplens.baselines_data
+(
+    `time` DateTime64(9, 'UTC') CODEC(Delta(8), ZSTD(1)),
+    `signal` LowCardinality(String) CODEC(ZSTD(1)),
+    `node` LowCardinality(String) CODEC(ZSTD(1)),
+    `subject` LowCardinality(String) CODEC(ZSTD(1)),
+    `workload` LowCardinality(String) CODEC(ZSTD(1)),
+    `hop` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
+    `unit` LowCardinality(String) CODEC(ZSTD(1)),
+    `median` Float64 CODEC(ZSTD(1)),
+    `tail` Float64 CODEC(ZSTD(1)),
+    `jitter` Float64 CODEC(ZSTD(1)),
+    `ms_per_kb` Float64 CODEC(ZSTD(1)),
+    `samples` UInt32 CODEC(T64, ZSTD(1)),
+    `hours_known` UInt8 CODEC(ZSTD(1)),
+    `ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))
+)
+ENGINE = ReplacingMergeTree
+PARTITION BY toYYYYMMDD(`time`)
+ORDER BY (`time`, `signal`, `node`, `subject`, `workload`)
+TTL ingested + toIntervalDay(30)
+SETTINGS non_replicated_deduplication_window = 10000;
+
+CREATE TABLE IF NOT EXISTS hoplens.burn_rates_data
+(
+    `time` DateTime64(9, 'UTC') CODEC(Delta(8), ZSTD(1)),
+    `service` LowCardinality(String) CODEC(ZSTD(1)),
+    `objective` LowCardinality(String) CODEC(ZSTD(1)),
+    `requests` UInt64 CODEC(T64, ZSTD(1)),
+    `missed` UInt64 CODEC(T64, ZSTD(1)),
+    `burn_5m` Float32 CODEC(ZSTD(1)),
+    `burn_1h` Float32 CODEC(ZSTD(1)),
+    `breaks_in_s` Nullable(Float32) CODEC(ZSTD(1)),
+    `ingested` DateTime('UTC') DEFAULT now() CODEC(Delta(4), ZSTD(1))
+)
+ENGINE = ReplacingMergeTree
+PARTITION BY toYYYYMMDD(`time`)
+ORDER BY (`time`, `service`, `objective`)
+TTL ingested + toIntervalDay(30)
+SETTINGS non_replicated_deduplication_window = 10000;

@@ -1,0 +1,68 @@
+"""Seeded simulations for `benchmarks.incidents`, and the rows that they give the detect stage."""
+
+import math
+import tempfile
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from hoplens.simulator import FAULT_KINDS, Fault, Scenario, simulate
+from hoplens_collectors.merge import merge
+from hoplens_collectors.packets.collector import collect_frames
+from hoplens_collectors.packets.files import read_capture
+from hoplens_collectors.telemetry import read_telemetry
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records import all_records
+from hoplens_schemas.site import Site, load_site
+from hoplens_streams.pipeline import Pipeline
+
+STRENGTHS = (0.3, 2.0)
+FAULT_S = 90
+STRETCH_HOURS = 6
+
+
+def faulty(seed: int) -> Scenario:
+    """Successive seeds go through the kinds. One fault in three strikes every node."""
+    rng = np.random.default_rng((seed, 7))
+    kind = list(FAULT_KINDS)[seed % len(FAULT_KINDS)]
+    strength = math.exp(rng.uniform(*np.log(STRENGTHS)))
+    node = None if rng.random() < 1 / 3 else f"sim-gpu-{rng.integers(1, 4)}"
+    fault = Fault(kind, rng.uniform(180, 210), FAULT_S, strength, node)
+    return Scenario(seed=seed, duration_s=round(fault.end_s) + 45, gateway=kind == "gateway", faults=(fault,))
+
+
+def healthy(seed: int) -> Scenario:
+    """Successive seeds follow one daily curve, on which the peak load is four times the lowest."""
+    start = datetime(2026, 1, 5, tzinfo=UTC) + timedelta(hours=seed * STRETCH_HOURS % 24)
+    return Scenario(seed=seed, duration_s=STRETCH_HOURS * 3600, start=start, swing=0.6)
+
+
+def stored_rows(scenario: Scenario, cache: Path) -> tuple[Site, list[Batch]]:
+    """What the stages store of a simulation's files. It is kept in the cache, so detection can be run again."""
+    folder = cache / f"{'fault' if scenario.faults else 'healthy'}-{scenario.seed}"
+    if not (folder / "site.toml").exists():
+        _fill(folder, scenario)
+    files = sorted(folder.glob("*.arrow"))
+    batches = [Batch(all_records()[file.stem], pa.ipc.open_file(file).read_all()) for file in files]
+    return load_site(folder / "site.toml"), batches
+
+
+def _fill(folder: Path, scenario: Scenario) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tables: dict[str, list[pa.Table]] = {}
+    with tempfile.TemporaryDirectory(prefix="hoplens-") as scratch:
+        files = simulate(scratch, scenario)
+        site, site_text = load_site(files.config), files.config.read_text()
+        sources = read_telemetry([str(files.telemetry)], site)
+        sources += [collect_frames(tap, read_capture(str(path)), site) for tap, path in files.taps.items()]
+        pipeline = Pipeline(site)
+        for report in merge(sources):
+            for batch in pipeline.step(report.batches, report.watermark_ns):
+                tables.setdefault(batch.record.name, []).append(batch.table)
+    for name, parts in tables.items():
+        table = pa.concat_tables(parts).combine_chunks()
+        with pa.ipc.new_file(folder / f"{name}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    (folder / "site.toml").write_text(site_text)

@@ -1,0 +1,33 @@
+"""The site file's settings for baselines and incidents."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from hoplens_schemas.site.values import Names, Section
+
+
+def _ids(texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        if not (text.isascii() and text.strip().isdigit()):
+            raise ValueError(f'expected the id of an incident, such as "4611686018427387904", got {text!r}')
+    return tuple(str(int(text)) for text in texts)
+
+
+class Detect(Section):
+    """When something is an incident."""
+
+    accept: Annotated[Names, AfterValidator(_ids)] = ()
+    """Ids of open incidents that are the new normal. They are resolved, and their baselines learned anew."""
+    accept_after_minutes: float | None = Field(default=None, ge=1, le=1e6)
+    """Accept any change of latency or load that lasts this long. Unset, only a person accepts one."""
+    no_data_minutes: float = Field(default=30, ge=2, le=1e6)
+    """An incident whose evidence has had no sample for this long is resolved as no_data."""
+    least_wait_share: float = Field(default=0.04, ge=0, le=10)
+    """A hop is slow only if it adds at least this share of the service's usual wait."""
+    burn_rate: float = Field(default=6, ge=1)
+    """The burn rate, over both 5 minutes and an hour, that opens an incident."""
+    warning_minutes: float = Field(default=30, ge=0, le=1440)
+    """Warn when a trend would break an objective within this time. 0 turns the warning off."""
+    max_series: int = Field(default=200_000, ge=100, le=10**7)
+    """Series that are watched at once. Readings of further ones are counted and dropped."""

@@ -1,0 +1,1 @@
+"""Baselines, burn rates and incidents."""
