@@ -115,7 +115,8 @@ class Kafka:
 
 def public_topics(settings: Worker) -> dict[str, int]:
     """The partitions that each public topic is made with."""
-    return dict.fromkeys(topics.collector_topics(), settings.partitions) | {topics.DEAD_LETTERS: 1}
+    single = {topics.DEAD_LETTERS: 1, topics.INCIDENTS: 1}
+    return dict.fromkeys(topics.collector_topics(), settings.partitions) | single
 
 
 def create_topics(admin: AdminClient, partitions: Mapping[str, int], settings: Worker) -> None:

@@ -9,6 +9,8 @@ from hoplens_schemas.records import all_records
 WATERMARKS = "hoplens.watermarks"
 """Takes a collector's messages that have no rows."""
 DEAD_LETTERS = "hoplens.dead-letters"
+INCIDENTS = "hoplens.incidents"
+"""JSON, keyed by the incident's id. All of it is in partition 0, so that one consumer sees it in order."""
 
 MAX_MESSAGE_BYTES = 1_000_000
 """Before compression. A broker with default settings takes a message of this size."""

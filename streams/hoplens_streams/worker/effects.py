@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hoplens_schemas import topics, wire
+from hoplens_schemas import incident_json, topics, wire
 from hoplens_schemas.clock import BEGINNING
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.gaps import GAPS
+from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.site import Site
 from hoplens_streams import pipeline
 from hoplens_streams.worker import metrics
@@ -69,6 +70,7 @@ class Parcel(NamedTuple):
     place: Place
     value: bytes
     headers: tuple[tuple[str, bytes], ...] = ()
+    key: bytes | None = None
 
 
 @dataclass
@@ -100,6 +102,11 @@ def dead_rows(stage: str, batch: Batch, reason: object) -> Iterator[Parcel]:
         yield dead_letter(stage, f"{len(table)} rows of {batch.record.name}", value, reason)
 
 
+def incident_parcels(batch: Batch) -> Iterator[Parcel]:
+    for key, value in incident_json.messages(batch.table):
+        yield Parcel(Place(topics.INCIDENTS, 0), value, key=key)
+
+
 class Forwarder:
     """Addresses one partition's output to the later stages.
 
@@ -115,6 +122,8 @@ class Forwarder:
 
     def rows(self, effects: Effects, timeline: str, batch: Batch) -> bool:
         """Send a batch to the stage that takes it. False if none does."""
+        if batch.record is INCIDENTS:
+            effects.then += incident_parcels(batch)
         index = pipeline.next_stage(batch.record, self._after)
         if index is None:
             return False

@@ -95,15 +95,15 @@ class Logs:
             if error is not None:
                 failures.append((error, message.topic()))
 
-        for place, value, headers in parcels:
+        for (topic, partition), value, headers, key in parcels:
             self._producer.produce(
-                place.topic, value, partition=place.partition, headers=list(headers), on_delivery=on_failure
+                topic, value, key, partition=partition, headers=list(headers), on_delivery=on_failure
             )
         while self._producer.flush(1):
             pass
         if failures:
-            error, topic = failures[0]
-            raise InputError(f"Kafka at {self._address} refuses messages for {topic}: {error.str()}")
+            error, refused = failures[0]
+            raise InputError(f"Kafka at {self._address} refuses messages for {refused}: {error.str()}")
 
     def _note(self, error: KafkaException | None) -> None:
         self._admin.poll(0)
