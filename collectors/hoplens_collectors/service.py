@@ -16,7 +16,7 @@ import prometheus_client
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.values import join_endpoint
 
-DEFAULT_PORTS = {"lab": 9740, "worker": 9741, "packets": 9742, "host": 9743}
+DEFAULT_PORTS = {"lab": 9740, "worker": 9741, "packets": 9742, "host": 9743, "mitigate": 9744}
 _LOOPBACK = "127.0.0.1"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

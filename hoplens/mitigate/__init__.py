@@ -1,0 +1,1 @@
+"""Acting on incidents, within the limits of a policy."""

@@ -1,0 +1,1 @@
+"""What actions are done to. Each module is one kind of target."""
