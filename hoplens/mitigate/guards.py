@@ -40,7 +40,7 @@ def first_block(guards: Guards, rule: Rule, job: Job, journal: Journal) -> Block
     changes = _changes(journal)
     return (
         _unfit(guards, rule, job)
-        or _occupied(guards, job.action, changes, now)
+        or _occupied(guards, job, changes, now)
         or _over_cap(guards, job, changes)
         or _breaker(guards, journal, changes)
     )
@@ -79,13 +79,16 @@ def _unfit(guards: Guards, rule: Change, job: Job) -> Block | None:
     return None
 
 
-def _occupied(guards: Guards, action: Action, changes: Sequence[Action], now: float) -> Block | None:
+def _occupied(guards: Guards, job: Job, changes: Sequence[Action], now: float) -> Block | None:
+    action, began = job.action, job.incident.start.timestamp()
     here = [other for other in changes if other.node == action.node]
     if action.node is None:
         here = [other for other in here if (other.rule, other.service) == (action.rule, action.service)]
     for other in here:
         if other.standing and holds_for(other, action):
             return Block("already_done", f"{other.rule} stands for incident {other.incident_id}")
+        if other.state == "overridden" and other.time >= began and holds_for(other, action):
+            return Block("person", "a person has decided about this node since the incident began")
     # Rules that answer one incident together do not cool each other down.
     ends = [o.time for o in here if not o.standing and o.incident_id != action.incident_id]
     if ends and now - max(ends) < guards.cooldown_s:

@@ -1,16 +1,25 @@
 """`hoplens mitigate` with the real broker, a real Alertmanager and a real Kubernetes API server."""
 
+import contextlib
 import json
+import os
 import signal
+import struct
+import sys
+import threading
+from datetime import UTC, datetime, timedelta
 
+import jsonschema
 import pytest
 
-from hoplens_schemas import topics
+from hoplens.simulator import Fault, Scenario, simulate
+from hoplens_schemas import incident_json, topics
 from hoplens_schemas.kafka import create_topics
 from hoplens_schemas.site.worker import Worker
 from tests.support.incidents import RESOLVED, SECRET, Bench, Receiver, incident_message
+from tests.support.needs import ROOT
 from tests.support.stack import wait_for
-from tests.support.targets import Alertmanager, Kubernetes
+from tests.support.targets import Alertmanager, Kubernetes, Servers
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +129,83 @@ def test_killing_the_consumer_and_replaying_the_topic_repeat_nothing(stack, rece
     assert [json.loads((tmp_path / f"gpu-{n}").read_text())["id"] for n in (1, 2)] == ["1", "2"]
     (letter,) = stack.messages(topics.DEAD_LETTERS)
     assert (letter.value(), dict(letter.headers())["origin"]) == (b"not JSON", b"hoplens.incidents/0@0")
+
+
+def test_a_fault_is_alerted_cordoned_and_undone(stack, kubernetes, alertmanager, tmp_path):
+    """From simulated packets, through the collector and the worker."""
+    node = kubernetes.add("sim-gpu-2")
+    start = datetime.now(UTC).replace(minute=0, second=0, microsecond=0) - timedelta(hours=1)
+    fault = Fault("slow_storage", 120, 120, 1, node)
+    scenario = Scenario(1, 420, start, sessions_per_minute=10, mix={"U1": 1, "A1": 1}, faults=(fault,))
+    files = simulate(tmp_path / "simulated", scenario)
+    site = stack.site(files.config.read_text(), idle_s=600)
+    (policy := tmp_path / "policy.toml").write_text(
+        "dry_run = false\n"
+        + table("guards", min_confidence=0.3, max_share_out=0.34, max_age_s=4 * 3600)
+        + table("alertmanager.oncall", url=alertmanager.url, causes="slow_storage")
+        + table("cordon.slow", **kubernetes.login, causes="slow_storage")
+    )
+    worker, mitigator = stack.run("worker", "--config", site), mitigate(stack, policy)
+    recovery = threading.Event()
+    pipes = {tap: piped(path, start.timestamp() + 240, recovery) for tap, path in files.taps.items()}
+    collector = stack.run(
+        "collect", "packets", "--config", site, *(f"--tap={t}={p}" for t, p in pipes.items())
+    )
+
+    until(mitigator, lambda: worker.alive() and collector.alive() and kubernetes.cordoned(node), "the cordon")
+    (alert,) = until(mitigator, alertmanager.firing, "the alert")
+    number = alert["labels"].pop("incident")
+    labels = {"alertname": "HoplensIncident", "scope": "cluster", "hop": "storage", "cause": "slow_storage"}
+    assert alert["labels"] == labels | {"service": "sim-llm", "node": node}
+    assert "storage" in alert["annotations"]["summary"]
+    assert number in kubernetes.node(node)["metadata"]["annotations"]["hoplens/reason"]
+
+    recovery.set()
+    collector.finish()
+    for rule in ("cordon.slow", "alertmanager.oncall"):
+        until(mitigator, lambda rule=rule: worker.alive() and "undone" in states(stack, rule), "the undo")
+    assert not kubernetes.cordoned(node)
+    assert alertmanager.firing() == []
+    assert stack.store.rows("SELECT helped FROM actions WHERE state = 'undone' AND action = 'cordon'") == [
+        {"helped": True}
+    ]
+
+    messages = [m for m in stack.messages(topics.INCIDENTS) if m.key().decode() == number]
+    changes = [json.loads(message.value()) for message in messages]
+    for change in changes:
+        jsonschema.validate(change, incident_json.json_schema())
+    assert (changes[0]["state"], changes[-1]["state"]) == ("opened", "resolved")
+    stored = f"SELECT state, summary FROM incidents WHERE id = {number}"
+    last = {name: changes[-1][name] for name in ("state", "summary")}
+    until(worker, lambda: stack.store.rows(stored) == [last], "the stored incident")
+
+    stack.produce(topics.INCIDENTS, *(m.value() for m in messages), incident_message(7, summary="the last"))
+    with Servers(tmp_path) as servers:
+        servers.start("example", [sys.executable, ROOT / "examples/incident_consumer.py"], stack.env)
+        (example,) = servers.children
+        wait_for(lambda: "the last" in example.log.read_text() or not example.running, "the example")
+    printed = [line.split()[1] for line in example.log.read_text().splitlines() if line.startswith(number)]
+    assert printed == [change["state"] for change in changes]
+    count = len(stack.messages(topics.INCIDENTS))
+    until(mitigator, lambda: mitigator.metric("hoplens_mitigate_messages_total") >= count, "the repeats")
+    mitigator.stop()
+    mitigator.finish()
+    assert [states(stack, rule).count("started") for rule in ("cordon.slow", "alertmanager.oncall")] == [1, 1]
+
+
+def piped(capture, pause_at, go_on):
+    """A pipe that gives a pcap file's packets up to a time, and the rest once `go_on` is set."""
+    data, cut = capture.read_bytes(), 24
+    while (header := struct.unpack_from("<III", data, cut))[0] < pause_at:
+        cut += 16 + header[2]
+    os.mkfifo(path := capture.with_suffix(".pipe"))
+
+    def write():
+        with contextlib.suppress(BrokenPipeError), path.open("wb") as pipe:
+            pipe.write(data[:cut])
+            pipe.flush()
+            go_on.wait()
+            pipe.write(data[cut:])
+
+    threading.Thread(target=write, daemon=True).start()
+    return path

@@ -39,9 +39,11 @@ def test_a_persons_drain_is_left_alone_whether_it_came_before_or_after(run, slur
 
 
 def test_a_node_that_a_person_resumed_is_not_drained_again(run, slurm):
-    run.send(4)
+    run.settings["guards"] = {"cooldown_s": 0}
+    run.restart().send(4).send(5, node="gpu-4")
     slurm.control("update", "NodeName=gpu-4", "State=RESUME")
     run.after(60).send(4, revision=2, state="updated")
+    assert run.states(5) == ["blocked:already_done", "blocked:person"]
     assert "DRAIN" not in slurm.state("gpu-4")
     assert run.states(4) == ["started", "done", "overridden:person"]
 

@@ -17,7 +17,12 @@ class Slurm(Target):
     def apply(self, job: Job) -> str:
         if needs_apply(self.hold(job)):
             reason = f"Reason={_mark(job)} incident {job.incident.id}"
-            self._scontrol("update", f"NodeName={job.action.node}", "State=DRAIN", reason)
+            try:
+                self._scontrol("update", f"NodeName={job.action.node}", "State=DRAIN", reason)
+            except TargetError as error:
+                # scontrol fails alike whether the controller refused, or answered too late.
+                error.in_doubt = True
+                raise
         return "drained"
 
     def undo(self, job: Job) -> str:
