@@ -87,8 +87,6 @@ class Mitigation:
                     self._pause(stop, f"Kafka does not answer: {error.args[0].str()}")
                 except (ClickHouseError, HTTPError, OSError) as error:
                     self._pause(stop, f"ClickHouse is not taking requests: {cause_of(error)}")
-                else:
-                    self.problem = None
         finally:
             self._consumer.close()
 
@@ -116,6 +114,9 @@ class Mitigation:
         if (mitigator := self._mitigator) is None:
             if message is not None and (error := message.error()) and error.code() in _REFUSALS:
                 raise KafkaException(error)
+            # Standing by and having lost the brokers look alike until they are asked something.
+            self._consumer.list_topics(topics.INCIDENTS, _ASK_S)
+            self.problem = None
             return
         if message is not None and message.partition() == 0:
             self._take(mitigator, message)
@@ -125,6 +126,7 @@ class Mitigation:
         _, end = self._consumer.get_watermark_offsets(TopicPartition(topics.INCIDENTS, 0), _ASK_S)
         if self._read >= end:
             self._work(mitigator, stop)
+            self.problem = None
 
     def _start_over(self) -> None:
         place = TopicPartition(topics.INCIDENTS, 0, OFFSET_BEGINNING)

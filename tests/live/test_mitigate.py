@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import struct
 import sys
@@ -11,14 +12,15 @@ from datetime import UTC, datetime, timedelta
 
 import jsonschema
 import pytest
+from confluent_kafka import Consumer, TopicPartition
 
 from hoplens.simulator import Fault, Scenario, simulate
 from hoplens_schemas import incident_json, topics
-from hoplens_schemas.kafka import create_topics
+from hoplens_schemas.kafka import Kafka, create_topics
 from hoplens_schemas.site.worker import Worker
 from tests.support.incidents import RESOLVED, SECRET, Bench, Receiver, incident_message
 from tests.support.needs import ROOT
-from tests.support.stack import wait_for
+from tests.support.stack import PATIENCE_S, wait_for
 from tests.support.targets import Alertmanager, Kubernetes, Servers
 
 
@@ -61,6 +63,12 @@ def states(stack, rule, id=None):
     return [row["state"] for row in rows if id in (None, row["incident_id"])]
 
 
+def committed(stack):
+    consumer = Consumer(Kafka(stack.kafka).settings() | {"group.id": "hoplens-mitigate.default"})
+    with contextlib.closing(consumer):
+        return consumer.committed([TopicPartition(topics.INCIDENTS, 0)], PATIENCE_S)[0].offset
+
+
 def until(command, condition, what):
     return wait_for(lambda: command.alive() and condition(), what)
 
@@ -101,15 +109,21 @@ def test_killing_the_consumer_and_replaying_the_topic_repeat_nothing(stack, rece
     )
     create_topics(stack.admin(), {topics.INCIDENTS: 1}, Worker())
     receiver.statuses = [200, None]
+    both = [mitigate(stack, policy) for _ in range(2)]
+
+    def role(command):
+        return command.alive() and ["", *re.findall("acting on|standing by", command.output)][-1]
+
+    wait_for(lambda: sorted(map(role, both)) == ["acting on", "standing by"], "one of two to stand by")
+    first, second = sorted(both, key=role)
     stack.produce(topics.INCIDENTS, b"not JSON", incident_message(1))
-    first = mitigate(stack, policy)
     until(first, lambda: "done" in states(stack, "command.note"), "the first action")
+    until(first, lambda: committed(stack) == 2, "its commit")
     stack.produce(topics.INCIDENTS, incident_message(2))
     until(first, lambda: len(receiver.requests) == 2, "a post that gets no answer")
     first.stop(signal.SIGKILL)
 
     stack.produce(topics.INCIDENTS, *(message.value() for message in stack.messages(topics.INCIDENTS)[1:]))
-    second = mitigate(stack, policy)
     until(second, lambda: states(stack, "command.note", 2) == ["blocked"], "the breaker")
     assert states(stack, "webhook.ops", 2) == ["started", "uncertain"]
     until(second, lambda: second.metric("hoplens_mitigate_needs_person") == 1, "the breaker's metric")
