@@ -40,7 +40,7 @@ def healthy(seed: int) -> Scenario:
 
 
 def stored_rows(scenario: Scenario, cache: Path) -> tuple[Site, list[Batch]]:
-    """What the stages store of a simulation's files. It is kept in the cache, so detection can be run again."""
+    """What the stages store of a simulation's files, kept in the cache so that detection can run again."""
     folder = cache / f"{'fault' if scenario.faults else 'healthy'}-{scenario.seed}"
     if not (folder / "site.toml").exists():
         _fill(folder, scenario)

@@ -66,6 +66,17 @@ def score(scenario: Scenario, incidents: list[Row]) -> Score:
     return Score(fault.kind, hop, cause, first["at_s"] - fault.start_s, len(incidents) - 1)
 
 
+def _dense_rows_per_s(cache: Path) -> float:
+    """One simulation's requests, each many times over: a few nodes with heavy traffic."""
+    site, batches = stored_rows(faulty(0), cache)
+    requests = next(REQUEST_TIMINGS.conform(b.table) for b in batches if b.record is REQUESTS)
+    dense, stage = pa.concat_tables([requests] * 500).combine_chunks(), DetectStage(site)
+    began = time.process_time()
+    stage.feed(Batch(REQUEST_TIMINGS, dense))
+    stage.advance(END)
+    return len(dense) / (time.process_time() - began)
+
+
 def _line(name: str, scores: list[Score]) -> str:
     delay = statistics.median(float("inf") if s.delay_s is None else s.delay_s for s in scores)
     counts = (len(scores), sum(s.hop for s in scores), sum(s.cause for s in scores))
@@ -100,16 +111,16 @@ def main() -> None:
             incidents = incidents_of(scenario, cache)
             false += len(incidents)
             _show(incidents if options.verbose else [])
+        dense = _dense_rows_per_s(cache)
     if scores:
-        print(
-            "| Simulated fault | Runs | Right hop | Right cause | Missed | Median s to open | Other incidents |"
-        )
+        print("| Simulated fault | Runs | Right hop | Right cause | Missed | Median s to open | Others |")
         print("|---" * 7 + "|")
         for kind in dict.fromkeys(s.kind for s in scores):
             print(_line(f"`{kind}`", [s for s in scores if s.kind == kind]))
         print(_line("All", scores))
     print(f"{false} false incidents in {stretches * STRETCH_HOURS} simulated healthy hours")
     print(f"The stage took {_SPEED['rows']:,} rows in {_SPEED['cpu_ms'] / 1000:.1f} CPU-seconds")
+    print(f"With 500 times the requests on the same nodes: {dense:,.0f} rows per CPU-second")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
+from hoplens.analysis.incidents import incident_lines
 from hoplens.analysis.run import Outcome, Run
 from hoplens.analysis.summary import print_summary
 from hoplens.analysis.warnings import warnings_of
@@ -30,16 +32,18 @@ def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[s
     with Store(db, retention_days=site.store.retention_days) as store:
         with bar:
             outcome = run.into(store)
-        print_summary(outcome, store, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+        console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+        print_summary(outcome, store, console)
+        for line in incident_lines(outcome, store, db):
+            console.print(Text(line), soft_wrap=True)
         for warning in warnings_of(outcome, store):
             log.warning("%s", warning)
     return outcome
 
 
 def print_next_step(db: str) -> None:
-    print(
-        f'\nQuery it: hoplens sql --db {shlex.quote(shown(db))} "SELECT * FROM requests LIMIT 1" --format Vertical'
-    )
+    example = '--format Vertical "SELECT * FROM requests LIMIT 1"'
+    print(f"\nQuery it: hoplens sql --db {shlex.quote(shown(db))} {example}")
 
 
 def _size(locations: list[str]) -> int | None:

@@ -88,7 +88,7 @@ BASELINES = Record(
         Field("signal", f.LABEL, "What is measured"),
         Field("node", f.LABEL, "The node; empty for all nodes together"),
         Field("subject", f.LABEL, "The service, storage server or device; empty for the whole node"),
-        Field("workload", f.LABEL, "stream, unary or unknown; read or write; empty for all"),
+        Field("workload", f.LABEL, "stream, unary or unknown; empty for all"),
         optional("hop", f.LABEL, "The hop that it speaks for"),
         Field("unit", f.LABEL, "The unit of the next three"),
         Field("median", f.FLOAT64, "The median"),
@@ -118,7 +118,7 @@ BURN_RATES = Record(
 )
 
 _TIMED = {"id", "start", "time", "client_id", "service", "node", "kind", "ending", "status", "grpc_status"}
-_SIZES = {"request_bytes", "response_bytes", "storage_bytes"}
+_SIZES = {"request_bytes", "response_bytes", "storage_bytes", "retransmits", "microburst"}
 _SPANS = (*HOPS, "wait", "ttft", "duration", "inter_chunk_mean", "inter_chunk_max")
 
 REQUEST_TIMINGS = Record(

@@ -8,6 +8,8 @@ MAX_SAMPLES = 240
 SIGMAS_PER_JITTER = 1.4826
 """A normal distribution's standard deviation, over its median absolute deviation."""
 _LEAST_FOR_AN_HOUR = 60
+_LEAST_FOR_A_TAIL = 36
+"""Among fewer, a fault that began while they were learned would pass for the tail."""
 
 
 def quantile(values: list[float], share: float) -> float:
@@ -46,7 +48,7 @@ class Baseline:
         self.values.append(value)
         self.sizes.append(size)
         self.unfitted += 1
-        if self.ready and self.unfitted * 12 >= len(self.values):
+        if self.ready and self.unfitted * 8 >= len(self.values):
             del self.values[:-MAX_SAMPLES], self.sizes[:-MAX_SAMPLES]
             self._fit()
 
@@ -60,6 +62,9 @@ class Baseline:
     def _fit(self) -> None:
         self.unfitted, self.median, self.tail = 0, median(self.values), quantile(self.values, 0.95)
         self.jitter = median(abs(value - self.median) for value in self.values)
+        if not self.median and not self.tail and not any(self.sizes):
+            self.intercept = 0
+            return
         pairs = sorted(zip(self.sizes, self.values, strict=True))
         # A line through the medians of the smaller half and of the largest few, which outliers do not move.
         low, high = pairs[: len(pairs) // 2], pairs[-max(len(pairs) // 8, 3) :]
@@ -69,4 +74,4 @@ class Baseline:
         self.large = quantile(self.sizes, 0.9)
         ratios = [value / line for size, value in pairs if (line := self.intercept + self.slope * size) > 0]
         self.relative_jitter = median(abs(ratio - 1) for ratio in ratios or [1])
-        self.relative_tail = quantile(ratios or [1], 0.75)
+        self.relative_tail = quantile(ratios, 0.75) if len(ratios) >= _LEAST_FOR_A_TAIL else 1

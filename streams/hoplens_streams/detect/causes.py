@@ -10,7 +10,7 @@ NEXT_STEPS: Final = {
     "link_errors": "Check the link's cable and transceivers; take the node out of service if errors go on.",
     "rnic_congestion": "Look in roce_flows for the flows that share the path, and check the ECN thresholds.",
     "gpu_throttling": "Check the node's cooling and power, and move traffic away until its clocks recover.",
-    "pcie_bottleneck": "Compare the links in pcie_links with their widest; reseat the card or restart the node.",
+    "pcie_bottleneck": "Find the narrow link in pcie_links; reseat the card or restart the node.",
     "kv_thrash": "Give the KV cache more memory, or admit fewer or shorter sequences at once.",
     "cpu_starvation": "Find what else uses the node's CPUs, and check the engine's CPU limit and pinning.",
     "rdma_security": "Find the sender in roce_flows, and isolate it unless it is a known application's bug.",
@@ -26,11 +26,11 @@ NEXT_STEPS: Final = {
     "gateway": "Check the gateway's CPU, connection pools and recent changes.",
     "slow_storage": "Check the storage server's load and disks; storage_ops.server_ms shows its own part.",
     "client_network": "The delay is outside the edge tap: check the clients' route, VPN or provider.",
-    "dead_collector": "Check that the collector and its exporter run and can publish. The cluster may be fine.",
+    "dead_collector": "Check that the collector and its exporter run. The cluster may be fine.",
     "lossy_tap": "Check the mirror port's rate and the collector's drops. The cluster may be fine.",
     "budget_burn": "No hop stands out from its baseline: run `hoplens advise` to check capacity and balance.",
     "objective_at_risk": "Add capacity or shed load before the limit is reached; see `hoplens advise`.",
-    "unknown": "The evidence names no cause. Read the engine's log, and run `hoplens collect host` on the node.",
+    "unknown": "No cause is evident. Read the engine's log; `hoplens collect host` on the node tells more.",
 }
 """A cause comes before those that it can bring about: a throttled GPU is also busy and builds a queue."""
 
@@ -44,7 +44,8 @@ _LEAST_SHARE = 0.5
 def ranked(steps: dict[str, int]) -> list[str]:
     """Order causes, given in how many steps each had evidence. One that was seen only briefly comes later."""
     order, most = list(NEXT_STEPS), max((n for cause, n in steps.items() if cause not in _CONTEXT), default=0)
-    fleeting = {cause for cause in LOAD if steps.get(cause, 0) < _LEAST_SHARE * most}
+    # A tenant is named only after it has long been the heaviest, so it is never fleeting.
+    fleeting = {cause for cause in LOAD[1:] if steps.get(cause, 0) < _LEAST_SHARE * most}
     causes = sorted(steps.keys() - {"unknown"}, key=lambda c: (c in _CONTEXT, c in fleeting, order.index(c)))
     # Where a GPU is placed was the same before the incident, so that alone explains nothing.
     return causes if causes and causes[0] not in _CONTEXT else ["unknown", *causes]

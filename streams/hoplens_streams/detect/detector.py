@@ -60,7 +60,8 @@ class Detector:
                 if incident.service in self._site.services:
                     known.explained[incident.service] = tick
         for alarm in objectives.alarms(known.budgets, tick):
-            if tick - known.explained.get(alarm.service or "", 0) > _AFTERMATH:
+            unexplained = tick - known.explained.get(alarm.service or "", 0) > _AFTERMATH
+            if unexplained or any(incident.holds(alarm) for incident in known.incidents):
                 self._place(alarm)
         known.incidents = [incident for incident in known.incidents if self._stays_open(incident)]
 

@@ -60,6 +60,8 @@ def _requests(rows: Rows, site: Site) -> Readings:
     silent = np.isnan(wait) & equals(table, "ending", "unanswered", "client_left", "stalled")
     yield from rows.read("unanswered", silent, real & (silent | ~np.isnan(wait)), **own)
     yield from rows.read("failed", failed, real & (failed | ~np.isnan(wait)), **own)
+    disturbed = (floats(table, "retransmits") > 0) | pc.is_valid(table["microburst"]).to_numpy()
+    yield from rows.read("resent", disturbed, real, **own)
     yield from rows.read("demand", prompt, real)
     yield from _top_clients(rows, real, prompt)
     broken = failed | (status == 429) | (grpc > 0) | equals(table, "ending", "stalled", "unanswered")
@@ -82,12 +84,10 @@ def _top_clients(rows: Rows, real: NDArray[np.bool_], prompt: NDArray[np.float64
 
 
 def _storage_ops(rows: Rows, site: Site) -> Readings:
-    table, place = (
-        rows.table,
-        {"subject": "store", "workload": "operation", "note": "operation", "at": "start"},
-    )
-    moved, latency = equals(table, "operation", "read", "write"), floats(table, "latency_ms")
-    yield from rows.read("storage_op", latency, moved, size=floats(table, "bytes"), **place)
+    latency, size = floats(rows.table, "latency_ms"), floats(rows.table, "bytes")
+    for operation in ("read", "write"):
+        its = equals(rows.table, "operation", operation)
+        yield from rows.read(f"storage_{operation}", latency, its, subject="store", size=size, at="start")
 
 
 def _connections(rows: Rows, site: Site) -> Readings:
@@ -155,7 +155,8 @@ def _rate(table: pa.Table, *names: str) -> NDArray[np.float64]:
     """The sum of some counters per second; unknown if they all are."""
     counts, interval = np.array([floats(table, name) for name in names]), floats(table, "interval_s")
     total = np.where(np.isnan(counts).all(axis=0), np.nan, np.nansum(counts, axis=0))
-    return np.divide(total, interval, out=np.full(len(table), np.nan), where=interval > 0)
+    rates: NDArray[np.float64] = total / np.where(interval > 0, interval, np.nan)
+    return rates
 
 
 def _beat(rows: Rows, layer: str) -> Readings:

@@ -15,6 +15,7 @@ from hoplens_streams.detect.watch import MAX_CLIENTS, key_of
 _SAME_ONSET_NS = 120 * SECOND
 _MAX_EVIDENCE = 24
 _NAMED = 3
+_RANKS = {name: number for number, name in enumerate(SIGNALS)}
 _NOTABLE_RISE = 1.1
 
 
@@ -54,6 +55,10 @@ class Incident:
     @property
     def signals(self) -> set[str]:
         return {key.split(" ")[0] for key in self.evidence} & SIGNALS.keys()
+
+    @property
+    def _slowed(self) -> bool:
+        return any(SIGNALS[name].mode == "latency" for name in self.signals)
 
     def holds(self, finding: Finding) -> bool:
         if (finding.scope, finding.hop) != (self.scope, self.hop):
@@ -114,7 +119,8 @@ class Incident:
     def row(self, tick: int, memory: Memory, resolution: str | None) -> dict[str, Any]:
         causes, nodes = ranked(self.steps), [node for node in self.nodes if node in memory.nodes]
         order = {cause: number for number, cause in enumerate(causes)}
-        evidence = sorted(self.evidence.values(), key=lambda entry: order.get(entry[0], len(order)))
+        in_order = sorted(self.evidence, key=lambda key: _RANKS.get(key.split(" ")[0], 0))
+        evidence = sorted((self.evidence[key] for key in in_order), key=lambda e: order.get(e[0], len(order)))
         clients: Counter[str] = Counter()
         for hit in self.hit.values():
             clients |= Counter(hit)
@@ -163,7 +169,8 @@ class Incident:
             return f"Objective of {self.service}: {reason}."
         if self.scope == "monitoring":
             return f"Monitoring fault{where}: {reason}."
-        if self.worst and self.worst[0] > _NOTABLE_RISE * self.worst[1]:
+        # The wait also moves with load, so it is named only if requests were slow at this hop.
+        if self._slowed and self.worst and self.worst[0] > _NOTABLE_RISE * self.worst[1]:
             now, usual = amount(self.worst[0], "ms"), amount(self.worst[1], "")
             return f"{self.waited}{where} rose from {usual} to {now}: {reason}."
         return f"Fault at the {self.hop} hop{where}: {reason}.".replace("client_network", "client network", 1)

@@ -22,10 +22,13 @@ HOUR = 60 * MINUTE
 _FORGET = 14 * 24 * HOUR
 _LEARNED_PER_STEP = 6
 """So that a busy series, too, remembers minutes and not seconds."""
+_WELL_KNOWN = 36
+_LEVEL_EVERY = 3
 _MAX_PENDING = 120
 _LEAST_FLOOR_MS = 1
 _CLIENT_KNOWN_NS = 8 * SECOND
 _LEAST_SILENCE = 4
+_OPERATIONS = ("storage_read", "storage_write")
 _KINDS = ("stream", "unary", "unknown")
 
 
@@ -79,7 +82,8 @@ class Judge:
             own = list(group)
             if own[0].signal.mode not in ("fact", "objective") and (watch := self._watch(own[0])):
                 getattr(self, f"_{watch.signal.mode}")(watch, own)
-                self._active.add(watch.key)
+                if watch.score or watch.events:
+                    self._active.add(watch.key)
         self._listen(readings)
         watches = [self.memory.watches[key] for key in sorted(self._active)]
         for watch in watches:
@@ -151,7 +155,7 @@ class Judge:
     def _floor_ms(self, watch: Watch) -> float | None:
         """What a hop must add to matter, given how long the node's requests take."""
         node, baselines = self.memory.nodes.get(watch.node), self.memory.baselines
-        services = [watch.subject] if watch.name != "storage_op" else list(node.services) if node else []
+        services = [watch.subject] if watch.name not in _OPERATIONS else list(node.services) if node else []
         found = (baselines.get(key_of("wait", "", service, kind)) for service in services for kind in _KINDS)
         if waits := [baseline.median for baseline in found if baseline and baseline.ready]:
             return max(self._settings.least_wait_share * min(waits), _LEAST_FLOOR_MS)
@@ -178,7 +182,7 @@ class Judge:
                 elif value > limit * max(size / baseline.large if baseline.large else 1, 1):
                     votes += 1
                     watch.abnormal(at, value, usual, note)
-                    if signal.name != "storage_op":
+                    if signal.name not in _OPERATIONS:
                         watch.count(note, reading.rows / len(reading.samples))
             every = -(-len(reading.samples) // _LEARNED_PER_STEP)
             taken = reading.samples[:: every if baseline else 1]
@@ -204,7 +208,8 @@ class Judge:
             if sample.value:
                 watch.abnormal(sample.at, reading.total / reading.rows, 0, "")
                 watch.count(sample.note, reading.rows / len(reading.samples))
-        watch.vote(round(2 * reading.total) - reading.rows)
+        majority = round(2 * reading.total) - reading.rows
+        watch.vote(majority if watch.signal.power == "opens" else 3 if reading.total else -1)
 
     def _level(self, watch: Watch, readings: list[Reading]) -> None:
         at, value, _, note = readings[0].samples[0]
@@ -215,8 +220,10 @@ class Judge:
                 high = False  # Another client is now the heaviest.
             elif high:
                 watch.abnormal(at, value, usual, note)
-            watch.vote(1 if high else -1 if watch.signal.needs <= 3 else -3)
-        watch.pending.append(("", value, 0))
+            watch.vote(watch.signal.gain if high else -1 if watch.signal.needs <= 3 else -3)
+        if baseline is None or len(baseline.values) < _WELL_KNOWN or self._tick - watch.taken >= _LEVEL_EVERY:
+            watch.taken = self._tick
+            watch.pending.append(("", value, 0))
         self._learn(watch)
 
     def _event(self, watch: Watch, readings: list[Reading]) -> None:
@@ -249,13 +256,17 @@ class Judge:
             beat.missed += 1
 
     def _learn(self, watch: Watch) -> None:
+        if not watch.pending:
+            return
         signal = watch.signal
         if signal.power == "informs":
             held = self._baseline(watch, "stream") or self._baseline(watch, "unary")
             frozen = held is not None and any(node == watch.node for _, node in self._frozen)
         else:
             frozen = (signal.hop, watch.node) in self._frozen or (watch.firing and signal.power == "opens")
-        if not frozen and watch.score and len(watch.pending) < _MAX_PENDING:
+        # A level that only explains may stay high with load, and is then learned in the end.
+        if not frozen and watch.score and (signal.power == "opens" or len(watch.pending) < _MAX_PENDING):
+            del watch.pending[:-_MAX_PENDING]
             return
         pending, watch.pending = watch.pending, []
         for workload, value, size in () if frozen else pending:
@@ -295,6 +306,8 @@ class Judge:
             memory.beats = {key: beat for key, beat in memory.beats.items() if key in memory.watches}
             memory.baselines = {k: b for k, b in memory.baselines.items() if b.hour * HOUR > oldest}
             memory.nodes = {name: node for name, node in memory.nodes.items() if node.seen > oldest}
+            for node in memory.nodes.values():
+                node.services = {name: tick for name, tick in node.services.items() if tick > oldest}
 
 
 def _pooled(watch: Watch) -> bool:

@@ -35,7 +35,7 @@ def _codec() -> TypeAdapter[Knowledge]:
 class DetectStage(Stage):
     """One fault can show on any node and in any record, so all rows have one key.
 
-    Only a step with rows is judged. The watermark alone moves nothing, so its steps do not show in the output.
+    Only a step with rows is judged. The watermark alone moves nothing, so its pace does not show.
     """
 
     name = "detect"

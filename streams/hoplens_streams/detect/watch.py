@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import median
 
 from hoplens_streams.detect.baseline import SIGMAS_PER_JITTER, Baseline
@@ -19,6 +20,7 @@ _HEADROOM = 2
 """The score stops this far above the one that fires, so that a long fault ends as fast as a short one."""
 
 
+@lru_cache(maxsize=2**18)
 def key_of(*parts: str) -> str:
     """Names come from the wire, so they may hold the separator."""
     return "\x1f".join([part.replace("\x1f", "?") for part in parts])
@@ -51,6 +53,8 @@ class Watch:
     firing: bool = False
     seen: int = 0
     """The step of its latest sample."""
+    taken: int = 0
+    """The step of the latest level that was taken for its baseline."""
     first_ns: int = 0
     last_ns: int = 0
     """The first and the latest abnormal sample of the run."""

@@ -1,0 +1,156 @@
+import random
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
+from hoplens_schemas.records.host import HOST_SAMPLES
+from hoplens_schemas.site import Site
+from hoplens_streams.columns import integers
+from hoplens_streams.detect.stage import DetectStage
+from hoplens_streams.pipeline import STAGES, Pipeline
+from tests.support.detect import (
+    at,
+    batch,
+    detect,
+    during,
+    incidents,
+    requests,
+    restarted,
+    rows_of,
+    samples,
+)
+
+LASTING = during(100, 10**6, {"switch_ms": 80})
+
+
+def site(**tables):
+    return Site.model_validate(tables)
+
+
+def promising(**objectives):
+    return site(services={"chat": {"endpoints": "10.0.0.1", "objectives": objectives}})
+
+
+def baseline(batches, signal):
+    return [row for row in rows_of("baselines", batches) if (row["signal"], row["node"]) == (signal, "a")][-1]
+
+
+def test_a_dozen_requests_make_a_baseline():
+    assert rows_of("baselines", detect(requests(11))) == []
+    row = baseline(detect(requests(12)), "first_content")
+    assert (row["subject"], row["workload"], row["hop"], row["samples"]) == ("chat", "stream", "cluster", 12)
+    assert 270 < row["median"] < 330 < row["tail"] + 20
+    assert 5 < row["jitter"] < 40
+    assert [row["hop"] for row in incidents(requests(30, during(12, 30, {"switch_ms": 80})))] == ["switch"]
+
+
+def test_an_open_incident_is_not_learned():
+    results = detect(requests(1500, LASTING))
+    assert baseline(results, "switch_time")["tail"] == pytest.approx(0.1)
+    assert [row["resolution"] for row in rows_of("incidents", results) if row["end"]] == ["input_ended"]
+
+
+def test_a_change_is_accepted_by_its_id_after_a_restart_and_then_learned():
+    stage = DetectStage(Site())
+    stage.feed(requests(400, LASTING))
+    (opened,) = rows_of("incidents", stage.advance(at(150)))
+    stage = restarted(stage, site(detect={"accept": [opened["id"]]}))
+    results = stage.advance(END)
+    assert [(r["id"], r["resolution"]) for r in rows_of("incidents", results)] == [(opened["id"], "accepted")]
+    assert baseline(results, "switch_time")["median"] == 80
+
+
+def test_a_lasting_change_can_be_accepted_unasked_but_a_plain_fault_cannot():
+    patient = site(detect={"accept_after_minutes": 2})
+    assert [row["resolution"] for row in incidents(requests(500, LASTING), site=patient)] == ["accepted"]
+    xids = [{"time": t, "node": "a", "action": "reset_gpu", "onset_known": True} for t in range(0, 500, 20)]
+    assert [row["resolution"] for row in incidents(batch(GPU_EVENTS, xids), site=patient)] == ["input_ended"]
+    with pytest.raises(ValidationError, match="expected the id of an incident"):
+        site(detect={"accept": ["yesterday's"]})
+
+
+def test_a_level_that_came_at_this_hour_yesterday_is_usual_today():
+    def pressure(yesterday):
+        # It climbs too slowly for an incident on the first day, and jumps on the second.
+        rows = [(t, yesterday * min(t / 9000, 1)) for t in range(0, 4 * 3600 + 60, 15)]
+        rows += [(t, 0) for t in range(23 * 3600, 25 * 3600, 15)]
+        rows += [(t, 0.25) for t in range(27 * 3600, 27 * 3600 + 300, 15)]
+        return batch(HOST_SAMPLES, [{"time": t, "node": "a", "cpu_pressure": value} for t, value in rows])
+
+    assert incidents(pressure(0.25)) == []
+    assert [row["cause"] for row in incidents(pressure(0))] == ["cpu_starvation"]
+
+
+def test_burn_rates_and_an_incident_when_no_hop_explains_them():
+    results = detect(requests(600), site=promising(ttft_ms=100, error_ratio=0.01))
+    rates = {row["objective"]: row for row in rows_of("burn_rates", results) if row["time"] == at(300)}
+    assert [rates["ttft_ms"][name] for name in ("requests", "missed", "burn_5m", "burn_1h")] == [
+        60,
+        60,
+        20,
+        20,
+    ]
+    assert rates["error_ratio"]["burn_1h"] == 0
+    assert {(r["scope"], r["hop"], r["cause"], r["service"]) for r in rows_of("incidents", results)} == {
+        ("objective", None, "budget_burn", "chat")
+    }
+
+
+def test_a_fault_that_burns_the_budget_is_still_one_incident():
+    found = incidents(requests(900, during(100, 500, {"switch_ms": 900})), site=promising(ttft_ms=800))
+    assert [row["cause"] for row in found] == ["switch_delay"]
+
+
+def test_a_trend_gives_a_warning_before_the_objective_breaks():
+    rising = requests(900, lambda t, node: {"cluster_ms": 300 + t / 6}, every_s=2)
+    results = detect(rising, site=promising(ttft_ms=600))
+    assert {row["cause"] for row in rows_of("incidents", results)} == {"objective_at_risk"}
+    (rate,) = [row for row in rows_of("burn_rates", results) if row["time"] == at(840)]
+    assert (rate["missed"], rate["breaks_in_s"]) == (0, pytest.approx(960, abs=30))
+    assert incidents(rising, site=promising(ttft_ms=6000)) == []
+    assert incidents(requests(900, every_s=2), site=promising(ttft_ms=600)) == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_do_not_depend_on_order_batches_watermark_steps_or_restarts(seed):
+    rng, settings = random.Random(seed), promising(ttft_ms=500)
+    busy = during(100, 170, {"utilization": 1}, "a", otherwise={"utilization": 0.2})
+    given = [
+        requests(300, during(100, 170, {"cluster_ms": 900, "switch_ms": 70}, "a"), nodes="ab", every_s=0.125),
+        samples(GPU_SAMPLES, 300, lambda t, node: None if node == "b" and t > 200 else busy(t, node), "ab"),
+        batch(GPU_EVENTS, [{"time": 50, "node": "b", "action": "reset_gpu", "onset_known": True}]),
+    ]
+    expected = detect(*given, site=settings)
+    stage, results, sent = DetectStage(settings), [], 0
+    for watermark in [*sorted(at(rng.uniform(0, 400)) for _ in range(20)), END]:
+        horizon = max(min(watermark + rng.randrange(20 * SECOND), END), sent)
+        for whole in rng.sample(given, len(given)):
+            time = integers(whole.table, "time")
+            rows = np.random.default_rng(seed).permutation(np.flatnonzero((time >= sent) & (time < horizon)))
+            for part in np.array_split(rows, 2):
+                stage.feed(Batch(whole.record, whole.table.take(part)))
+        stage, sent = restarted(stage, settings), horizon
+        results += stage.advance(watermark)
+    assert len({row["id"] for row in rows_of("incidents", expected)}) == 4
+    for name in ("incidents", "baselines", "burn_rates", "gpu_events"):
+        assert rows_of(name, results) == rows_of(name, expected)
+
+
+def test_what_collectors_send_straight_to_the_stage_is_stored_once():
+    earlier = {record for stage in STAGES[:-1] for record in stage.inputs}
+    for record in DetectStage.inputs:
+        if record.topic and record not in earlier:
+            stored = Pipeline(Site()).step([batch(record, [{"time": 1}])], END)
+            assert len(rows_of(record.name, stored)) == 1, record.name
+
+
+def test_late_rows_and_series_beyond_the_limit_are_counted():
+    stage = DetectStage(site(detect={"max_series": 100}))
+    stage.advance(at(100))
+    stage.feed(samples(HOST_SAMPLES, 5, lambda t, node: {"cpu_busy": 0.5}, [f"n{n}" for n in range(80)]))
+    stage.advance(at(200))
+    assert stage.counters == {"judged_late": 80, "readings_dropped": 60}

@@ -1,0 +1,246 @@
+import pytest
+
+from hoplens_schemas.records.bursts import MICROBURSTS
+from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
+from hoplens_schemas.records.engines import ENGINE_SAMPLES, JOBS
+from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
+from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
+from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS
+from hoplens_schemas.records.incidents import CAUSES, HOPS
+from hoplens_schemas.records.ports import RNIC_SAMPLES, SWITCH_SAMPLES
+from hoplens_schemas.records.storage_ops import STORAGE_OPS
+from hoplens_streams.detect.causes import NEXT_STEPS
+from hoplens_streams.detect.signals import SIGNALS
+from tests.support.detect import at, batch, detect, during, incidents, requests, rows_of, samples
+
+SLOW = {"cluster_ms": 1000}
+
+
+def verdicts(*batches):
+    return [(row["hop"], row["cause"], row["nodes"]) for row in incidents(*batches)]
+
+
+def test_every_cause_is_published_and_has_a_next_step():
+    assert set(NEXT_STEPS) == set(CAUSES) >= {signal.cause for signal in SIGNALS.values()}
+    assert {signal.hop for signal in SIGNALS.values()} == {*HOPS, None}
+
+
+def test_one_fault_on_three_nodes_is_one_incident_that_opens_updates_and_resolves():
+    rows = rows_of("incidents", detect(requests(400, during(100, 250, {"switch_ms": 80}), nodes="abc")))
+    assert len({(row["id"], row["start"]) for row in rows}) == 1
+    assert [row["state"] for row in rows] == ["opened", "updated", "updated", "resolved"]
+    assert [row["revision"] for row in rows] == [1, 2, 3, 4]
+    assert [row["end"] for row in rows] == [None, None, None, at(249)]
+    first, last = rows[0], rows[-1]
+    assert (first["start"], first["opened"]) == (at(100), at(110))
+    assert (last["resolution"], last["node"], last["nodes"], last["fleet_nodes"]) == (
+        "recovered",
+        None,
+        [*"abc"],
+        3,
+    )
+    assert (last["affected_requests"], last["affected_clients"]) == (450, 5)
+    assert last["evidence"] == ["c: the way between the edge and cluster taps takes 80 ms, usually 0.1 ms"]
+    assert first["summary"].startswith("TTFT on a, b, c rose from ")
+    assert first["observed_wait_ms"] - first["baseline_wait_ms"] == pytest.approx(80, abs=30)
+    assert last["observed_wait_ms"] == pytest.approx(last["baseline_wait_ms"], abs=30)
+
+
+@pytest.mark.parametrize(
+    ("fields", "hop", "cause"),
+    [
+        ({"client_network_ms": 60}, "client_network", "client_network"),
+        ({"gateway_ms": 60}, "gateway", "gateway"),
+        (SLOW, "cluster", "unknown"),
+        ({"status": 503}, "cluster", "unknown"),
+        ({"cluster_ms": None, "ending": "client_left"}, "cluster", "hung_replica"),
+    ],
+)
+def test_requests_alone_give_the_hop_and_only_the_node_that_suffers(fields, hop, cause):
+    change = during(60, 120, fields, "b", otherwise={"gateway_ms": 1})
+    assert verdicts(requests(120, change, nodes="ab")) == [(hop, cause, ["b"])]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(during(100, 200, {"switch_ms": 5}), id="a delay that hardly adds to the wait"),
+        pytest.param(during(100, 108, SLOW), id="a short queue"),
+        pytest.param(during(100, 200, {"request_bytes": 9000, "cluster_ms": 2500}), id="longer prompts"),
+        pytest.param(
+            during(100, 200, {"client_id": "far", "client_network_ms": 200}), id="a new, far client"
+        ),
+        pytest.param(during(100, 200, {"status": 404, "cluster_ms": 2}), id="the client's own errors"),
+        pytest.param(
+            lambda t, _: {"client_network_ms": 90} if t > 100 and t % 5 == 0 else {}, id="one bad line"
+        ),
+    ],
+)
+def test_no_incident_for(change):
+    assert verdicts(requests(200, change)) == []
+
+
+def test_a_surge_of_requests_excuses_slowness_only_for_a_while():
+    def surge(until_s):
+        return requests(1200), requests(until_s, lambda t, node: SLOW, every_s=0.25, since_s=1200)
+
+    assert verdicts(*surge(1260)) == []
+    assert verdicts(*surge(1500)) == [("cluster", "unknown", ["a"])]
+
+
+@pytest.mark.parametrize(
+    ("record", "usual", "faulty", "cause", "alone"),
+    [
+        (
+            GPU_SAMPLES,
+            {"throttled": False},
+            {"throttled": True, "throttle_reasons": ["hardware_thermal"]},
+            "gpu_throttling",
+            True,
+        ),
+        (
+            GPU_SAMPLES,
+            {"throttled": False},
+            {"throttled": True, "throttle_reasons": ["power_cap"]},
+            "gpu_throttling",
+            False,
+        ),
+        (GPU_SAMPLES, {"utilization": 0.5}, {"utilization": 1}, "gpu_saturation", False),
+        (
+            GPU_SAMPLES,
+            {"pcie_width": 16, "pcie_max_width": 16},
+            {"pcie_width": 8, "pcie_max_width": 16},
+            "pcie_bottleneck",
+            True,
+        ),
+        (ENGINE_SAMPLES, {"preemptions": 0}, {"preemptions": 4}, "kv_thrash", True),
+        (
+            ENGINE_SAMPLES,
+            {"queue_ms": 1, "request_ms": 900},
+            {"queue_ms": 700, "request_ms": 1600},
+            "engine_queueing",
+            False,
+        ),
+        (HOST_SAMPLES, {"cpu_pressure": 0.01}, {"cpu_pressure": 0.6}, "cpu_starvation", True),
+        (RNIC_SAMPLES, {"cnps_handled": 10}, {"cnps_handled": 50_000}, "rnic_congestion", True),
+        (RNIC_SAMPLES, {"rx_pause_us": 0}, {"rx_pause_us": 2_000_000}, "pfc_storm", True),
+        (RNIC_SAMPLES, {"symbol_errors": 0}, {"symbol_errors": 100}, "link_errors", True),
+        (RNIC_SAMPLES, {"state": "active"}, {"state": "down"}, "link_down", True),
+    ],
+)
+def test_a_layer_names_the_cause_and_slow_requests_raise_the_confidence(record, usual, faulty, cause, alone):
+    layer = samples(record, 160, during(100, 160, faulty, otherwise=usual))
+    (felt,) = incidents(layer, requests(160, during(100, 160, SLOW)))
+    assert (felt["hop"], felt["cause"], felt["node"]) == ("cluster", cause, "a")
+    unfelt = incidents(layer, requests(160))
+    assert [(row["cause"], row["confidence"] < felt["confidence"]) for row in unfelt] == [
+        (cause, True)
+    ] * alone
+    assert verdicts(samples(record, 160, lambda t, node: faulty), requests(160)) == []
+
+
+def test_different_faults_on_two_nodes_are_two_incidents():
+    starved = during(100, 160, {"cpu_pressure": 0.7}, "a", otherwise={"cpu_pressure": 0})
+    given = samples(HOST_SAMPLES, 160, starved, "ab"), requests(160, during(100, 160, SLOW), nodes="ab")
+    assert verdicts(*given) == [("cluster", "cpu_starvation", ["a"]), ("cluster", "unknown", ["b"])]
+
+
+@pytest.mark.parametrize(("start_s", "cause"), [(98, "job_started"), (10, "gpu_saturation")])
+def test_a_job_is_blamed_only_if_it_started_with_the_trouble(start_s, cause):
+    job = batch(JOBS, [{"time": start_s, "start": start_s, "node": "a", "id": "77", "name": "train"}])
+    gpus = samples(GPU_SAMPLES, 160, during(100, 160, {"utilization": 1}, otherwise={"utilization": 0.3}))
+    assert verdicts(job, gpus, requests(160, during(100, 160, SLOW))) == [("cluster", cause, ["a"])]
+
+
+def test_a_misplaced_rnic_is_ranked_but_is_not_the_verdict():
+    places = [
+        {"time": 1, "node": "a", "kind": kind, "numa_node": n} for n, kind in enumerate(("gpu", "rnic"))
+    ]
+    (row,) = incidents(batch(PCIE_LINKS, places), requests(160, during(100, 160, SLOW)))
+    assert row["causes"] == ["unknown", "numa_bottleneck"]
+
+
+def xid(**fields):
+    row = {"time": 20, "node": "a", "uuid": "g", "xid": 79, "action": "restart_machine", "onset_known": True}
+    return batch(GPU_EVENTS, [row | fields])
+
+
+def test_an_xid_needs_no_baseline_and_is_over_only_when_the_node_answers_again():
+    assert [(r["cause"], r["opened"], r["resolution"]) for r in incidents(xid(), requests(200))] == [
+        ("xid", at(25), "recovered")
+    ]
+    assert [r["resolution"] for r in incidents(xid(), requests(2000, nodes="b", every_s=10))] == ["no_data"]
+    assert incidents(xid(onset_known=False)) == incidents(xid(action="restart_application")) == []
+
+
+def connections(edge, cluster):
+    flow = {
+        "time": 10,
+        "start": 1,
+        "end": 9,
+        "client_ip": "10.0.0.9",
+        "server_ip": "10.0.0.1",
+        "packets": 200,
+    }
+    sides = (("edge", edge), ("cluster", cluster))
+    return batch(CONNECTIONS, [flow | {"role": role, "retransmits": 5, count: 5} for role, count in sides])
+
+
+def test_only_loss_between_the_taps_is_the_switch_s():
+    between = [("switch", "switch_loss", [])]
+    assert verdicts(connections("client_repeats", "client_refills")) == between
+    assert verdicts(connections("server_refills", "server_repeats")) == between
+    assert verdicts(connections("client_refills", "client_refills")) == []
+    assert verdicts(connections("server_repeats", "server_repeats")) == []
+
+
+def test_a_lossy_tap_is_a_monitoring_fault_and_its_loss_is_not_blamed_on_the_switch():
+    tap = batch(
+        CAPTURES, [{"time": t, "tap": "cluster", "frames": 1000, "dropped": 30} for t in range(-20, 20)]
+    )
+    (row,) = incidents(tap, connections("client_repeats", "client_refills"))
+    assert (row["scope"], row["hop"], row["cause"]) == ("monitoring", None, "lossy_tap")
+
+
+def test_a_silent_collector_or_tap_is_a_monitoring_fault():
+    hosts = samples(HOST_SAMPLES, 300, lambda t, node: None if node == "b" and 100 < t < 200 else {}, "ab")
+    (row,) = incidents(hosts)
+    assert (row["scope"], row["cause"], row["node"], row["resolution"]) == (
+        "monitoring",
+        "dead_collector",
+        "b",
+        "recovered",
+    )
+    tap = batch(CAPTURES, [{"time": t, "tap": "cluster", "frames": 100} for t in range(60)])
+    assert verdicts(tap, requests(150)) == [(None, "dead_collector", [])]
+    assert verdicts(tap, requests(60), samples(HOST_SAMPLES, 300, lambda t, node: {})) == []
+
+
+def test_other_plain_and_wire_faults():
+    def causes(record, rows):
+        return [(row["hop"], row["cause"]) for row in incidents(batch(record, rows))]
+
+    burst = {"time": 1, "start": 1, "port": "10.0.0.1", "retransmits": 40}
+    assert causes(MICROBURSTS, [burst]) == [("switch", "microburst")]
+    assert causes(MICROBURSTS, [burst | {"incast": True}]) == [("switch", "incast")]
+    assert causes(MICROBURSTS, [burst | {"retransmits": 0}]) == []
+    spoofed = {"time": 1, "destination_ip": "10.0.0.1", "foreign_packets": 9}
+    assert causes(ROCE_FLOWS, [spoofed]) == [("cluster", "rdma_security")]
+    assert causes(PFC_PAUSES, [{"time": t, "pauses": 9000} for t in range(20)]) == [("cluster", "pfc_storm")]
+    drops = [{"time": t, "interval_s": 5, "drops": 900 * (t > 90)} for t in range(0, 130, 5)]
+    assert causes(SWITCH_SAMPLES, drops) == [("switch", "switch_loss")]
+
+
+def test_storage_is_judged_by_the_size_of_its_reads():
+    def reads(size, added_ms):
+        sizes = {t: size if t >= 100 else 10**5 * (1 + t % 9) for t in range(160)}
+        rows = [
+            {"time": t, "start": t, "node": "a", "store": "kv", "operation": "read", "bytes": n}
+            | {"latency_ms": 2 + n / 10**4 + added_ms * (t >= 100)}
+            for t, n in sizes.items()
+        ]
+        return batch(STORAGE_OPS, rows)
+
+    assert verdicts(reads(10**7, 0), requests(160)) == []
+    (row,) = incidents(reads(10**5, 300), requests(160))
+    assert row["evidence"] == ["a: storage reads from kv take 312 ms, usually 12 ms"]
