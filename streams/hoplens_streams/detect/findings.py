@@ -58,7 +58,7 @@ def _firing(watches: list[Watch]) -> list[Watch]:
     firing = [watch for watch in watches if watch.firing]
     slow = [w for w in watches if w.signal.mode == "latency" and w.score + w.strain >= SUSPECT]
     opens = any(watch.signal.power == "opens" for watch in firing)
-    if opens or any(_confirms(watch, slow, watches) for watch in firing):
+    if opens or (slow and any(_confirms(watch, slow, watches) for watch in firing)):
         return firing + [watch for watch in slow if not watch.firing]
     return []
 
@@ -67,9 +67,7 @@ def _confirms(watch: Watch, slow: list[Watch], watches: list[Watch]) -> bool:
     """A surge of requests makes a healthy GPU busy and builds a queue, so neither says much by itself."""
     busy = [other for other in watches if other.signal.cause == "gpu_saturation"]
     if watch.name == "queue_share":
-        return not busy and any(other.signal.mode == "latency" for other in watches)
-    if not slow:
-        return False
+        return not busy
     if watch.name == "gpu_utilization":
         return watch.streak >= _PINNED or any(other.score > SUSPECT for other in slow)
     if watch.name == "top_client":

@@ -28,6 +28,7 @@ _MAX_PENDING = 120
 _LEAST_FLOOR_MS = 1
 _CLIENT_KNOWN_NS = 8 * SECOND
 _LEAST_SILENCE = 4
+_SPARED = 4
 _OPERATIONS = ("storage_read", "storage_write")
 _KINDS = ("stream", "unary", "unknown")
 
@@ -162,7 +163,8 @@ class Judge:
         return None if services else _LEAST_FLOOR_MS
 
     def _latency(self, watch: Watch, readings: list[Reading]) -> None:
-        signal, floor_ms, votes, hour = watch.signal, self._floor_ms(watch), 0, self._tick // HOUR
+        signal, floor_ms, hour = watch.signal, self._floor_ms(watch), self._tick // HOUR
+        slow = normal = 0
         for reading in readings:
             baseline = self._baseline(watch, reading.workload)
             for at, value, size, note in reading.samples:
@@ -178,9 +180,9 @@ class Judge:
                     if reading.workload == "stream" or not self._baseline(watch, "stream"):
                         watch.keep(at, value, usual)
                 elif value <= limit:
-                    votes -= 1
+                    normal += 1
                 elif value > limit * max(size / baseline.large if baseline.large else 1, 1):
-                    votes += 1
+                    slow += 1
                     watch.abnormal(at, value, usual, note)
                     if signal.name not in _OPERATIONS:
                         watch.count(note, reading.rows / len(reading.samples))
@@ -191,6 +193,8 @@ class Judge:
             # One client's bad connection is not the network's fault, unless there is hardly another.
             widespread = signal.name != "client_rtt" or len(watch.hit) > 1 or len(self.memory.clients) < 3
             node = self.memory.nodes.get(watch.node) if signal.hop == "cluster" else None
+            # A passing queue spares some requests, and a fault hardly any.
+            votes = min(slow - normal, 1) if node and _SPARED * normal > slow else slow - normal
             watch.vote(votes, widespread, excused=node is not None and node.demand.surging(self._tick))
         self._learn(watch)
 

@@ -55,7 +55,7 @@ def _latency(name: str, hop: str, cause: str, text: str) -> Signal:
 def _served(name: str, text: str, rise: float, needs: int, power: Power = "opens") -> Signal:
     """Queues come and go in a healthy engine, so these must last longer."""
     text += " {now}, usually {usual}"
-    return Signal(name, "latency", "cluster", "unknown", text, "ms", power, rise, 3, needs, gain=2)
+    return Signal(name, "latency", "cluster", "unknown", text, "ms", power, rise, 2, needs, gain=2)
 
 
 def _level(
@@ -164,7 +164,7 @@ _ALL = (
         "engine_queueing",
         "the share of a request's time in the queue is",
         "ratio",
-        0.2,
+        0.45,
         "confirms",
         gain=2,
     ),

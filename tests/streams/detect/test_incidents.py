@@ -117,7 +117,7 @@ def test_a_surge_of_requests_excuses_slowness_only_for_a_while():
         (
             ENGINE_SAMPLES,
             {"queue_ms": 1, "request_ms": 900},
-            {"queue_ms": 700, "request_ms": 1600},
+            {"queue_ms": 1400, "request_ms": 2300},
             "engine_queueing",
             False,
         ),
