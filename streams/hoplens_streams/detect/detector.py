@@ -57,8 +57,9 @@ class Detector:
         for incident in known.incidents:
             if incident.scope == "cluster":
                 incident.measure(known.memory)
-                if incident.service in self._site.services:
-                    known.explained[incident.service] = tick
+                nodes = (known.memory.nodes[name] for name in incident.nodes if name in known.memory.nodes)
+                services = {service for node in nodes for service in node.services}
+                known.explained |= dict.fromkeys(services & self._site.services.keys(), tick)
         for alarm in objectives.alarms(known.budgets, tick):
             unexplained = tick - known.explained.get(alarm.service or "", 0) > _AFTERMATH
             if unexplained or any(incident.holds(alarm) for incident in known.incidents):

@@ -57,7 +57,7 @@ def _requests(rows: Rows, site: Site) -> Readings:
     yield from rows.read("first_content", inside, good & stream, workload="kind", size=work, **own)
     yield from rows.read("whole_answer", inside, good & ~stream, workload="kind", size=work, **own)
     yield from rows.read("chunk_gap", gap, good & stream & (gap > _LEAST_CHUNKS_MS), workload="kind", **own)
-    silent = np.isnan(wait) & equals(table, "ending", "unanswered", "client_left", "stalled")
+    silent = np.isnan(wait) & ~failed & equals(table, "ending", "unanswered", "client_left", "stalled")
     yield from rows.read("unanswered", silent, real & (silent | ~np.isnan(wait)), **own)
     yield from rows.read("failed", failed, real & (failed | ~np.isnan(wait)), **own)
     disturbed = (floats(table, "retransmits") > 0) | pc.is_valid(table["microburst"]).to_numpy()

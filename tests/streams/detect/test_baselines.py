@@ -105,6 +105,17 @@ def test_a_fault_that_burns_the_budget_is_still_one_incident():
     assert [row["cause"] for row in found] == ["switch_delay"]
 
 
+def test_a_fault_explains_the_burn_of_every_service_on_its_nodes():
+    def change(t, node):
+        return {
+            "service": "chat" if node == "a" else "other",
+            "switch_ms": 900 * (t > 100) * (1 + (node == "b")),
+        }
+
+    found = incidents(requests(400, change, nodes="ab"), site=promising(ttft_ms=800))
+    assert [(row["cause"], row["service"]) for row in found] == [("switch_delay", "other")]
+
+
 def test_a_trend_gives_a_warning_before_the_objective_breaks():
     rising = requests(900, lambda t, node: {"cluster_ms": 300 + t / 6}, every_s=2)
     results = detect(rising, site=promising(ttft_ms=600))
