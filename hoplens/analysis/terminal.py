@@ -8,7 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
+from hoplens.analysis.incidents import incident_lines
 from hoplens.analysis.run import Outcome, Run
 from hoplens.analysis.summary import print_summary
 from hoplens.analysis.warnings import warnings_of
@@ -30,7 +32,10 @@ def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[s
     with Store(db, retention_days=site.store.retention_days) as store:
         with bar:
             outcome = run.into(store)
-        print_summary(outcome, store, Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH))
+        console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+        print_summary(outcome, store, console)
+        for line in incident_lines(outcome, store, db):
+            console.print(Text(line), soft_wrap=True)
         for warning in warnings_of(outcome, store):
             log.warning("%s", warning)
     return outcome
