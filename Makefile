@@ -22,7 +22,7 @@ docs: install
 	$(BIN)/python docs/generate.py
 
 # Each page of the docs says what its own benchmark needs.
-BENCHMARKS ?= accuracy packets live host sessions traces workloads kv_advice
+BENCHMARKS ?= accuracy packets live host sessions traces workloads kv_advice incidents
 
 bench: install
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

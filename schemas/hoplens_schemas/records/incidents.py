@@ -78,6 +78,7 @@ INCIDENTS = Record(
         optional("baseline_wait_ms", f.FLOAT32, "What such requests usually wait", "ms"),
     ),
     key=("start", "id"),
+    revision="revision",
 )
 
 BASELINES = Record(
