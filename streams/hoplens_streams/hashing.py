@@ -11,7 +11,7 @@ KEY_HASH = "blake2b-splitmix-1"
 """Names these functions. It is stored with checkpoints."""
 
 
-@lru_cache(maxsize=65_536)
+@lru_cache(maxsize=8192)
 def _digest(text: str) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
 

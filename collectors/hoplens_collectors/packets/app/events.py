@@ -4,6 +4,9 @@ Inside a JSON string every quote is escaped, so a bare quote before a colon ends
 before it then tell the keys of OpenAI's, vLLM's, SGLang's, Triton's, TGI's and Ollama's formats apart.
 """
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hoplens_collectors.packets.app.pattern import note_chunk
 from hoplens_collectors.packets.app.reading import COLON, CR, DIGIT_0, LF, QUOTE, SPACE, is_digit
 from hoplens_collectors.packets.jit.compiler import kernel
@@ -47,6 +50,25 @@ _FOUR, _FIVE, _SIX, _SEVEN = ((1 << 8 * count) - 1 for count in (4, 5, 6, 7))
 _OPEN_LIST, _CLOSE_LIST = b"[]"
 _MAX_TOKENS = 1 << 30
 
+_ENDING_SPREAD, _ENDING_BITS = 0x9E3779B1, 10
+
+
+def _key_endings() -> NDArray[np.bool_]:
+    """Which values of `_ending` the keys above have. Most keys of an event are passed over by this alone."""
+    keys = (*_TEXT_KEYS, *_LIST_KEYS, _TEXT, _TOKEN, _DELTA_KEY, _TOKENS, _COUNT)
+    keys += (_CHOICES, _PROGRESS, _USAGE, _ERROR, _TYPE, _ROLE)
+    endings = np.zeros(1 << _ENDING_BITS, bool)
+    endings[[_hash_of_ending(key) for key in keys]] = True
+    return endings
+
+
+def _hash_of_ending(key: int) -> int:
+    return ((key >> 8 & 0xFFFFFF) * _ENDING_SPREAD & _FOUR) >> (32 - _ENDING_BITS)
+
+
+_ending = kernel(_hash_of_ending)
+_KEY_ENDINGS = _key_endings()
+
 
 @kernel
 def scan_text(engine: Engine, exchange: Exchange, data: Bytes) -> None:
@@ -61,7 +83,7 @@ def scan_text(engine: Engine, exchange: Exchange, data: Bytes) -> None:
             recent = be64(data, at - 8) if at >= 8 else _before(scan, data, at)
             if u8(data, at) == LF:
                 _end_line(engine, exchange, recent, _before(scan, data, at - 8), data.size - at - 1)
-            elif recent & 0xFF == QUOTE:
+            elif recent & 0xFF == QUOTE and _KEY_ENDINGS[_ending(recent)]:
                 scan.expecting = _key(scan, recent, _before(scan, data, at - 8))
                 _read_value(exchange, data, at + 1)
             elif recent & _FIVE == _DATA_FIELD:
