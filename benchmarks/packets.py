@@ -60,8 +60,9 @@ def speed(capture: Path, packets: int, tiny: Path, rounds: int) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in TOOLS}
     for _ in range(rounds):
         for name, tool in TOOLS.items():
-            # Each finds the file in the page cache.
+            # Each finds the file in the page cache, and its own memory as warm as the start-up run does.
             run(["cat", str(capture)])
+            tool(tiny)
             seconds[name].append(tool(capture).cpu_s - tool(tiny).cpu_s)
     rates = {name: packets / statistics.median(values) for name, values in seconds.items()}
     for name, rate in rates.items():

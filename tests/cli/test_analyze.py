@@ -216,7 +216,8 @@ def test_payload_reaches_no_table_and_no_output(tmp_path):
 
 def test_capture_without_packets_says_so(tmp_path):
     done = hoplens("analyze", "-", "--db", tmp_path, stdin=pcap([]))
-    assert (done.returncode, done.stdout, done.stderr) == (0, "No requests were found.\n", "")
+    said = "No requests were found.\n\nNo incidents. There was too little to learn a baseline from.\n"
+    assert (done.returncode, done.stdout, done.stderr) == (0, said, "")
 
 
 def test_version():
