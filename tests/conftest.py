@@ -1,4 +1,12 @@
+import fcntl
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
 import pytest
+
+from tests.support.cli import hoplens
 
 
 @pytest.fixture
@@ -8,6 +16,30 @@ def store(tmp_path):
 
     with Store(tmp_path / "db") as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def demo_run(tmp_path_factory):
+    """`hoplens demo`, run once for all xdist workers: its `stdout`, `stderr` and `folder`. Never open that
+    folder's database, which others may be copying: use `demo_db`.
+    """
+    base = tmp_path_factory.getbasetemp()
+    home = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "demo"
+    home.mkdir(exist_ok=True)
+    printed = home / "printed.json"
+    with (home / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not printed.exists():
+            done = hoplens("demo", cwd=home)
+            assert done.returncode == 0, done.stderr
+            printed.write_text(json.dumps({"stdout": done.stdout, "stderr": done.stderr}))
+    return SimpleNamespace(folder=home / "hoplens-demo", **json.loads(printed.read_text()))
+
+
+@pytest.fixture(scope="module")
+def demo_db(demo_run, tmp_path_factory):
+    """The path of this test module's own copy of the demo's database, which serves one process at a time."""
+    return shutil.copytree(demo_run.folder, tmp_path_factory.mktemp("copy") / "hoplens-demo", symlinks=True)
 
 
 @pytest.hookimpl(tryfirst=True)
