@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from hoplens_schemas.ipc import read_table, write_table
 from hoplens_schemas.record import Batch, SchemaError
 from hoplens_schemas.records import all_records
 
 FORMAT_VERSION = 1
+MAX_UNPACKED_BYTES = 16 << 20
 _HEADER_KEY = b"hoplens"
 
 
@@ -39,18 +41,13 @@ def encode(message: Message) -> bytes:
     table = pa.table({})
     if message.batch is not None:
         header |= {"record": message.batch.record.name, "version": message.batch.record.version}
-        table = message.batch.table.combine_chunks()
-    table = table.replace_schema_metadata({_HEADER_KEY: json.dumps(header)})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue())
+        table = message.batch.table
+    return write_table(table.replace_schema_metadata({_HEADER_KEY: json.dumps(header)}))
 
 
 def decode(data: bytes) -> Message:
     try:
-        table = pa.ipc.open_stream(data).read_all()
-        table.validate(full=True)
+        table = read_table(data, MAX_UNPACKED_BYTES)
         header = json.loads((table.schema.metadata or {})[_HEADER_KEY])
         if header["format"] != FORMAT_VERSION:
             raise WireError(f"wire format {header['format']!r} is unknown; this reads {FORMAT_VERSION}")

@@ -1,0 +1,83 @@
+"""Tables as Arrow IPC streams: the bytes of messages and checkpoints."""
+
+import struct
+
+import pyarrow as pa
+
+# Field numbers in the flatbuffers of Arrow's format/Message.fbs.
+_MESSAGE_HEADER = 2
+_DICTIONARY_DATA = 1
+_BATCH_LENGTH, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = range(4)
+
+
+class IpcError(ValueError):
+    """Bytes are not a sound table, or stand for too large a one. The text says why."""
+
+
+def write_table(table: pa.Table) -> bytes:
+    """An uncompressed stream with one batch, however the table is chunked."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return bytes(sink.getvalue())
+
+
+def read_table(data: bytes, max_bytes: int) -> pa.Table:
+    """Read a stream from outside, with every offset and every text checked.
+
+    A stream that stands for more than `max_bytes` is refused before any of it is unpacked.
+    """
+    try:
+        size = sum(map(_unpacked_size, pa.ipc.MessageReader.open_stream(data)))
+        if size > max_bytes:
+            raise IpcError(f"the table unpacks to {size:,} bytes, and the limit is {max_bytes:,}")
+        table = pa.ipc.open_stream(data).read_all()
+        table.validate(full=True)
+    except (pa.ArrowException, OSError, EOFError, struct.error, UnicodeDecodeError) as error:
+        raise IpcError(f"not an Arrow table: {error}") from error
+    return table
+
+
+def _unpacked_size(message: pa.ipc.Message) -> int:
+    """What a message declares. Arrow has no call for this, and allocates whatever is declared."""
+    if message.type not in ("record batch", "dictionary"):
+        return 0
+    head = message.metadata.to_pybytes()
+    batch = _follow(head, _field(head, _follow(head, 0), _MESSAGE_HEADER))
+    if message.type == "dictionary":
+        batch = _follow(head, _field(head, batch, _DICTIONARY_DATA))
+    buffers = _pairs(head, _field(head, batch, _BATCH_BUFFERS))
+    if _field(head, batch, _BATCH_COMPRESSION):
+        # A compressed buffer starts with its full length, or with -1 if it was left as it is.
+        body = message.body or b""
+        size = sum(max(length, struct.unpack_from("<q", body, at)[0]) for at, length in buffers if length)
+    else:
+        size = sum(length for _, length in buffers)
+    # A column of NULLs has no buffers, and a batch needs no columns, so a value counts as a byte at least.
+    values = sum(length for length, _ in _pairs(head, _field(head, batch, _BATCH_NODES)))
+    at = _field(head, batch, _BATCH_LENGTH)
+    rows: int = struct.unpack_from("<Q", head, at)[0] if at else 0
+    return max(size, values, rows)
+
+
+def _follow(head: bytes, at: int) -> int:
+    return at + int(struct.unpack_from("<I", head, at)[0])
+
+
+def _field(head: bytes, table: int, number: int) -> int:
+    """Where a field of a flatbuffer's table is, or 0 if it is absent."""
+    slots = table - struct.unpack_from("<i", head, table)[0]
+    slot = 4 + 2 * number
+    if slot >= struct.unpack_from("<H", head, slots)[0]:
+        return 0
+    offset: int = struct.unpack_from("<H", head, slots + slot)[0]
+    return table + offset if offset else 0
+
+
+def _pairs(head: bytes, at: int) -> list[tuple[int, int]]:
+    """A vector of two 64-bit integers each. They are read unsigned, so a negative one is too large."""
+    if not at:
+        return []
+    start = _follow(head, at) + 4
+    count = struct.unpack_from("<I", head, start - 4)[0]
+    return list(struct.iter_unpack("<QQ", head[start : start + 16 * count]))
