@@ -65,7 +65,8 @@ def fill(store, service, *tables):
     stage = SessionStage(Site())
     stage.feed(batch)
     for rows in (batch, *stage.advance(END)):
-        store.insert(rows)
+        if rows.record.stored:
+            store.insert(rows)
 
 
 def chats(rng, count, ttft=lambda pause, context: 100 + 0 * pause, storage=None, turns=8):

@@ -125,7 +125,10 @@ _SPANS = (*HOPS, "wait", "ttft", "duration", "inter_chunk_mean", "inter_chunk_ma
 REQUEST_TIMINGS = Record(
     "request_timings",
     "The part of a request that is judged against baselines.",
-    tuple(x for x in REQUESTS.fields if x.name in _TIMED | _SIZES or x.name.removesuffix("_ms") in _SPANS),
+    (
+        *(x for x in REQUESTS.fields if x.name in _TIMED | _SIZES or x.name.removesuffix("_ms") in _SPANS),
+        optional("workload", f.LABEL, "The workload of its session, as far as that was known at the time"),
+    ),
 )
 
 RECORDS = (INCIDENTS, BASELINES, BURN_RATES, REQUEST_TIMINGS)

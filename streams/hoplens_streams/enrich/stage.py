@@ -5,7 +5,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.requests import MATCHED_REQUESTS, REQUESTS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
@@ -56,7 +55,7 @@ class EnrichStage(Stage):
             self._waiting = self._waiting.filter(~ready)
             for join in self._joins:
                 requests = join.join(requests)
-            results += [Batch(record, record.conform(requests)) for record in (REQUESTS, REQUEST_TIMINGS)]
+            results.append(Batch(REQUESTS, REQUESTS.conform(requests)))
         self._storage_time.advance(watermark_ns)
         results += self._storage_ops.advance(watermark_ns)
         return results + [batch for join in self._joins for batch in join.advance(watermark_ns)]

@@ -1,5 +1,6 @@
 """The bounded table of clients and their open sessions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
-from hoplens_schemas.records.sessions import TAGS
+from hoplens_schemas.records.sessions import TAGS, UNKNOWN
 from hoplens_streams.sessions.tally import TALLY, Settings, add_turns
 
 _TAG_SCHEMA = pa.schema([field.arrow for field in TAGS])
@@ -37,6 +38,8 @@ class Clients:
         self._keys = np.zeros(0, np.uint64)
         self._tallies: NDArray[Any] = np.zeros(0, TALLY)
         self._tags = np.empty((0, len(TAGS)), object)
+        self._workloads = np.empty(0, object)
+        """As of each session's last milestone."""
         # Copies of two fields, since they are scanned at every step and a tally spans many cache lines.
         self._deadlines = np.zeros(0, np.int64)
         self._dues = np.zeros(0, np.int64)
@@ -45,23 +48,42 @@ class Clients:
         return len(self._slots)
 
     def add(
-        self, keys: NDArray[np.uint64], turns: NDArray[Any], tags: pa.Table, settings: Settings
-    ) -> Snapshot:
-        """Add requests in order, and return the sessions that ended because one came after a long pause."""
+        self,
+        keys: NDArray[np.uint64],
+        turns: NDArray[Any],
+        tags: pa.Table,
+        settings: Settings,
+        judge: Callable[[Snapshot], pa.Array],
+    ) -> tuple[Snapshot, pa.Array]:
+        """Add requests in order. Returns the sessions that ended because one came after a long pause, and
+        each request's workload: what `judge` made of its session at the last milestone.
+        """
         distinct, inverse = np.unique(keys, return_inverse=True)
         slots = self._find(distinct)
         turns["slot"] = slots[inverse]
-        self._tallies["source"][slots] = _NO_ROW
-        ended, ended_slots = np.empty(len(turns), TALLY), np.empty(len(turns), np.int64)
-        count = add_turns(self._tallies, turns, settings, np.zeros(1, TALLY), ended, ended_slots)
-        result = Snapshot(ended[:count].copy(), self._tags[ended_slots[:count]])
-        _retag(result.tags, np.arange(count), result.tallies["source"], tags)
+        self._tallies["source"][slots] = self._tallies["milestone"][slots] = _NO_ROW
+        copies, owners = np.empty((2, len(turns)), TALLY), np.empty((2, len(turns)), np.int64)
+        counts = add_turns(
+            self._tallies, turns, settings, np.zeros(1, TALLY), copies[0], owners[0], copies[1], owners[1]
+        )
+        ended, reached = (
+            Snapshot(copies[i, :n].copy(), self._tags[owners[i, :n]]) for i, n in enumerate(counts)
+        )
+        for result in (ended, reached):
+            _retag(result.tags, np.arange(len(result.tags)), result.tallies["source"], tags)
         _retag(self._tags, slots, self._tallies["source"][slots], tags)
         self._deadlines[slots], self._dues[slots] = (
             self._tallies["deadline"][slots],
             self._tallies["due"][slots],
         )
-        return result
+        workloads = self._workloads[turns["slot"]]
+        if len(reached.tallies):
+            judged, latest = _objects(judge(reached)), self._tallies["milestone"][slots]
+            workloads = np.where(turns["milestone"] == _NO_ROW, workloads, judged[turns["milestone"]])
+            self._workloads[slots] = np.where(latest == _NO_ROW, self._workloads[slots], judged[latest])
+        # It points into this call's copies, and must not make the saved state depend on the batches.
+        self._tallies["milestone"][slots] = _NO_ROW
+        return ended, pa.array(workloads, pa.string())
 
     def expire(self, now_ns: int) -> Snapshot:
         """Close the sessions whose time ran out before now."""
@@ -93,6 +115,7 @@ class Clients:
         table = (
             Snapshot(self._tallies[:0], self._tags[used]).tag_table().append_column("key", [self._keys[used]])
         )
+        table = table.append_column("workload", pa.array(self._workloads[used], pa.string()))
         for name in TALLY.names or ():
             values = self._tallies[name][used]
             column = pa.array(values.ravel())
@@ -112,6 +135,8 @@ class Clients:
                 values = column.flatten() if target.ndim > 1 else column
                 target[slots] = values.to_numpy().reshape(len(slots), *target.shape[1:])
         _retag(clients._tags, slots, np.arange(len(slots)), table)
+        if "workload" in table.column_names:
+            clients._workloads[slots] = _objects(table["workload"])
         clients._deadlines, clients._dues = (
             clients._tallies["deadline"].copy(),
             clients._tallies["due"].copy(),
@@ -130,7 +155,7 @@ class Clients:
 
     def _blank(self, slots: NDArray[np.int64]) -> None:
         self._tallies.view(np.uint8).reshape(-1, TALLY.itemsize)[slots] = 0
-        self._tags[slots] = None
+        self._tags[slots], self._workloads[slots] = None, UNKNOWN
         self._rest(slots)
         self._free += slots.tolist()
 
@@ -148,11 +173,18 @@ class Clients:
 
     def _grow(self, more: int) -> None:
         size = len(self._keys)
-        self._keys, self._tallies, self._tags, self._deadlines, self._dues = (
+        self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues = (
             np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)])
-            for array in (self._keys, self._tallies, self._tags, self._deadlines, self._dues)
+            for array in (self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues)
         )
         self._blank(np.arange(size, size + more))
+
+
+def _objects(column: pa.Array | pa.ChunkedArray) -> NDArray[np.object_]:
+    """Texts, with one Python object for each distinct one."""
+    encoded = pa.chunked_array(column).combine_chunks().dictionary_encode()
+    texts: NDArray[np.object_] = encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
+    return texts
 
 
 def _retag(

@@ -1,6 +1,9 @@
-"""Gathers requests into sessions, and writes a labelled row for each as it changes and when it ends."""
+"""Gathers requests into sessions, and writes a labelled row for each as it changes and when it ends.
 
-from collections.abc import Iterator
+Each request goes on to the next stage with the workload of its session.
+"""
+
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -10,11 +13,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, SECOND
-from hoplens_schemas.record import Batch
+from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.requests import REQUESTS
-from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS
+from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS, UNKNOWN
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, floats, integers
+from hoplens_streams.columns import equals, floats, integers, with_columns
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.sessions import pace
@@ -27,12 +31,11 @@ from hoplens_streams.stage import Stage, State
 ROUND = 4096
 """The table is cut back after every so many requests, whatever the batches, so it can run over by as many."""
 
-_USED = ("id", "time", "start", "end", "kind", "request_bytes", "response_bytes", "chunks", "wait_ms")
-_COLUMNS = pa.schema(
-    [
-        *(REQUESTS.arrow.field(name) for name in (*_USED, "storage_ms", "storage_bytes")),
-        *(field.arrow for field in TAGS),
-    ]
+_USED = {"end", "chunks", *(field.name for field in (*TAGS, *REQUEST_TIMINGS.fields))}
+_WAITING = Record(
+    "waiting_requests",
+    "What this stage keeps of a request. An older release saved less, so any column may be NULL.",
+    tuple(replace(field, nullable=True) for field in REQUESTS.fields if field.name in _USED),
 )
 _STATES = pa.array(["open", "closed", "evicted"])
 
@@ -49,9 +52,14 @@ class SessionStage(Stage):
         super().__init__(site)
         self._workloads = workloads = site.workloads
         idle_ns = int(workloads.idle_minutes * 60 * SECOND)
-        self._settings = Settings(idle_ns, float(workloads.human_pause_s), float(workloads.max_period_jitter))
+        self._settings = Settings(
+            idle_ns,
+            float(workloads.human_pause_s),
+            float(workloads.max_period_jitter),
+            workloads.min_requests,
+        )
         self._watermark = Watermark(self.name, self.counters)
-        self._waiting = _COLUMNS.empty_table()
+        self._waiting = _WAITING.empty()
         self._clients = Clients()
         self._in_round = 0
 
@@ -60,18 +68,21 @@ class SessionStage(Stage):
 
     def feed(self, batch: Batch) -> None:
         self._watermark.note_late(batch)
-        requests = batch.table.select(_COLUMNS.names).cast(_COLUMNS)
-        self._waiting = pa.concat_tables([self._waiting, requests.filter(~equals(requests, "kind", "probe"))])
+        self._waiting = pa.concat_tables([self._waiting, _WAITING.conform(batch.table)])
 
     def advance(self, watermark_ns: int) -> list[Batch]:
         floor_ns = self._watermark.ns
         watermark_ns = self._watermark.advance(watermark_ns)
-        tables = [self._rows(ended, floor_ns) for ended in self._take(watermark_ns) if len(ended.tallies)]
+        requests, ended = self._take(watermark_ns)
+        ended.append(self._clients.expire(watermark_ns))
+        tables = [self._rows(sessions, floor_ns) for sessions in ended if len(sessions.tallies)]
         if len((fresh := self._clients.refresh(watermark_ns)).tallies):
             tables.append(self._rows(fresh, watermark_ns, provisional=True))
         if watermark_ns == END:
             self._clients, self._in_round = Clients(), 0
         rows = [Batch(SESSIONS, pa.concat_tables(tables))] if tables else []
+        if len(requests):
+            rows.append(Batch(REQUEST_TIMINGS, REQUEST_TIMINGS.conform(requests)))
         return self._watermark.take_late() + rows
 
     def save(self) -> State:
@@ -79,36 +90,49 @@ class SessionStage(Stage):
         return state | {"round": pa.table({"requests": [self._in_round]})}
 
     def restore(self, state: State) -> None:
-        self._waiting = state["waiting"].cast(_COLUMNS)
+        self._waiting = _WAITING.conform(state["waiting"])
         self._clients = Clients.restore(state["clients"])
         self._in_round = state["round"]["requests"][0].as_py()
         self._watermark.restore(state)
 
-    def _take(self, watermark_ns: int) -> Iterator[Snapshot]:
-        """Add the requests before the watermark, and yield the sessions that end."""
+    def _take(self, watermark_ns: int) -> tuple[pa.Table, list[Snapshot]]:
+        """Add the requests before the watermark. Returns them with their workloads, and what they ended."""
         ready = integers(self._waiting, "time") < watermark_ns
-        if ready.any():
-            requests = self._waiting.filter(ready).sort_by(
-                [(key, "ascending") for key in ("time", "end", "id")]
-            )
-            self._waiting = self._waiting.filter(~ready)
-            while len(requests):
-                part, requests = requests[: ROUND - self._in_round], requests[ROUND - self._in_round :]
-                yield from self._add(part)
-        yield self._clients.expire(watermark_ns)
+        if not ready.any():
+            return _WAITING.empty(), []
+        requests = self._waiting.filter(ready).sort_by([(key, "ascending") for key in ("time", "end", "id")])
+        self._waiting = self._waiting.filter(~ready)
+        real = ~equals(requests, "kind", "probe")
+        rest, ended, workloads = requests.filter(real), list[Snapshot](), [pa.array([UNKNOWN])]
+        while len(rest):
+            part, rest = rest[: ROUND - self._in_round], rest[ROUND - self._in_round :]
+            workloads.append(self._add(part, ended))
+        requests = with_columns(requests, workload=pa.concat_arrays(workloads).take(real.cumsum() * real))
+        # What an older release saved has no node, and had already gone on to the next stage.
+        return requests.filter(requests["node"].is_valid()) if requests[
+            "node"
+        ].null_count else requests, ended
 
-    def _add(self, requests: pa.Table) -> Iterator[Snapshot]:
+    def _add(self, requests: pa.Table, ended: list[Snapshot]) -> pa.Array:
         keys = mix(hash_text(requests["client_id"]), hash_text(requests["service"]))
         turns = self._turns(requests, keys)
-        yield self._clients.add(keys, turns, requests, self._settings)
+        paused, workloads = self._clients.add(keys, turns, requests, self._settings, self._judge)
+        ended.append(paused)
         self._in_round = (self._in_round + len(requests)) % ROUND
         if self._in_round == 0 and len(self._clients) > self._workloads.max_clients:
             now_ns = int(turns["time"][-1])
-            yield self._clients.expire(now_ns)
+            ended.append(self._clients.expire(now_ns))
             self.counters["clients_forgotten"] += len(self._clients) - self._workloads.max_clients
-            evicted = self._clients.evict(self._workloads.max_clients, now_ns)
-            self.counters["sessions_evicted"] += len(evicted.tallies)
-            yield evicted
+            ended.append(self._clients.evict(self._workloads.max_clients, now_ns))
+            self.counters["sessions_evicted"] += len(ended[-1].tallies)
+        return workloads
+
+    def _judge(self, sessions: Snapshot) -> pa.Array:
+        tallies = sessions.tallies
+        measures = measure(tallies, self._workloads)
+        return classify(tallies, measures, sessions.tag_table(), pace.odds(tallies), self._workloads)[
+            "workload"
+        ]
 
     def _turns(self, requests: pa.Table, keys: NDArray[np.uint64]) -> NDArray[Any]:
         turns = np.zeros(len(requests), TURN)

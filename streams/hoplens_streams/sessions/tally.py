@@ -29,6 +29,8 @@ GRACE_NS: Final = 600 * SECOND
 
 OPENING_NS: Final = SECOND // 4
 
+MILESTONE_EVERY: Final = 64
+
 _SETTLED_REQUESTS: Final = 8
 _REFRESH_NS: Final = 10 * SECOND
 _ALIKE: Final = math.log(1.6)
@@ -53,7 +55,7 @@ _COUNTS = (
     *("requests", "ingress", "egress", "largest", "source", "streams", "wholes", "whole_bytes", "chunks"),
     *("followers", "grown", "thinks", "overlapping", "together", "handoff_trials", "handoffs", "even_starts"),
     *("start_hour", "hours", "off_hours", "waits", "stored", "storage_bytes", "latest_end", "last_step"),
-    *("last_answer", "opening", "steady", "erratic", "light", "instant", "new_topics"),
+    *("last_answer", "opening", "steady", "erratic", "light", "instant", "new_topics", "milestone"),
 )
 _SUMS = (
     *("log_size", "log_size_squares", "think_s", "flight_s", "busy_s", "together_by_chance"),
@@ -77,7 +79,10 @@ TALLY: Final = np.dtype(
 TURN: Final = np.dtype(
     [
         *((name, np.int64) for name in ("slot", "id", "time", "start", "end", "ingress", "egress", "chunks")),
-        *((name, np.int64) for name in ("stream", "whole", "hour", "off_hours", "storage_bytes")),
+        *(
+            (name, np.int64)
+            for name in ("stream", "whole", "hour", "off_hours", "storage_bytes", "milestone")
+        ),
         ("wait_ms", np.float64),
         ("storage_ms", np.float64),
     ]
@@ -89,6 +94,7 @@ class Settings(NamedTuple):
     idle_ns: int
     human_pause_s: float
     max_jitter: float
+    min_requests: int
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -265,6 +271,13 @@ def _begin(tally: Any, past: Any, turn: Any) -> None:
         tally.rises[scale] = past.rises[scale]
 
 
+@_compiled
+def _is_milestone(requests: int, settings: Settings) -> bool:
+    """The label that requests carry is renewed at these counts, since judging at each would cost too much."""
+    doubled = requests & (requests - 1) == 0 and requests != 2
+    return doubled or requests == settings.min_requests or requests % MILESTONE_EVERY == 0
+
+
 def _add_turns(
     tallies: NDArray[np.void],
     turns: NDArray[np.void],
@@ -272,9 +285,14 @@ def _add_turns(
     blank: NDArray[np.void],
     ended: NDArray[np.void],
     ended_slots: NDArray[np.int64],
-) -> int:
-    """Add each turn to its slot. Sessions that a turn ends are copied to `ended`; returns their number."""
-    count = 0
+    reached: NDArray[np.void],
+    reached_slots: NDArray[np.int64],
+) -> tuple[int, int]:
+    """Add each turn to its slot. Returns how many sessions were copied to `ended` and to `reached`.
+
+    A turn's `milestone` becomes the place in `reached` of its session's latest, if this call came to one.
+    """
+    count = milestones = 0
     for row in range(len(turns)):
         turn: Any = turns[row]
         tally: Any = tallies[turn.slot]
@@ -288,7 +306,13 @@ def _add_turns(
             _begin(tally, past, turn)
             count += is_open
         _add(tally, turn, row, settings)
-    return count
+        if _is_milestone(tally.requests, settings):
+            tally.milestone = milestones
+            reached[milestones] = tally
+            reached_slots[milestones] = turn.slot
+            milestones += 1
+        turn.milestone = tally.milestone
+    return count, milestones
 
 
 add_turns = numba.njit(boundscheck=True, _nrt=False)(_add_turns)

@@ -6,6 +6,7 @@ import pytest
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
+from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.late import LATE_RECORDS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_streams.columns import integers
@@ -118,6 +119,18 @@ def test_late_request_is_counted_and_still_joins_its_session():
     assert session_table(batches)["requests"].to_pylist() == [2]
 
 
+def timings(batches):
+    return pa.concat_tables(b.table for b in batches if b.record is REQUEST_TIMINGS)
+
+
+def test_request_goes_on_with_the_workload_that_its_session_had_by_then():
+    stage = SessionStage(site())
+    loop = requests([0, 2.5, 5.2, 8, 10.5, 9000], request_bytes=[9000, 12_000, 20_000, 31_000, 33_000, 500])
+    stage.feed(Batch(REQUESTS, pa.concat_tables([loop, requests([9], kind="probe")])))
+    workloads = timings(stage.advance(END))["workload"].to_pylist()
+    assert workloads == ["unknown", "unknown", "A1", "A1", "unknown", "A1", "unknown"]
+
+
 def random_requests(rng, count, clients):
     return requests(
         np.sort(rng.uniform(0, 20_000, count)),
@@ -144,9 +157,10 @@ def test_final_rows_do_not_depend_on_cuts_watermarks_or_restarts(seed, max_clien
     turns, settings = random_requests(rng, 3 * ROUND, 300), site(max_clients=max_clients, idle_minutes=10)
     whole = SessionStage(settings)
     whole.feed(Batch(REQUESTS, turns))
-    expected = session_table(whole.advance(END)).sort_by("id")
+    at_once = whole.advance(END)
+    expected = session_table(at_once).sort_by("id")
 
-    stage, written, floor = SessionStage(settings), [], 0
+    stage, written, passed, floor = SessionStage(settings), [], [], 0
     times, cuts = integers(turns, "time"), np.sort(rng.integers(0, len(turns), 25))
     for begin, end in zip([0, *cuts], [*cuts, len(turns)], strict=True):
         stage.feed(Batch(REQUESTS, turns[begin:end].take(rng.permutation(end - begin))))
@@ -154,12 +168,16 @@ def test_final_rows_do_not_depend_on_cuts_watermarks_or_restarts(seed, max_clien
         stage = SessionStage(settings)
         stage.restore(state)
         watermark = END if end == len(turns) else int(times[end] - rng.integers(0, 300 * SECOND))
-        written.append(session_table(stage.advance(watermark)))
+        passed += (batches := stage.advance(watermark))
+        written.append(session_table(batches))
         assert (integers(written[-1], "time") >= floor).all()
         floor = max(floor, watermark)
     rows = pa.concat_tables(written)
     final = rows.filter(np.array(rows["state"]) != "open").sort_by("id")
     assert final.equals(expected)
+    assert timings(passed).equals(timings(at_once))
+    assert sorted(timings(passed)["id"].to_pylist()) == sorted(turns["id"].to_pylist())
+    assert len(timings(passed)["workload"].unique()) > 2
     assert set(rows["id"].to_pylist()) == set(final["id"].to_pylist())
     assert sum(final["requests"].to_pylist()) == (np.array(turns["kind"]) != "probe").sum()
     assert ("evicted" in final["state"].to_pylist()) == (max_clients == 40)

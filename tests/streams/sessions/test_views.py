@@ -3,8 +3,9 @@ import pyarrow as pa
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.records.sessions import SESSIONS
 from hoplens_streams.sessions.stage import SessionStage
-from tests.support.turns import EPOCH, requests, site
+from tests.support.turns import EPOCH, requests, session_table, site
 
 
 def test_views_show_the_mix_and_the_final_row_outlives_a_repeated_provisional_one(store):
@@ -19,7 +20,9 @@ def test_views_show_the_mix_and_the_final_row_outlives_a_repeated_provisional_on
     batch = Batch(REQUESTS, pa.concat_tables([chat, loop, requests([2], kind="probe")]))
     stage = SessionStage(site())
     stage.feed(batch)
-    (provisional,), (final,) = stage.advance(EPOCH + 5 * SECOND), stage.advance(END)
+    provisional, final = (
+        Batch(SESSIONS, session_table(stage.advance(ns))) for ns in (EPOCH + 5 * SECOND, END)
+    )
     for rows, token in ((batch, None), (provisional, "first"), (final, None), (provisional, "again")):
         store.insert(rows, token)
 
