@@ -37,6 +37,7 @@ def _simulated(db: str) -> None:
     from hoplens import demo as shipped
     from hoplens.advice import Scope, advise
     from hoplens.analysis.terminal import analyze_and_print
+    from hoplens.demo.outage import replay_outage
     from hoplens.simulator import simulate
     from hoplens_schemas.site import load_site
     from hoplens_sql.connect import is_url
@@ -49,6 +50,7 @@ def _simulated(db: str) -> None:
         analyze_and_print(
             site, {tap: str(path) for tap, path in files.taps.items()}, [str(files.telemetry)], db
         )
+        replay_outage(store, site, scenario.start_ns)
         print("\nWorkloads (simulated)")
         print(b"".join(store.formatted(_MIX, "PrettySpaceNoEscapes")).decode())
         pieces = advise(

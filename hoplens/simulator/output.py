@@ -9,6 +9,7 @@ from typing import Any
 from hoplens.simulator import scenario as layout
 from hoplens.simulator.calls import TAPS
 from hoplens.simulator.cluster import Cluster
+from hoplens.simulator.fabric import fabric_frames, switch_settings, write_switch
 from hoplens.simulator.faults import FAULT_KINDS
 from hoplens.simulator.pcap import write_captures
 from hoplens.simulator.scenario import Scenario
@@ -51,8 +52,13 @@ def simulate(folder: Path | str, scenario: Scenario | None = None) -> Simulation
             raise InputError(f"{folder}: not empty; give a new folder, so that nothing is overwritten")
         cluster = Cluster(scenario)
         cluster.run()
-        write_captures(cluster.calls, result.taps, scenario.start_ns, scenario.duration_s, scenario.snaplen)
+        frames = {"cluster": fabric_frames(scenario)} if scenario.fabric else {}
+        write_captures(
+            cluster.calls, result.taps, scenario.start_ns, scenario.duration_s, scenario.snaplen, frames
+        )
         write_telemetry(scenario, cluster.engines, result.telemetry)
+        if scenario.fabric:
+            write_switch(scenario, cluster.calls, result.telemetry / next(iter(scenario.nodes)))
         result.config.write_text(_site_file(scenario))
         (result.folder / "truth.json").write_text(json.dumps(_truth(cluster)))
     except OSError as error:
@@ -90,6 +96,8 @@ def _site_file(scenario: Scenario) -> str:
                 f'{inside}, mode = "proxy" }}'
             )
     lines.append("services.sim-llm.objectives = { ttft_ms = 800, chunk_gap_ms = 250, error_ratio = 0.01 }")
+    if scenario.fabric:
+        lines.append(switch_settings(scenario))
     return "\n".join(lines) + "\n"
 
 

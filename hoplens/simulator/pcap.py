@@ -2,6 +2,7 @@
 
 import ipaddress
 import struct
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
@@ -25,9 +26,18 @@ _SYN_OPTION_BYTES: Final = 8
 
 
 def write_captures(
-    calls: Sequence[Call], files: Mapping[str, Path], start_ns: int, duration_s: float, snaplen: int
+    calls: Sequence[Call],
+    files: Mapping[str, Path],
+    start_ns: int,
+    duration_s: float,
+    snaplen: int,
+    frames: Mapping[str, Sequence[tuple[float, bytes]]] | None = None,
 ) -> None:
-    """Write each tap's file. Calls begun before time 0 are left out."""
+    """Write each tap's file, with its ready-made `frames` among the calls' packets.
+
+    Calls begun before time 0 are left out.
+    """
+    waiting = {TAPS.index(tap): deque((frames or {}).get(tap, ())) for tap in files}
     calls = sorted((call for call in calls if call.begin_s >= 0), key=lambda call: call.begin_s)
     framer, pending = Framer(), np.empty(0, PACKET)
     with ExitStack() as stack:
@@ -46,8 +56,26 @@ def write_captures(
                     len(order) * (_RECORD_HEADER + 64) + _payload(packets, order, snaplen), np.uint8
                 )
                 pool = np.frombuffer(framer.pool, np.uint8)
-                output.write(data[: _encode(packets, order, pool, start_ns, snaplen, data)].data)
+                times, others, done = packets["time"][order], waiting[tap], 0
+                while done < len(order):
+                    while others and others[0][0] <= times[done]:
+                        output.write(_record(*others.popleft(), start_ns, snaplen))
+                    stop = int(np.searchsorted(times, others[0][0])) if others else len(order)
+                    output.write(
+                        data[: _encode(packets, order[done:stop], pool, start_ns, snaplen, data)].data
+                    )
+                    done = stop
                 del pool  # A bytearray cannot grow while it is viewed.
+        for tap, output in outputs.items():
+            output.writelines(_record(*frame, start_ns, snaplen) for frame in waiting[tap])
+
+
+def _record(time_s: float, frame: bytes, start_ns: int, snaplen: int) -> bytes:
+    captured = frame[:snaplen]
+    return (
+        struct.pack("<IIII", *divmod(start_ns + round(time_s * 1e9), 10**9), len(captured), len(frame))
+        + captured
+    )
 
 
 def _payload(packets: NDArray[Any], order: NDArray[np.int64], snaplen: int) -> int:

@@ -52,6 +52,8 @@ class Scenario:
     """Whether evicted KV cache is read back from storage. If not, it is computed again."""
     gateway: bool = False
     """Whether a proxy stands between the edge and cluster taps."""
+    fabric: bool = False
+    """Whether to add RoCEv2 and pause frames at the cluster tap, and a switch's counters."""
     faults: tuple[Fault, ...] = ()
     telemetry_interval_s: float = 5
     snaplen: int = 320

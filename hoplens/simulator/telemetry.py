@@ -29,7 +29,7 @@ class Series(NamedTuple):
     """One for each scrape, or one for all."""
 
 
-def _until(times: Floats, events: Floats, amounts: Any = 1.0) -> Floats:
+def until(times: Floats, events: Floats, amounts: Any = 1.0) -> Floats:
     """The sum of the amounts whose event has happened by each time."""
     order = np.argsort(events)
     totals = np.concatenate([[0], np.cumsum(np.broadcast_to(amounts, events.shape)[order])])
@@ -39,11 +39,11 @@ def _until(times: Floats, events: Floats, amounts: Any = 1.0) -> Floats:
 
 def _within(times: Floats, starts: Floats, ends: Floats) -> Floats:
     """The time spent inside the spans by each time."""
-    return times * _under_way(times, starts, ends) - _until(times, starts, starts) + _until(times, ends, ends)
+    return times * _under_way(times, starts, ends) - until(times, starts, starts) + until(times, ends, ends)
 
 
 def _under_way(times: Floats, starts: Floats, ends: Floats) -> Floats:
-    return _until(times, starts) - _until(times, ends)
+    return until(times, starts) - until(times, ends)
 
 
 class _Node:
@@ -112,8 +112,8 @@ class _Node:
             ("prefix_cache_hits", "prefill_s", work["cached_tokens"]),
             ("num_preemptions", "prefill_s", work["preempted"]),
         ):
-            yield Series(f"vllm:{name}_total", "counter", labels, _until(times, work[event], amounts))
-        finished = _until(times, work["last_s"])
+            yield Series(f"vllm:{name}_total", "counter", labels, until(times, work[event], amounts))
+        finished = until(times, work["last_s"])
         yield Series("vllm:request_success_total", "counter", f'{labels},finished_reason="stop"', finished)
         for name, start, end, event in (
             ("time_to_first_token", "queued_s", "first_s", "first_s"),
@@ -122,10 +122,10 @@ class _Node:
             ("request_decode_time", "first_s", "last_s", "last_s"),
             ("e2e_request_latency", "queued_s", "last_s", "last_s"),
         ):
-            family, count = f"vllm:{name}_seconds", _until(times, work[event])
+            family, count = f"vllm:{name}_seconds", until(times, work[event])
             yield Series(f"{family}_bucket", "histogram", f'{labels},le="+Inf"', count)
             yield Series(f"{family}_count", "", labels, count)
-            yield Series(f"{family}_sum", "", labels, _until(times, work[event], work[end] - work[start]))
+            yield Series(f"{family}_sum", "", labels, until(times, work[event], work[end] - work[start]))
 
     def host(self) -> Iterator[Series]:
         starved = self.state["cpu_starvation"]
@@ -200,11 +200,11 @@ def write_telemetry(scenario: Scenario, engines: dict[str, Engine], folder: Path
         (folder / name).mkdir(parents=True, exist_ok=True)
         stamps = scenario.start_ns // 10**6 + np.round(node.times * 1000).astype(np.int64)
         for exporter, series in (("dcgm", node.dcgm()), ("vllm", node.vllm()), ("node", node.host())):
-            _write_scrapes(folder / name / f"{exporter}.prom", list(series), stamps, ~node.state["silent"])
+            write_scrapes(folder / name / f"{exporter}.prom", list(series), stamps, ~node.state["silent"])
     (folder / "sacct.txt").write_text("".join(f"{line}\n" for line in _jobs(scenario)))
 
 
-def _write_scrapes(
+def write_scrapes(
     path: Path, series: list[Series], stamps: NDArray[np.int64], scraped: NDArray[np.bool_]
 ) -> None:
     names = [one.name for one in series]

@@ -1,3 +1,4 @@
+from hoplens_sql.store import Store
 from tests.support.cli import hoplens, query
 
 
@@ -17,3 +18,19 @@ def test_demo_adds_a_labelled_simulation_to_the_recording_and_its_advice_can_be_
     advice = hoplens("advise", "--db", demo_db, "--config", demo_db / "simulated-site.toml")
     assert "breaks from" in advice.stdout
     assert advice.stderr == ""
+
+
+def test_demo_fills_every_view_but_actions(demo_db):
+    with Store(demo_db) as store:
+        views = store.rows("SELECT name FROM system.tables WHERE database = 'hoplens' AND engine = 'View'")
+        empty = [v["name"] for v in views if not store.rows(f"SELECT 1 FROM `{v['name']}` LIMIT 1")]
+    assert len(views) > 25
+    assert empty == ["actions"]
+
+
+def test_worker_code_finds_what_the_outage_lost_and_delayed(demo_db):
+    with Store(demo_db) as store:
+        gaps = store.rows("SELECT cause, place, messages FROM gaps")
+        late = store.rows("SELECT DISTINCT record, JSONExtractString(row, 'node') AS node FROM late_records")
+    assert gaps == [{"cause": "missing", "place": "host/sim-spare-2", "messages": 2}]
+    assert late == [{"record": "gpu_samples", "node": "sim-spare-2"}]

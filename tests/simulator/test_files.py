@@ -134,3 +134,25 @@ def test_command_writes_a_folder_and_overwrites_none(tmp_path):
     again = hoplens(*arguments)
     assert (again.returncode, again.stdout) == (2, "")
     assert "not empty" in again.stderr
+
+
+def test_fabric_adds_roce_and_pause_frames_in_order_and_leaves_the_rest_alone(tmp_path):
+    faults = (
+        Fault("rdma_access_errors", 10, 4, node="sim-gpu-1"),
+        Fault("pfc_storm", 20, 4, node="sim-gpu-2"),
+    )
+    plain = simulate(tmp_path / "plain", replace(SHORT, faults=faults))
+    full = simulate(tmp_path / "full", replace(SHORT, faults=faults, fabric=True))
+    fields = (
+        "frame.time_epoch",
+        "ip.checksum.status",
+        "tcp.seq_raw",
+        "infiniband.aeth.syndrome",
+        "macc.opcode",
+    )
+    before, after = (tshark(simulation.taps["cluster"], "frame", *fields) for simulation in (plain, full))
+    assert [row for row in after if row[2]] == before
+    assert [row[0] for row in after] == sorted(row[0] for row in after)
+    added = Counter((row[1], row[3], row[4]) for row in after if not row[2])
+    assert (added["1", "98", ""], added["", "", "0x0101"]) == (2, 2)
+    assert added["1", "", ""] == added["1", "31", ""] + 2
