@@ -6,17 +6,20 @@ The layouts are those of linux/if_packet.h.
 import mmap
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, le16, le32, u8, view
 from hoplens_collectors.packets.live_filter import attach_filter
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.jit import entry
 
 BLOCK_BYTES = 1 << 20
 RETIRE_MS = 100
@@ -32,12 +35,13 @@ _FRAME_BYTES = 2048
 _ARPHRD_ETHER, _ARPHRD_LOOPBACK = 1, 772
 _LINKTYPE_ETHERNET, _LINKTYPE_RAW = 1, 101
 
-# Indexes of 32-bit words in tpacket_block_desc, and in tpacket3_hdr with the sockaddr_ll after it.
-_BLOCK_STATUS, _BLOCK_PACKETS, _BLOCK_FIRST = 2, 3, 4
-_NEXT, _SECONDS, _NANOSECONDS, _CAPTURED, _LENGTH, _STATUS, _VLAN_TCI = 0, 1, 2, 3, 4, 5, 8
-_MAC_BYTE, _PACKET_TYPE_BYTE = 24, 58
+# Offsets in tpacket_block_desc, and in tpacket3_hdr with the sockaddr_ll after it.
+_BLOCK_STATUS, _BLOCK_PACKETS, _BLOCK_FIRST = 8, 12, 16
+_NEXT, _SECONDS, _NANOSECONDS, _CAPTURED, _LENGTH, _STATUS, _MAC, _VLAN_TCI = 0, 4, 8, 12, 16, 20, 24, 32
+_PACKET_TYPE = 58
 _STATUS_USER, _STATUS_VLAN_VALID = 1, 1 << 4
 _OUTGOING = 4
+_half_word, _word = (le16, le32) if sys.byteorder == "little" else (be16, be32)
 
 
 class Ring:
@@ -83,16 +87,16 @@ class Ring:
         self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         starts: list[int] = []
         while len(starts) < min(_BLOCKS_AT_ONCE, self._blocks) and self.ready:
-            starts.append(self._next * BLOCK_BYTES // 4)
+            starts.append(self._next * BLOCK_BYTES)
             self._next = (self._next + 1) % self._blocks
-        index = np.empty(sum(int(self._words[start + _BLOCK_PACKETS]) for start in starts), FRAME)
-        count = _list_frames(self._data, np.array(starts, np.int64), self._skip_outgoing, index)
+        index = np.empty(sum(int(self._words[(start + _BLOCK_PACKETS) // 4]) for start in starts), FRAME)
+        count = _list_frames(view(self._data), np.array(starts, np.int64), self._skip_outgoing, index)
         index["link_type"] = self._link_type
         # Reading these counters resets them.
         _, dropped, _ = struct.unpack("III", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
         yield Frames(self._data, index[:count], dropped)
         for start in starts:
-            self._words[start + _BLOCK_STATUS] = 0
+            self._words[(start + _BLOCK_STATUS) // 4] = 0
 
     def exists(self) -> bool:
         """An interface that goes down is captured again when it comes up. One that is removed is not."""
@@ -107,7 +111,7 @@ class Ring:
         self._socket.close()
 
     def _is_ready(self, block: int) -> bool:
-        return bool(self._words[block * BLOCK_BYTES // 4 + _BLOCK_STATUS] & _STATUS_USER)
+        return bool(self._words[(block * BLOCK_BYTES + _BLOCK_STATUS) // 4] & _STATUS_USER)
 
     def _map(self) -> NDArray[np.uint8]:
         size = self._blocks * BLOCK_BYTES
@@ -121,7 +125,7 @@ class Ring:
 
 def compile_ring() -> None:
     """Compile now, so that no ring fills meanwhile."""
-    _list_frames(np.empty(0, np.uint8), np.empty(0, np.int64), False, np.empty(0, FRAME))
+    _list_frames(Bytes(0, 0), np.empty(0, np.int64), False, np.empty(0, FRAME))
 
 
 def _hardware_type(interface: str) -> int:
@@ -130,26 +134,20 @@ def _hardware_type(interface: str) -> int:
         return int(probe.getsockname()[3])
 
 
-def _walk_blocks(
-    data: NDArray[np.uint8], starts: NDArray[np.int64], skip_outgoing: bool, index: NDArray[np.void]
-) -> int:
-    words, halves = data.view(np.uint32), data.view(np.uint16)
+@entry
+def _list_frames(ring: Bytes, starts: NDArray[np.int64], skip_outgoing: bool, index: NDArray[np.void]) -> int:
     count = 0
     for start in starts:
-        at = start + np.int64(words[start + _BLOCK_FIRST]) // 4
-        for _ in range(words[start + _BLOCK_PACKETS]):
-            if not (skip_outgoing and data[4 * at + _PACKET_TYPE_BYTE] == _OUTGOING):
-                frame = index[count]
-                frame["time"] = np.int64(words[at + _SECONDS]) * SECOND + np.int64(words[at + _NANOSECONDS])
-                frame["offset"] = 4 * at + np.int64(halves[2 * at + _MAC_BYTE // 2])
-                frame["captured"] = words[at + _CAPTURED]
-                frame["length"] = words[at + _LENGTH]
-                tagged = words[at + _STATUS] & _STATUS_VLAN_VALID
-                frame["vlan"] = np.int64(words[at + _VLAN_TCI]) & 0xFFF if tagged else NO_VLAN
+        at = start + _word(ring, start + _BLOCK_FIRST)
+        for _ in range(_word(ring, start + _BLOCK_PACKETS)):
+            if not (skip_outgoing and u8(ring, at + _PACKET_TYPE) == _OUTGOING):
+                frame: Any = index[count]
+                frame.time = _word(ring, at + _SECONDS) * SECOND + _word(ring, at + _NANOSECONDS)
+                frame.offset = at + _half_word(ring, at + _MAC)
+                frame.captured = _word(ring, at + _CAPTURED)
+                frame.length = _word(ring, at + _LENGTH)
+                tagged = _word(ring, at + _STATUS) & _STATUS_VLAN_VALID
+                frame.vlan = _word(ring, at + _VLAN_TCI) & 0xFFF if tagged else NO_VLAN
                 count += 1
-            at += np.int64(words[at + _NEXT]) // 4
+            at += _word(ring, at + _NEXT)
     return count
-
-
-# Small enough to compile at every start.
-_list_frames = numba.njit(boundscheck=True, nogil=True)(_walk_blocks)

@@ -6,7 +6,6 @@ from hoplens_collectors.packets.fabric.bursts import sweep_ports, weigh
 from hoplens_collectors.packets.fabric.pfc import handle_pause, sweep_pauses
 from hoplens_collectors.packets.fabric.queue_pairs import sweep_pairs
 from hoplens_collectors.packets.fabric.roce import ROCE_PORT, handle_roce
-from hoplens_collectors.packets.jit.compiler import entry, kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, part, zero
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at
 from hoplens_collectors.packets.state.engine import CAPTURE_STAMPS, Engine, emit
@@ -22,6 +21,7 @@ from hoplens_collectors.packets.wire.layers import DONE, MAC_CONTROL, MALFORMED
 from hoplens_collectors.packets.wire.link import note_vlan
 from hoplens_collectors.packets.wire.stamps import apply_hardware_time
 from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.jit import entry, kernel
 
 LATEST_TIME: Final = (1 << 32) * SECOND
 # Interfaces that share a file are out of order by less than this.

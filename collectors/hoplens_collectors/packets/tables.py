@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hoplens_collectors.packets.app.hpack import HeaderState, fill_static_table
 from hoplens_collectors.packets.jit.pools import Bucket
-from hoplens_collectors.packets.jit.structs import Struct, attach, dtype_of
+from hoplens_collectors.packets.jit.structs import Struct, attach
 from hoplens_collectors.packets.state import fabric
 from hoplens_collectors.packets.state.engine import OUTPUT_ROWS, STAMPS, Counts, Engine, Recent, Rule
 from hoplens_collectors.packets.state.exchange import Exchange, Start, Summary
@@ -76,7 +76,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
     }
     tables = {name: _zeroed(struct, rows + 1) for name, (struct, rows) in pools.items()}
     tables |= {name: _zeroed(struct, 1 << (rows - 1).bit_length()) for name, (struct, rows) in hashed.items()}
-    engine = np.zeros(1, dtype_of(Engine))[0]
+    engine = np.zeros(1, Engine.dtype)[0]
     for name, rows in tables.items():
         attach(engine[name], rows)
     fill_static_table(tables["header_tables"][0])
@@ -88,7 +88,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
 
 def _zeroed(struct: type[Struct], rows: int) -> Rows:
     """Pages cost nothing until they are touched, so a table takes memory as it is used."""
-    dtype = dtype_of(struct)
+    dtype = struct.dtype
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
     memory = mmap.mmap(-1, dtype.itemsize * rows, flags=flags)
     if struct in (Flow, Exchange, fabric.Port) and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -139,7 +139,7 @@ def _set_rules(
     engine: Any, tables: dict[str, Rows], name: str, rules: Iterable[tuple[Network | None, int, int]]
 ) -> None:
     rows = [(*_network_and_mask(network), port, value) for network, port, value in rules]
-    tables[name] = np.array(rows, dtype_of(Rule))
+    tables[name] = np.array(rows, Rule.dtype)
     attach(engine[name], tables[name], count=len(rows))
 
 

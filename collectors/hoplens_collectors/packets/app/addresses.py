@@ -1,9 +1,9 @@
 """The client's address as a proxy passes it on: in text, or in a PROXY protocol header."""
 
 from hoplens_collectors.packets.app.reading import COLON, LF, SPACE, leading_number
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, find, part, u8, word
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED, Address
+from hoplens_schemas.jit import kernel
 
 _DOT, _OPEN, _CLOSE = b".[]"
 _PROXY_V1, _PROXY_V2 = word(b"PROXY TC"), word(b"\r\n\r\n\0\r\nQ")

@@ -3,7 +3,6 @@
 from hoplens_collectors.packets.app.events import scan_text
 from hoplens_collectors.packets.app.pattern import note_chunk, note_piece
 from hoplens_collectors.packets.app.reading import LF, leading_word
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, part, u8, word
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import (
@@ -20,6 +19,7 @@ from hoplens_collectors.packets.state.exchange import (
     Exchange,
 )
 from hoplens_collectors.packets.state.flow import STORAGE, Flow
+from hoplens_schemas.jit import kernel
 
 _EVENT_STARTS = (word(b"data:"), word(b"event"))
 # Token counts stand at the end of a JSON answer.

@@ -3,7 +3,6 @@
 from hoplens_collectors.packets.app import http1, http2, tls, turns, websocket
 from hoplens_collectors.packets.app.addresses import proxy_header
 from hoplens_collectors.packets.app.sniff import recognise
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, part
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
@@ -25,6 +24,7 @@ from hoplens_collectors.packets.state.flow import (
     Flow,
 )
 from hoplens_collectors.packets.storage import nfs, nvme, redis
+from hoplens_schemas.jit import kernel
 
 
 @kernel

@@ -2,7 +2,6 @@
 
 from hoplens_collectors.packets.app.exchanges import finish
 from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole, may_be_headers_only
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import (
@@ -19,6 +18,7 @@ from hoplens_collectors.packets.state.exchange import (
 )
 from hoplens_collectors.packets.state.flow import ADRIFT, SERVER, STORAGE, Flow
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
+from hoplens_schemas.jit import kernel
 
 QUIET_NS = 2 * SECOND
 STORAGE_QUIET_NS = SECOND

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from hoplens_collectors.packets.app.pattern import note_chunk
 from hoplens_collectors.packets.app.reading import COLON, CR, DIGIT_0, LF, QUOTE, SPACE, is_digit
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import RUN_BYTES, Bytes, be64, places_of, trailing_zeros, u8, word
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import EVENTS, LINES, Exchange, Scan
+from hoplens_schemas.jit import kernel
 
 # What the bytes after a colon are looked at for.
 _NOTHING, _DATA, _STRING, _DELTA, _CHARACTER, _LIST, _ELEMENT, _PROMPT_COUNT, _OUTPUT_COUNT = range(9)

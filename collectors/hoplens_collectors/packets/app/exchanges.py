@@ -4,7 +4,6 @@ Where there is no exchange, decoders get row 0, which is never reported. So they
 """
 
 from hoplens_collectors.packets.app.pattern import conclude_pattern
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, fold
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, remove, take, unindex
 from hoplens_collectors.packets.state.engine import Engine, emit, set_address
@@ -26,6 +25,7 @@ from hoplens_collectors.packets.state.fabric import burst_at
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, STORAGE, Flow
 from hoplens_collectors.packets.transport.round_trips import estimate, restart
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 MAX_OPEN = 4096
 # Round-trip samples this fresh still count as being from around the time of a request.

@@ -2,7 +2,6 @@
 
 from hoplens_collectors.packets.app.addresses import parse_address
 from hoplens_collectors.packets.app.reading import SPACE, leading_number, leading_word, trimmed
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, word
 from hoplens_collectors.packets.state.engine import digest
 from hoplens_collectors.packets.state.exchange import (
@@ -17,6 +16,7 @@ from hoplens_collectors.packets.state.exchange import (
     Exchange,
 )
 from hoplens_collectors.packets.state.flow import CLIENT, GRPC, HTTP2
+from hoplens_schemas.jit import kernel
 
 _NAME_MASK = (1 << 52) - 1
 

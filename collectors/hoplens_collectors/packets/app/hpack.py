@@ -12,12 +12,12 @@ from hpack.table import HeaderTable
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets.app.fields import KEPT, extend_name, name_code, note_field
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, part, put, u8
 from hoplens_collectors.packets.jit.pools import NONE, Entry
 from hoplens_collectors.packets.jit.structs import Int8, Struct, accessor
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import Exchange
+from hoplens_schemas.jit import kernel
 
 # The default table of 4,096 bytes holds no more.
 _ENTRIES = 128

@@ -14,7 +14,6 @@ from hoplens_collectors.packets.app.reading import (
     lose_place,
     trimmed,
 )
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, find, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -41,6 +40,7 @@ from hoplens_collectors.packets.state.flow import (
     Flow,
     Reader,
 )
+from hoplens_schemas.jit import kernel
 
 _HEADERS, _CHUNK_SIZE, _TRAILERS, _BODY, _CHUNK = range(1, 6)
 _UNTIL_CLOSE = 1 << 62

@@ -9,7 +9,6 @@ from hoplens_collectors.packets.app.exchanges import (
 )
 from hoplens_collectors.packets.app.hpack import decode_headers, forget_headers
 from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be32, be64, bytes_of, copy, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE, take
 from hoplens_collectors.packets.state.engine import Engine
@@ -23,6 +22,7 @@ from hoplens_collectors.packets.state.exchange import (
     exchange_at,
 )
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, GRPC, STORAGE, Flow, Reader
+from hoplens_schemas.jit import kernel
 
 PREFACE = word(b"PRI * HT")
 _PREFACE_BYTES = 24

@@ -15,9 +15,9 @@ from hoplens_collectors.packets.app.pieces import (
     is_bulk,
     is_token_sized,
 )
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import Flow
+from hoplens_schemas.jit import kernel
 
 _HEADERS_AND_ONE_EVENT = 2.3
 _PROGRESS_SPREAD = 0.03

@@ -16,7 +16,6 @@ from hoplens_collectors.packets.app.pieces import (
     measure,
     together,
 )
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import bytes_of, copy
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import (
@@ -31,6 +30,7 @@ from hoplens_collectors.packets.state.exchange import (
 )
 from hoplens_collectors.packets.state.flow import TLS_HTTP2, Flow
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 _TAIL_PIECES = 5
 # A sender that has more to say fills its records or segments to one size, and does not pause between them.

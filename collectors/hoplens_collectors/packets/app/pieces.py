@@ -3,11 +3,11 @@
 Tokens come as pieces of about one size at about one cadence. Both are taken from the response itself.
 """
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, Flow
 from hoplens_collectors.packets.transport.round_trips import estimate
 from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.jit import kernel
 
 # Pieces closer than this were written together. No engine makes a token in less.
 SPACED_NS = MILLISECOND

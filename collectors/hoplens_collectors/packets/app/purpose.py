@@ -1,9 +1,9 @@
 """Whether a flow's requests are inference, storage, or of no interest."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.state.engine import Engine, look_up
 from hoplens_collectors.packets.state.flow import INFERENCE, OTHER, SERVER, Flow
 from hoplens_collectors.packets.state.packet import TCP
+from hoplens_schemas.jit import kernel
 
 
 @kernel

@@ -1,10 +1,10 @@
 """QUIC. All but sizes and times is encrypted, so each turn gets those and no first content."""
 
 from hoplens_collectors.packets.app import turns
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be32, u8
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import CLIENT, INFERENCE, QUIC, Flow
+from hoplens_schemas.jit import kernel
 
 _LONG_HEADER = 0x80
 _VERSIONS = (1, 0x6B3343CF)

@@ -1,6 +1,5 @@
 """Reading headers and lines that may span segments."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, u8
 from hoplens_collectors.packets.jit.pools import NONE, give_back, take
 from hoplens_collectors.packets.state.engine import Engine
@@ -14,6 +13,7 @@ from hoplens_collectors.packets.state.flow import (
     Side,
     block_at,
 )
+from hoplens_schemas.jit import kernel
 
 LF, CR, SPACE, QUOTE, COLON = b'\n\r ":'
 DIGIT_0 = ord("0")

@@ -2,7 +2,6 @@
 
 from hoplens_collectors.packets.app import http1, http2, tls
 from hoplens_collectors.packets.app.purpose import assign_purpose
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be64, bytes_of, copy, u8
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
@@ -19,6 +18,7 @@ from hoplens_collectors.packets.state.flow import (
     flow_at,
 )
 from hoplens_collectors.packets.storage import nfs, nvme, redis
+from hoplens_schemas.jit import kernel
 
 _CLIENT_HELLO, _SERVER_HELLO = 1, 2
 

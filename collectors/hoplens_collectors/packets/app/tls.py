@@ -3,7 +3,6 @@
 from hoplens_collectors.packets.app import tls_http2, turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
 from hoplens_collectors.packets.app.reading import begin_unit, lose_place
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -11,6 +10,7 @@ from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, SERVER, TLS_HTTP2, Flow, Reader
 from hoplens_collectors.packets.wire.headers import seq_diff
 from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.jit import kernel
 
 CHANGE_CIPHER, ALERT, HANDSHAKE, DATA, HEARTBEAT = range(20, 25)
 _HEADER_BYTES = 5

@@ -3,12 +3,12 @@
 from hoplens_collectors.packets.app import turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
 from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, TLS, TLS_HTTP2, Flow
 from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.jit import kernel
 
 _PREFACE, _SETTING = 24, 6
 _EMPTY, _WINDOW_UPDATE, _PING = 9, 13, 17

@@ -8,11 +8,11 @@ from hoplens_collectors.packets.app.exchanges import (
 )
 from hoplens_collectors.packets.app.pattern import may_be_headers_only, note_piece
 from hoplens_collectors.packets.app.reading import begin_unit
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import COMPLETE, LOST, Exchange, exchange_at
 from hoplens_collectors.packets.state.flow import CLIENT, HTTP1, SERVER, TLS, TLS_HTTP2, Flow
+from hoplens_schemas.jit import kernel
 
 
 @kernel

@@ -2,10 +2,10 @@
 
 from hoplens_collectors.packets.app import turns
 from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be64, u8
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, Flow
+from hoplens_schemas.jit import kernel
 
 _LENGTH, _PAYLOAD = 1, 2
 _CONTROL_OPCODE = 0x0800

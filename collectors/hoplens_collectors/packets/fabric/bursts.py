@@ -1,6 +1,5 @@
 """Models the queue in front of each port from packet times, and reports where it passes a threshold."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import bytes_of, copy
 from hoplens_collectors.packets.jit.pools import NONE, first_with, give_back, insert, remove, take
 from hoplens_collectors.packets.state.engine import (
@@ -24,6 +23,7 @@ from hoplens_collectors.packets.state.fabric import (
 )
 from hoplens_collectors.packets.state.flow import Side
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 MAX_SENDERS = SENDER_SLOTS * 3 // 4
 BUSY_BIN_BYTES = 4096

@@ -1,10 +1,10 @@
 """Pause frames: priority flow control, and the plain pause of a whole link."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, bytes_of
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, remove, take
 from hoplens_collectors.packets.state.engine import Engine, digest, emit
 from hoplens_collectors.packets.state.fabric import pause_at
+from hoplens_schemas.jit import kernel
 
 _PAUSE, _PRIORITY_PAUSE = 0x0001, 0x0101
 _PRIORITIES = 8

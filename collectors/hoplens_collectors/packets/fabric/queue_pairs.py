@@ -1,9 +1,8 @@
 """The table of RoCE queue pairs, and which one an answer is for."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import bytes_of, part, zero
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, remove, take
-from hoplens_collectors.packets.jit.structs import dtype_of, offset_of
+from hoplens_collectors.packets.jit.structs import offset_of
 from hoplens_collectors.packets.state.engine import (
     ANY_PORT,
     Engine,
@@ -24,12 +23,13 @@ from hoplens_collectors.packets.state.fabric import (
 from hoplens_collectors.packets.state.flow import STORAGE
 from hoplens_collectors.packets.state.packet import Address
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 _IDLE_NS = 120 * SECOND
 # A queue pair whose peer has been silent for longer may have been connected to another since.
 _CONNECTED_NS = 10 * SECOND
 _COUNTERS_AT = offset_of(PairSecond, "start")
-_COUNTERS_END = dtype_of(PairSecond).itemsize
+_COUNTERS_END = PairSecond.dtype.itemsize
 
 
 @kernel

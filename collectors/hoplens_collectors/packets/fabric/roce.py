@@ -6,13 +6,13 @@ from hoplens_collectors.packets.fabric.queue_pairs import (
     pair_of_packet,
     requester_of,
 )
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be32, bytes_of, copy, part, u8, zero
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine, emit, set_address
 from hoplens_collectors.packets.state.exchange import READ, WRITE, summary_at
 from hoplens_collectors.packets.state.fabric import PENDING_MESSAGES, Message, QueuePair
 from hoplens_collectors.packets.state.flow import RDMA
+from hoplens_schemas.jit import kernel
 
 ROCE_PORT = 4791
 _BTH_BYTES, _ICRC_BYTES = 12, 4

@@ -7,10 +7,10 @@ import numpy as np
 
 from hoplens_collectors.packets.files.window import Window
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be32, le32, view
-from hoplens_collectors.packets.jit.structs import Struct, Table, attach, dtype_of
+from hoplens_collectors.packets.jit.structs import Struct, Table, attach
 from hoplens_collectors.packets.state.packet import frame_at
+from hoplens_schemas.jit import kernel
 
 _MAX_FRAMES = 1 << 17
 
@@ -48,7 +48,7 @@ class Scanner:
     def __init__(self, scan: Callable[..., int]) -> None:
         self._scan = scan
         self._index = np.empty(_MAX_FRAMES, FRAME)
-        self.cursor: Any = np.zeros(1, dtype_of(Cursor))[0]
+        self.cursor: Any = np.zeros(1, Cursor.dtype)[0]
 
     def frames(self, window: Window) -> Iterator[Frames]:
         """The whole packet records at the start of the window."""

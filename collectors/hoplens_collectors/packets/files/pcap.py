@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, number
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES, Damage, Window
 from hoplens_collectors.packets.frames import Frames
-from hoplens_collectors.packets.jit.compiler import entry
 from hoplens_collectors.packets.jit.octets import Bytes
 from hoplens_schemas.clock import MICROSECOND, SECOND
+from hoplens_schemas.jit import entry
 
 HEADER_BYTES = 24
 

@@ -8,10 +8,10 @@ import numpy as np
 from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, number
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES, Damage, Window
 from hoplens_collectors.packets.frames import FRAME, Frames
-from hoplens_collectors.packets.jit.compiler import entry, kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, le16, part
-from hoplens_collectors.packets.jit.structs import Struct, accessor, attach, dtype_of
+from hoplens_collectors.packets.jit.structs import Struct, accessor, attach
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import entry, kernel
 
 MAGIC = b"\n\r\r\n"
 MAX_INTERFACES = 65_536
@@ -38,7 +38,7 @@ _interface_at = accessor(_Interface)
 
 def read(window: Window) -> Iterator[Frames]:
     scanner = Scanner(_scan)
-    interfaces = np.zeros(MAX_INTERFACES, dtype_of(_Interface))
+    interfaces = np.zeros(MAX_INTERFACES, _Interface.dtype)
     attach(scanner.cursor["interfaces"], interfaces, count=0)
     table = scanner.cursor["interfaces"]
     order = "<"

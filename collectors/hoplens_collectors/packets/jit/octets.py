@@ -2,16 +2,16 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+
+from hoplens_schemas.jit import Primitive
 
 RUN_BYTES = 32
 WORD = ir.IntType(64)
 _OCTETS = ir.IntType(8).as_pointer()
+_FALSE = ir.IntType(1)(0)
 
 
 class Bytes(NamedTuple):
@@ -21,7 +21,7 @@ class Bytes(NamedTuple):
     size: int
 
 
-BYTES_TYPE = types.NamedUniTuple(types.int64, 2, Bytes)
+primitive: Callable[..., Any] = Primitive
 
 
 def view(array: Any) -> Bytes:
@@ -40,12 +40,17 @@ def require(context: Any, builder: Any, condition: Any) -> None:
         context.call_conv.return_user_exc(builder, IndexError, ("out of bounds",))
 
 
-def pack(context: Any, builder: Any, address: Any, size: Any) -> Any:
-    return context.make_tuple(builder, BYTES_TYPE, (address, size))
+def pack(builder: Any, address: Any, size: Any) -> Any:
+    pair = ir.ArrayType(WORD, 2)(ir.Undefined)
+    return builder.insert_value(builder.insert_value(pair, address, 0), size, 1)
+
+
+def _unpack(builder: Any, data: Any) -> tuple[Any, Any]:
+    return builder.extract_value(data, 0), builder.extract_value(data, 1)
 
 
 def _pointer(context: Any, builder: Any, data: Any, at: Any, count: Any) -> Any:
-    address, size = cgutils.unpack_tuple(builder, data, 2)
+    address, size = _unpack(builder, data)
     inside = builder.and_(
         builder.icmp_unsigned("<=", at, size), builder.icmp_unsigned("<=", count, builder.sub(size, at))
     )
@@ -62,7 +67,8 @@ def _reader(size: int, big_endian: bool) -> Callable[[Bytes, int], int]:
             value = builder.bswap(value)
         return value if size == 8 else builder.zext(value, WORD)
 
-    return cast(Any, intrinsic(lambda typing, data, at: (types.int64(BYTES_TYPE, types.int64), emit)))  # type: ignore[no-any-return]
+    read: Callable[[Bytes, int], int] = primitive(int, (Bytes, int), emit)
+    return read
 
 
 u8 = _reader(1, False)
@@ -75,16 +81,12 @@ def _emit_part(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = builder.select(builder.icmp_signed(">", value, high), high, value)
         return builder.select(builder.icmp_signed("<", value, low), low, value)
 
-    address, size = cgutils.unpack_tuple(builder, args[0], 2)
+    address, size = _unpack(builder, args[0])
     start = clamp(args[1], WORD(0), size)
-    return pack(
-        context, builder, builder.add(address, start), builder.sub(clamp(args[2], start, size), start)
-    )
+    return pack(builder, builder.add(address, start), builder.sub(clamp(args[2], start, size), start))
 
 
-part: Callable[[Bytes, int, int], Bytes] = intrinsic(
-    lambda typing, data, start, stop: (BYTES_TYPE(BYTES_TYPE, types.int64, types.int64), _emit_part)
-)
+part: Callable[[Bytes, int, int], Bytes] = primitive(Bytes, (Bytes, int, int), _emit_part)
 """data[start:stop], with both ends clamped to the view."""
 
 
@@ -94,62 +96,55 @@ def _emit_put(context: Any, builder: Any, signature: Any, args: Any) -> None:
     )
 
 
-put: Callable[[Bytes, int, int], None] = intrinsic(
-    lambda typing, data, at, value: (types.none(BYTES_TYPE, types.int64, types.int64), _emit_put)
-)
+put: Callable[[Bytes, int, int], None] = primitive(None, (Bytes, int, int), _emit_put)
 """data[at] = value."""
 
 
 def _emit_copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    (target, room), (source, size) = (cgutils.unpack_tuple(builder, arg, 2) for arg in args)
+    (target, room), (source, size) = (_unpack(builder, arg) for arg in args)
     count = builder.select(builder.icmp_signed("<", room, size), room, size)
-    cgutils.raw_memmove(
-        builder, builder.inttoptr(target, _OCTETS), builder.inttoptr(source, _OCTETS), count, 1
-    )
+    move = builder.module.declare_intrinsic("llvm.memmove", [_OCTETS, _OCTETS, WORD])
+    builder.call(move, [builder.inttoptr(target, _OCTETS), builder.inttoptr(source, _OCTETS), count, _FALSE])
     return count
 
 
-copy: Callable[[Bytes, Bytes], int] = intrinsic(
-    lambda typing, target, source: (types.int64(BYTES_TYPE, BYTES_TYPE), _emit_copy)
-)
+copy: Callable[[Bytes, Bytes], int] = primitive(int, (Bytes, Bytes), _emit_copy)
 """Copy as much of the second view as fits into the first, and return how much that was."""
 
 
 def _emit_zero(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    address, size = cgutils.unpack_tuple(builder, args[0], 2)
-    cgutils.memset(builder, builder.inttoptr(address, _OCTETS), size, 0)
+    address, size = _unpack(builder, args[0])
+    fill = builder.module.declare_intrinsic("llvm.memset", [_OCTETS, WORD])
+    builder.call(fill, [builder.inttoptr(address, _OCTETS), ir.IntType(8)(0), size, _FALSE])
 
 
-zero: Callable[[Bytes], None] = intrinsic(lambda typing, data: (types.none(BYTES_TYPE), _emit_zero))
+zero: Callable[[Bytes], None] = primitive(None, (Bytes,), _emit_zero)
 
 
 def _emit_find(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    address, size = cgutils.unpack_tuple(builder, args[0], 2)
-    memchr = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(_OCTETS, [_OCTETS, ir.IntType(32), WORD]), "memchr"
-    )
+    address, size = _unpack(builder, args[0])
+    kind = ir.FunctionType(_OCTETS, [_OCTETS, ir.IntType(32), WORD])
+    memchr = builder.module.globals.get("memchr") or ir.Function(builder.module, kind, "memchr")
     arguments = builder.inttoptr(address, _OCTETS), builder.trunc(args[1], ir.IntType(32)), size
     found = builder.ptrtoint(builder.call(memchr, arguments), WORD)
     return builder.select(builder.icmp_unsigned("==", found, WORD(0)), size, builder.sub(found, address))
 
 
-find: Callable[[Bytes, int], int] = intrinsic(
-    lambda typing, data, byte: (types.int64(BYTES_TYPE, types.int64), _emit_find)
-)
+find: Callable[[Bytes, int], int] = primitive(int, (Bytes, int), _emit_find)
 """Where a byte first occurs, or the view's size if it does not."""
 
 
 def _emit_bytes_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = signature.args[0]
-    if isinstance(kind, types.Record):
+    if hasattr(kind, "fields"):
         pointer, size = args[0], kind.size
     else:
         pointer = context.make_array(kind)(context, builder, args[0]).data
         size = kind.nitems * context.get_abi_sizeof(context.get_data_type(kind.dtype))
-    return pack(context, builder, builder.ptrtoint(pointer, WORD), WORD(size))
+    return pack(builder, builder.ptrtoint(pointer, WORD), WORD(size))
 
 
-bytes_of: Callable[[Any], Bytes] = intrinsic(lambda typing, value: (BYTES_TYPE(value), _emit_bytes_of))
+bytes_of: Callable[[Any], Bytes] = primitive(Bytes, (Any,), _emit_bytes_of)
 """The memory of a struct, or of an array inside one."""
 
 
@@ -159,9 +154,7 @@ def _emit_fold(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.xor(builder.trunc(product, WORD), builder.trunc(builder.lshr(product, wide(64)), WORD))
 
 
-fold: Callable[[int, int], int] = intrinsic(
-    lambda typing, a, b: (types.int64(types.int64, types.int64), _emit_fold)
-)
+fold: Callable[[int, int], int] = primitive(int, (int, int), _emit_fold)
 """The two halves of the 128-bit product, one over the other. With secret operands it is a keyed hash."""
 
 
@@ -174,19 +167,15 @@ def _emit_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> Non
     builder.call(hint, [builder.inttoptr(address, _OCTETS), number(0), number(3), number(1)])
 
 
-prefetch: Callable[[Bytes, int], None] = intrinsic(
-    lambda typing, data, at: (types.none(BYTES_TYPE, types.int64), _emit_prefetch)
-)
+prefetch: Callable[[Bytes, int], None] = primitive(None, (Bytes, int), _emit_prefetch)
 """A hint that a byte will be read soon. It never faults, so it needs no check."""
 
 
 def _emit_trailing_zeros(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.cttz(args[0], ir.IntType(1)(0))
+    return builder.cttz(args[0], _FALSE)
 
 
-trailing_zeros: Callable[[int], int] = intrinsic(
-    lambda typing, value: (types.int64(types.int64), _emit_trailing_zeros)
-)
+trailing_zeros: Callable[[int], int] = primitive(int, (int,), _emit_trailing_zeros)
 
 
 def _emit_places_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -200,7 +189,5 @@ def _emit_places_of(context: Any, builder: Any, signature: Any, args: Any) -> An
     )
 
 
-places_of: Callable[[Bytes, int, int], int] = intrinsic(
-    lambda typing, data, at, byte: (types.int64(BYTES_TYPE, types.int64, types.int64), _emit_places_of)
-)
+places_of: Callable[[Bytes, int, int], int] = primitive(int, (Bytes, int, int), _emit_places_of)
 """A bit for each of the RUN_BYTES bytes from a place on that equals this one, the first byte lowest."""

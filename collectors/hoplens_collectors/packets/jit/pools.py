@@ -1,8 +1,8 @@
 """Tables used as pools of rows, and hash indexes over them."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import zero
 from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accessor, row_bytes
+from hoplens_schemas.jit import kernel
 
 NONE = 0
 

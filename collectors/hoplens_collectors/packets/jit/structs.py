@@ -7,16 +7,13 @@ that none does.
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args, get_origin
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
-from hoplens_collectors.packets.jit.octets import BYTES_TYPE, WORD, Bytes, pack, require
+from hoplens_collectors.packets.jit.octets import WORD, Bytes, pack, primitive, require
 
-S = TypeVar("S")
+S = TypeVar("S", bound="Struct")
 
 Int8 = Annotated[int, np.int8]
 Int32 = Annotated[int, np.int32]
@@ -27,24 +24,26 @@ _SCALARS: dict[Any, type[np.generic]] = {int: np.int64, float: np.float64, bool:
 class Struct:
     """A subclass starts with its parents' fields. An array is `Annotated[list[T], N]`."""
 
+    dtype: ClassVar[np.dtype[Any]]
 
-def dtype_of(annotation: Any) -> np.dtype[Any]:
+    def __init_subclass__(cls) -> None:
+        parents = reversed(cls.__mro__[: cls.__mro__.index(Struct)])
+        fields = [item for parent in parents for item in inspect.get_annotations(parent).items()]
+        cls.dtype = np.dtype([(name, _dtype_of(kind)) for name, kind in fields], align=True)
+
+
+def _dtype_of(annotation: Any) -> np.dtype[Any]:
     if get_origin(annotation) is Annotated:
         kind, detail = get_args(annotation)
         dtype: np.dtype[Any] = np.dtype(
-            (dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail
+            (_dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail
         )
         return dtype
-    if annotation in _SCALARS:
-        return np.dtype(_SCALARS[annotation])
-    fields = [
-        item for parent in reversed(annotation.__mro__) for item in inspect.get_annotations(parent).items()
-    ]
-    return np.dtype([(name, dtype_of(kind)) for name, kind in fields], align=True)
+    return np.dtype(_SCALARS.get(annotation) or annotation.dtype)
 
 
 def offset_of(struct: type[Struct], field: str) -> int:
-    fields: Any = dtype_of(struct).fields
+    fields: Any = struct.dtype.fields
     return int(fields[field][1])
 
 
@@ -70,26 +69,19 @@ def _row_address(context: Any, builder: Any, table: Any, index: Any, least_strid
 
 def accessor(struct: type[S]) -> Callable[[Table, int], S]:
     """A compiled function that gives one row of a table as this struct, with its bounds checked."""
-    dtype = dtype_of(struct)
-    row_type = numba.from_dtype(dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, _ = _row_address(context, builder, args[0], args[1], dtype.itemsize)
+        address, _ = _row_address(context, builder, args[0], args[1], struct.dtype.itemsize)
         return builder.inttoptr(address, context.get_value_type(signature.return_type))
 
-    def typed(typing: Any, table: Any, index: Any) -> Any:
-        return row_type(table, types.int64), emit
-
-    return cast(Callable[[Table, int], S], intrinsic(typed))
+    return cast(Callable[[Table, int], S], primitive(struct, (Table, int), emit))
 
 
 def _emit_row_bytes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return pack(context, builder, *_row_address(context, builder, args[0], args[1], 0))
+    return pack(builder, *_row_address(context, builder, args[0], args[1], 0))
 
 
-row_bytes: Callable[[Table, int], Bytes] = intrinsic(
-    lambda typing, table, index: (BYTES_TYPE(table, types.int64), _emit_row_bytes)
-)
+row_bytes: Callable[[Table, int], Bytes] = primitive(Bytes, (Table, int), _emit_row_bytes)
 
 
 def attach(table: Any, rows: Any, count: int = 1) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Final
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, copy, fold
 from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accessor, row_bytes
 from hoplens_collectors.packets.state.packet import Address, Packet
+from hoplens_schemas.jit import kernel
 
 STAMPS: Final = ("capture", "arista", "cpacket", "metamako")
 CAPTURE_STAMPS, ARISTA, CPACKET, METAMAKO = range(len(STAMPS))

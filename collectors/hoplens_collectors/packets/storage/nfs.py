@@ -2,12 +2,12 @@
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
 from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be32
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import COMPLETE, READ, UNKNOWN, WRITE, Exchange, exchange_at
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, Flow
+from hoplens_schemas.jit import kernel
 
 _MARK_BYTES = 4
 _LAST_FRAGMENT = 0x80000000

@@ -2,12 +2,12 @@
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
 from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, le16, le32, u8
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import COMPLETE, LOST, READ, WRITE, Exchange, exchange_at
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, Flow
+from hoplens_schemas.jit import kernel
 
 _COMMAND, _RESPONSE, _HOST_DATA, _CONTROLLER_DATA, _READY = 4, 5, 6, 7, 9
 # The header length of each PDU type. Even types go to the controller.

@@ -11,12 +11,12 @@ from hoplens_collectors.packets.app.reading import (
     leading_word,
     lose_place,
 )
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, find, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import COMPLETE, READ, WRITE, Exchange, exchange_at
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, SERVER, Flow
+from hoplens_schemas.jit import kernel
 
 _ELEMENT, _NAME, _STRING = 1, 2, 3
 _ARRAY, _BULK, _PUSH, _MAP, _ATTRIBUTES, _ERROR, _BULK_ERROR, _VERBATIM, _SET = b"*$>%|-!=~"

@@ -1,13 +1,13 @@
 """Finding a packet's flow, and opening one for it."""
 
 from hoplens_collectors.packets.app.purpose import assign_purpose
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, take
 from hoplens_collectors.packets.state.engine import Engine, keyed_hash, look_up, same_address, set_address
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, OPEN, OTHER, SERVER, Flow, Side, flow_at
 from hoplens_collectors.packets.state.packet import ACK, SYN, TCP, Address, Packet
 from hoplens_collectors.packets.transport.lifecycle import retire
 from hoplens_collectors.packets.transport.timers import schedule
+from hoplens_schemas.jit import kernel
 
 _EVICTION_SAMPLE = 16
 # So many VLANs or tunnels may use one pair of endpoints. Further ones count as the last of them.

@@ -2,7 +2,6 @@
 
 from hoplens_collectors.packets.app.endings import end_all, end_overdue
 from hoplens_collectors.packets.app.reading import release_readers
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import bytes_of
 from hoplens_collectors.packets.jit.pools import NONE, remove
 from hoplens_collectors.packets.state.engine import Engine, emit
@@ -12,6 +11,7 @@ from hoplens_collectors.packets.state.packet import TCP
 from hoplens_collectors.packets.transport.reassembly import drop_held, skip_missed
 from hoplens_collectors.packets.transport.timers import schedule, unschedule
 from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.jit import kernel
 
 REPORT_EVERY_NS = 60 * SECOND
 # Longer than the two hours after which TCP sends a keep-alive.

@@ -3,7 +3,6 @@
 With thousands of connections, waiting for their memory is most of a packet's cost.
 """
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, bytes_of, part, prefetch, u8
 from hoplens_collectors.packets.jit.pools import NONE, first_with
 from hoplens_collectors.packets.state.engine import LOOK_AHEAD, Engine, keyed_hash
@@ -12,6 +11,7 @@ from hoplens_collectors.packets.state.fabric import port_at
 from hoplens_collectors.packets.state.flow import flow_at
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED, TCP, frame_at
 from hoplens_collectors.packets.wire.layers import IPV4
+from hoplens_schemas.jit import kernel
 
 _LINE_BYTES = 64
 # Ethernet, and IPv4 without options. Other frames go without.

@@ -1,11 +1,11 @@
 """Gives each direction's bytes to the decoders in order, holding segments that wait for a hole."""
 
 from hoplens_collectors.packets.app.dispatch import deliver
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, part
 from hoplens_collectors.packets.jit.pools import NONE, give_back, take
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import BLOCK_BYTES, OTHER, Flow, Side, block_at
+from hoplens_schemas.jit import kernel
 
 MAX_HELD_BLOCKS = 4096
 # The rest of the pool is kept for headers that span segments.

@@ -3,8 +3,8 @@
 Receivers delay some acknowledgements by 40 ms or more, so the estimate is the least of several samples.
 """
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.state.flow import TIMED_SEGMENTS, RoundTrip
+from hoplens_schemas.jit import kernel
 
 _ENOUGH_SAMPLES = 3
 

@@ -3,7 +3,6 @@
 from hoplens_collectors.packets.app.exchanges import note_burst, note_resent
 from hoplens_collectors.packets.app.sniff import orient
 from hoplens_collectors.packets.fabric.bursts import note_retransmission, note_segment, weigh
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, part
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine, digest, recent_at
@@ -27,6 +26,7 @@ from hoplens_collectors.packets.transport.round_trips import take_sample, time_s
 from hoplens_collectors.packets.transport.timers import wake_soon
 from hoplens_collectors.packets.wire.headers import seq_diff
 from hoplens_schemas.clock import MICROSECOND, MILLISECOND
+from hoplens_schemas.jit import kernel
 
 # Positions start here, so that 0 can mean "none".
 _FIRST_LAP = 1 << 32

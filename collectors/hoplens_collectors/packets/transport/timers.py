@@ -2,11 +2,11 @@
 
 from typing import Final
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import Flow, flow_at
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 TICKS_PER_SECOND: Final = 8
 TICK_NS: Final = SECOND // TICKS_PER_SECOND

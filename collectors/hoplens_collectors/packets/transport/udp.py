@@ -2,13 +2,13 @@
 
 from hoplens_collectors.packets.app.quic import datagram
 from hoplens_collectors.packets.fabric.bursts import weigh
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, part
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import flow_at
 from hoplens_collectors.packets.transport.flows import count_packet, find_flow, open_flow
 from hoplens_collectors.packets.transport.timers import wake_soon
+from hoplens_schemas.jit import kernel
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Walks a frame's headers."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.packet import TCP, UDP, Packet
@@ -21,6 +20,7 @@ from hoplens_collectors.packets.wire.layers import (
     PPP,
     UNINTERESTING,
 )
+from hoplens_schemas.jit import kernel
 
 MAX_HEADERS = 32
 

@@ -1,10 +1,10 @@
 """TCP and UDP headers, and the fragments that lack one."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, u8
 from hoplens_collectors.packets.state.engine import Engine, digest
 from hoplens_collectors.packets.state.packet import ACK, TCP, UDP, Packet, fragmented_at
 from hoplens_collectors.packets.wire.layers import DONE, IP_PROTOCOL, MALFORMED, UNINTERESTING
+from hoplens_schemas.jit import kernel
 
 _END, _PADDING, _SACK, _TIMESTAMP = 0, 1, 5, 8
 _USUAL_TIMESTAMP = 0x0101080A

@@ -1,9 +1,9 @@
 """IPv4 and IPv6."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, u8
 from hoplens_collectors.packets.state.packet import CONGESTION_EXPERIENCED, IPV4_MAPPED, Packet
 from hoplens_collectors.packets.wire.layers import IP_PROTOCOL, IPV4, IPV6, MALFORMED
+from hoplens_schemas.jit import kernel
 
 HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS = (
     IP_PROTOCOL + n for n in (0, 43, 44, 51, 60)

@@ -1,6 +1,5 @@
 """Link layers, tags and labels."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, le16, le32, u8
 from hoplens_collectors.packets.state.engine import digest
 from hoplens_collectors.packets.state.packet import Packet
@@ -15,6 +14,7 @@ from hoplens_collectors.packets.wire.layers import (
     PPP,
     UNINTERESTING,
 )
+from hoplens_schemas.jit import kernel
 
 # pcap's LINKTYPE_ numbers.
 _NULL, _ETHERNET, _PPP, _PPP_HDLC, _CISCO_HDLC, _LOOP = 0, 1, 9, 50, 104, 108

@@ -1,10 +1,10 @@
 """Hardware timestamps that packet brokers put into frames."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8
 from hoplens_collectors.packets.state.engine import ARISTA, Engine
 from hoplens_collectors.packets.state.packet import Packet
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import kernel
 
 _TAI_AHEAD_OF_UTC = 37 * SECOND
 # cPacket and Metamako both end in seconds, nanoseconds, and four bytes of flags, device and port.

@@ -1,6 +1,5 @@
 """Tunnels and remote mirrors. Flows are made of the innermost packet."""
 
-from hoplens_collectors.packets.jit.compiler import kernel
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8
 from hoplens_collectors.packets.state.packet import Packet
 from hoplens_collectors.packets.wire.layers import (
@@ -20,6 +19,7 @@ from hoplens_collectors.packets.wire.layers import (
     UNINTERESTING,
 )
 from hoplens_collectors.packets.wire.link import join_network
+from hoplens_schemas.jit import kernel
 
 GRE, IP_IN_IP, IPV6_IN_IP, MPLS_IN_IP = (IP_PROTOCOL + n for n in (47, 4, 41, 137))
 
