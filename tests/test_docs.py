@@ -2,9 +2,8 @@ import re
 import runpy
 
 from hoplens_schemas.site import load_site
+from tests.support.guides import PAGES
 from tests.support.needs import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_reference_pages_are_current():
@@ -22,6 +21,19 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
         (page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()
     ] == []
     assert {ROOT / link for link in links[PAGES[0]]} >= set(PAGES[1:])
+
+
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    assert [
+        (page.name, f"{file}#{anchor}")
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+        if anchor not in anchors(page.parent / file if file else page)
+    ] == []
 
 
 def test_example_site_file_loads(tmp_path):

@@ -5,6 +5,10 @@ import os
 import subprocess
 import sys
 
+import typer.main
+
+from hoplens.cli import build_app
+
 
 def hoplens(*args, stdin=None, env=None, cwd=None, timeout=300):
     """Run `hoplens ARGS`. The result's stdout and stderr are text; stdin is bytes."""
@@ -25,3 +29,11 @@ def query(db, text, env=None):
     done = hoplens("sql", "--db", db, "--format", "JSONEachRow", text, env=env)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def parse(arguments):
+    """The parameters of a command line, which is not run. A wrong one raises."""
+    command, arguments = typer.main.get_command(build_app()), list(arguments)
+    while hasattr(command, "commands"):
+        command = command.commands[arguments.pop(0)]
+    return command.make_context("hoplens", arguments).params
