@@ -6,8 +6,6 @@ python -m benchmarks.incidents [--faults N] [--healthy-hours N] [--seed N] [--ca
 import argparse
 import statistics
 import tempfile
-import time
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,14 +15,17 @@ import pyarrow as pa
 from benchmarks.incident_cases import STRETCH_HOURS, faulty, healthy, stored_rows
 from hoplens.simulator import FAULT_KINDS, Scenario
 from hoplens_schemas.clock import END, SECOND
-from hoplens_schemas.record import Batch
-from hoplens_schemas.records.incidents import INCIDENTS, REQUEST_TIMINGS
+from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_streams.detect.stage import DetectStage
+from hoplens_streams.sessions.stage import SessionStage
 
 Row = dict[str, Any]
-_CAUSE_OF = {"pcie_degraded": "pcie_bottleneck", "rdma_access_errors": "rdma_security"}
-_SPEED: Counter[str] = Counter()
+_CAUSE_OF = {
+    "numa_crossing": "numa_bottleneck",
+    "pcie_degraded": "pcie_bottleneck",
+    "rdma_access_errors": "rdma_security",
+}
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,15 @@ class Score:
 
 def incidents_of(scenario: Scenario, cache: Path) -> list[Row]:
     site, batches = stored_rows(scenario, cache)
-    stage, began = DetectStage(site), time.process_time()
+    sessions, stage = SessionStage(site), DetectStage(site)
     for batch in batches:
-        record = REQUEST_TIMINGS if batch.record is REQUESTS else batch.record
-        if record in stage.inputs:
-            stage.feed(Batch(record, record.conform(batch.table)))
-            _SPEED["rows"] += len(batch.table)
-    table = pa.concat_tables(
-        [INCIDENTS.empty(), *(b.table for b in stage.advance(END) if b.record is INCIDENTS)]
-    )
-    _SPEED["cpu_ms"] += round(1000 * (time.process_time() - began))
+        if batch.record is REQUESTS:
+            sessions.feed(batch)
+    for batch in batches + sessions.advance(END):
+        if batch.record in stage.inputs:
+            stage.feed(batch)
+    results = (batch.table for batch in stage.advance(END) if batch.record is INCIDENTS)
+    table = pa.concat_tables([INCIDENTS.empty(), *results])
     opened = table["opened"].cast(pa.int64()).to_pylist()
     rows = table.drop_columns(["start", "end", "opened", "time"]).to_pylist()
     after = (row | {"at_s": (ns - scenario.start_ns) / SECOND} for row, ns in zip(rows, opened, strict=True))
@@ -66,17 +66,6 @@ def score(scenario: Scenario, incidents: list[Row]) -> Score:
     return Score(fault.kind, hop, cause, first["at_s"] - fault.start_s, len(incidents) - 1)
 
 
-def _dense_rows_per_s(cache: Path) -> float:
-    """One simulation's requests, each many times over: a few nodes with heavy traffic."""
-    site, batches = stored_rows(faulty(0), cache)
-    requests = next(REQUEST_TIMINGS.conform(b.table) for b in batches if b.record is REQUESTS)
-    dense, stage = pa.concat_tables([requests] * 500).combine_chunks(), DetectStage(site)
-    began = time.process_time()
-    stage.feed(Batch(REQUEST_TIMINGS, dense))
-    stage.advance(END)
-    return len(dense) / (time.process_time() - began)
-
-
 def _line(name: str, scores: list[Score]) -> str:
     delay = statistics.median(float("inf") if s.delay_s is None else s.delay_s for s in scores)
     counts = (len(scores), sum(s.hop for s in scores), sum(s.cause for s in scores))
@@ -91,9 +80,9 @@ def _show(incidents: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=240)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--healthy-hours", type=int, default=24)
-    parser.add_argument("--seed", type=int, default=2400, help="of the first fault")
+    parser.add_argument("--seed", type=int, default=2500, help="of the first fault")
     parser.add_argument("--healthy-seed", type=int, default=100)
     parser.add_argument("--cache", type=Path, help="keep the simulations' rows here")
     parser.add_argument("--verbose", action="store_true", help="show every wrong answer")
@@ -111,7 +100,6 @@ def main() -> None:
             incidents = incidents_of(scenario, cache)
             false += len(incidents)
             _show(incidents if options.verbose else [])
-        dense = _dense_rows_per_s(cache)
     if scores:
         print("| Simulated fault | Runs | Right hop | Right cause | Missed | Median s to open | Others |")
         print("|---" * 7 + "|")
@@ -119,8 +107,6 @@ def main() -> None:
             print(_line(f"`{kind}`", [s for s in scores if s.kind == kind]))
         print(_line("All", scores))
     print(f"{false} false incidents in {stretches * STRETCH_HOURS} simulated healthy hours")
-    print(f"The stage took {_SPEED['rows']:,} rows in {_SPEED['cpu_ms'] / 1000:.1f} CPU-seconds")
-    print(f"With 500 times the requests on the same nodes: {dense:,.0f} rows per CPU-second")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Conditions:
     access_errors_per_s: float = 0
     pcie_width: int = 16
     cpu_starvation: float = 0
+    far_rnic: bool = False
     tap_loss: float = 0
     silent: bool = False
 
@@ -77,6 +78,7 @@ FAULT_KINDS: dict[str, Kind] = {
     "noisy_tenant": Kind("cluster", lambda s: {"tenant_requests_per_s": 2 * s}),
     "lossy_tap": Kind(None, lambda s: {"tap_loss": min(0.05 * s, 0.9)}),
     "dead_collector": Kind(None, lambda s: {"silent": True}),
+    "numa_crossing": Kind("cluster", lambda s: {"fabric_delay_s": 0.2 * s, "far_rnic": True}),
 }
 
 

@@ -178,7 +178,7 @@ class _Node:
             yield Series(f"node_ethtool_received_prio3_{name}", "untyped", 'device="ens1np0"', values)
 
     def _pci(self) -> Iterator[Series]:
-        nic = ("9a", "97", 1) if self.misplaced else ("1a", "17", 0)
+        nic = ("9a", "97", 1) if self.misplaced else ("1a", "17", self.state["far_rnic"].astype(int))
         for (bus, parent, numa), kind, vendor in (
             (("19", "17", 0), "030200", "10de"),
             (nic, "020700", "15b3"),

@@ -32,7 +32,7 @@ def test_a_faulty_recording_gives_one_incident_on_its_hop_and_a_healthy_one_none
     assert all(fault["start_ns"] - SECOND <= row["start"] <= fault["end_ns"] + SECOND for row in found)
 
 
-@pytest.mark.parametrize("seed", [4, 20])
+@pytest.mark.parametrize("seed", [4, 20, 24])
 def test_a_simulated_fault_is_found_from_its_files(seed, tmp_path):
     scenario = faulty(seed)
     result = score(scenario, incidents_of(scenario, tmp_path))

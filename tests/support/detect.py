@@ -45,6 +45,7 @@ def requests(until_s, change=lambda t, node: {}, nodes=("a",), every_s=1, since_
                 "kind": "stream",
                 "ending": "complete",
                 "client_id": f"c{step % clients}",
+                "workload": ("U2", "A1", "unknown")[step % 3],
                 "request_bytes": rng.randrange(500, 1000),
                 "response_bytes": 4000,
                 "client_network_ms": 2.0,

@@ -89,7 +89,11 @@ BASELINES = Record(
         Field("signal", f.LABEL, "What is measured"),
         Field("node", f.LABEL, "The node; empty for all nodes together"),
         Field("subject", f.LABEL, "The service, storage server or device; empty for the whole node"),
-        Field("workload", f.LABEL, "stream, unary or unknown; empty for all"),
+        Field(
+            "workload",
+            f.LABEL,
+            "U1 to A4 or a type of the site; the kind stream, unary or unknown; empty for all",
+        ),
         optional("hop", f.LABEL, "The hop that it speaks for"),
         Field("unit", f.LABEL, "The unit of the next three"),
         Field("median", f.FLOAT64, "The median"),
@@ -131,4 +135,10 @@ REQUEST_TIMINGS = Record(
     ),
 )
 
-RECORDS = (INCIDENTS, BASELINES, BURN_RATES, REQUEST_TIMINGS)
+SILENCES = Record(
+    "silences",
+    "The workers' word that the last live collector has stopped reporting.",
+    (Field("time", f.TIME, "How far the collectors had come"),),
+)
+
+RECORDS = (INCIDENTS, BASELINES, BURN_RATES, REQUEST_TIMINGS, SILENCES)

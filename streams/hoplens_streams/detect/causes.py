@@ -15,10 +15,10 @@ NEXT_STEPS: Final = {
     "cpu_starvation": "Find what else uses the node's CPUs, and check the engine's CPU limit and pinning.",
     "rdma_security": "Find the sender in roce_flows, and isolate it unless it is a known application's bug.",
     "job_started": "Move or pause the job, or keep such jobs off the nodes that serve requests.",
+    "numa_bottleneck": "Use an RNIC on the GPU's own NUMA node; see the view gpu_placement.",
     "noisy_tenant": "Limit that client's rate, or give it replicas of its own.",
     "gpu_saturation": "Find what else runs on the GPU; if nothing does, add replicas or shed load.",
     "engine_queueing": "Check the engine's batch limits and the load balancer's spread, or add replicas.",
-    "numa_bottleneck": "Use an RNIC on the GPU's own NUMA node; see the view gpu_placement.",
     "incast": "Stagger or pace the senders in microbursts.top_flows, or turn on ECN at the port.",
     "microburst": "Pace the sender in microbursts.top_flows, or give the port more buffer.",
     "switch_loss": "Check the drop and error counters of the ports between the edge and cluster taps.",
@@ -37,7 +37,10 @@ NEXT_STEPS: Final = {
 LOAD: Final = ("noisy_tenant", "gpu_saturation", "engine_queueing", "unknown")
 """These look alike and come and go together, so nodes with any of them share an incident."""
 
-_CONTEXT = ("numa_bottleneck", "unknown")
+MISPLACED: Final = "misplaced"
+"""A GPU without an RNIC on its NUMA node. If it was so before the incident, that alone explains nothing."""
+
+_CONTEXT = (MISPLACED, "unknown")
 _LEAST_SHARE = 0.5
 
 
@@ -46,6 +49,5 @@ def ranked(steps: dict[str, int]) -> list[str]:
     order, most = list(NEXT_STEPS), max((n for cause, n in steps.items() if cause not in _CONTEXT), default=0)
     # A tenant is named only after it has long been the heaviest, so it is never fleeting.
     fleeting = {cause for cause in LOAD[1:] if steps.get(cause, 0) < _LEAST_SHARE * most}
-    causes = sorted(steps.keys() - {"unknown"}, key=lambda c: (c in _CONTEXT, c in fleeting, order.index(c)))
-    # Where a GPU is placed was the same before the incident, so that alone explains nothing.
-    return causes if causes and causes[0] not in _CONTEXT else ["unknown", *causes]
+    causes = sorted(steps.keys() - {*_CONTEXT}, key=lambda c: (c in fleeting, order.index(c))) or ["unknown"]
+    return causes + ["numa_bottleneck"] * (MISPLACED in steps and "numa_bottleneck" not in causes)

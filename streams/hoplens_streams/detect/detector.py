@@ -5,15 +5,20 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.incidents import BASELINES, BURN_RATES, INCIDENTS
 from hoplens_schemas.site import Site
 from hoplens_streams.detect import objectives
+from hoplens_streams.detect.baseline import Baselines
 from hoplens_streams.detect.findings import Finding, findings
 from hoplens_streams.detect.incident import Incident
-from hoplens_streams.detect.judge import MINUTE, Judge, Memory
-from hoplens_streams.detect.readings import Reading
-from hoplens_streams.detect.signals import SIGNALS, TICK_NS
+from hoplens_streams.detect.judge import Judge
+from hoplens_streams.detect.memory import Memory
+from hoplens_streams.detect.readings import SEPARATOR, Readings
+from hoplens_streams.detect.signals import MINUTE, SIGNALS, TICK_NS, names_of
 
 MAX_OPEN = 1000
 _CALM = MINUTE // 2
@@ -25,7 +30,7 @@ _BASELINES_EVERY = 15 * MINUTE
 
 @dataclass
 class Knowledge:
-    """All that lasts from one step to the next."""
+    """All that lasts from one step to the next, besides baselines."""
 
     memory: Memory = field(default_factory=Memory)
     incidents: list[Incident] = field(default_factory=list)
@@ -36,13 +41,14 @@ class Knowledge:
 
 
 class Detector:
-    def __init__(self, site: Site, counters: Counter[str], known: Knowledge | None = None) -> None:
-        self.known = known or Knowledge()
+    def __init__(self, site: Site, counters: Counter[str], known: Knowledge, baselines: Baselines) -> None:
+        self.known, self.baselines = known, baselines
         self._site, self._counters = site, counters
-        self._judge = Judge(self.known.memory, site.detect, counters)
+        self._judge = Judge(known.memory, baselines, site.detect, counters)
+        self._baseline_rows: list[pa.Table] = []
         self._rows: defaultdict[Record, list[dict[str, Any]]] = defaultdict(list)
 
-    def step(self, tick: int, readings: list[Reading]) -> None:
+    def step(self, tick: int, readings: Readings) -> None:
         known = self.known
         if known.tick and tick // _BASELINES_EVERY > known.tick // _BASELINES_EVERY:
             self._write_baselines(tick)
@@ -53,10 +59,12 @@ class Detector:
         found = findings(watches, known.memory.nodes)
         for finding in sorted(found, key=lambda f: not any(i.holds(f) for i in known.incidents)):
             self._place(finding)
-        self._rows[BURN_RATES] += objectives.step(known.budgets, tick, readings, self._site)
+        self._rows[BURN_RATES] += objectives.step(
+            known.budgets, tick, readings.each(*names_of("objective")), self._site
+        )
         for incident in known.incidents:
             if incident.scope == "cluster":
-                incident.measure(known.memory)
+                incident.measure(known.memory, self.baselines)
                 nodes = (known.memory.nodes[name] for name in incident.nodes if name in known.memory.nodes)
                 services = {service for node in nodes for service in node.services}
                 known.explained |= dict.fromkeys(services & self._site.services.keys(), tick)
@@ -76,7 +84,9 @@ class Detector:
 
     def take(self) -> list[Batch]:
         rows, self._rows = self._rows, defaultdict(list)
-        return [Batch(r, r.from_rows(rows[r])) for r in (INCIDENTS, BASELINES, BURN_RATES) if rows[r]]
+        baselines, self._baseline_rows = self._baseline_rows, []
+        batches = [Batch(r, r.from_rows(rows[r])) for r in (INCIDENTS, BURN_RATES) if rows[r]]
+        return batches + [Batch(BASELINES, table) for table in baselines]
 
     def _place(self, finding: Finding) -> None:
         incidents, tick = self.known.incidents, self.known.tick
@@ -101,8 +111,7 @@ class Detector:
             self._write(incident, "no_data" if incident.starved else "recovered")
             return False
         if incident.revision and self._accepted(incident):
-            for node in incident.nodes:
-                self._judge.relearn(node, incident.hop)
+            self._judge.relearn(set(incident.nodes), incident.hop)
             self._write(incident, "accepted")
             return False
         headline = f"{incident.cause} {incident.confidence()} {len(incident.nodes)}"
@@ -126,15 +135,20 @@ class Detector:
         self._rows[INCIDENTS].append(incident.row(self.known.tick, self.known.memory, resolution))
 
     def _write_baselines(self, tick: int) -> None:
-        for key, baseline in self.known.memory.baselines.items():
-            if baseline.ready:
-                name, node, subject, workload = key.split("\x1f")
-                place = {"signal": name, "node": node, "subject": subject, "workload": workload}
-                figures = {figure: getattr(baseline, figure) for figure in ("median", "tail", "jitter")}
-                self._rows[BASELINES].append(
-                    place
-                    | figures
-                    | {"time": tick * TICK_NS, "hop": SIGNALS[name].hop, "unit": SIGNALS[name].unit}
-                    | {"ms_per_kb": 1000 * baseline.slope, "samples": len(baseline.values)}
-                    | {"hours_known": len(baseline.hours)}
-                )
+        baselines = self.baselines
+        slots = np.flatnonzero(baselines.ready(np.arange(len(baselines.slots) + 1)))
+        if not len(slots):
+            return
+        keys = list(baselines.slots)
+        places = zip(*(keys[slot - 1].split(SEPARATOR) for slot in slots.tolist()), strict=True)
+        columns: dict[str, Any] = dict(zip(("signal", "node", "subject", "workload"), places, strict=True))
+        signals = [SIGNALS[name] for name in columns["signal"]]
+        columns |= {name: baselines[name][slots] for name in ("median", "tail", "jitter")} | {
+            "time": np.full(len(slots), tick * TICK_NS),
+            "hop": [signal.hop for signal in signals],
+            "unit": [signal.unit for signal in signals],
+            "ms_per_kb": 1000 * baselines["slope"][slots],
+            "samples": baselines["count"][slots],
+            "hours_known": np.isfinite(baselines["hours"][slots]).sum(axis=1),
+        }
+        self._baseline_rows.append(BASELINES.from_columns(columns))

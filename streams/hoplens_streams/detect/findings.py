@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hoplens_schemas.clock import SECOND
-from hoplens_streams.detect.judge import Node
+from hoplens_streams.detect.causes import MISPLACED
+from hoplens_streams.detect.memory import Node
 from hoplens_streams.detect.watch import SUSPECT, Watch
 
 _PINNED = 10
@@ -82,7 +83,4 @@ def _add_facts(finding: Finding, node: Node) -> None:
         finding.evidence["job"] = "job_started", f"job {job} started when the trouble began"
     gpus, rnics = (set(node.numa.get(kind, ())) for kind in ("gpu", "rnic"))
     if rnics and gpus - rnics:
-        finding.evidence["numa"] = (
-            "numa_bottleneck",
-            f"a GPU on NUMA node {min(gpus - rnics)} has no RNIC there",
-        )
+        finding.evidence["numa"] = MISPLACED, f"a GPU on NUMA node {min(gpus - rnics)} has no RNIC there"

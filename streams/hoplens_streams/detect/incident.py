@@ -1,22 +1,34 @@
 """One incident: what it has gathered, and its row."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
 from hoplens_schemas.clock import SECOND
+from hoplens_streams.detect.baseline import Baselines
 from hoplens_streams.detect.causes import LOAD, NEXT_STEPS, ranked
 from hoplens_streams.detect.findings import Finding
-from hoplens_streams.detect.judge import HOUR, Memory
-from hoplens_streams.detect.signals import SIGNALS, TICK_NS, amount
-from hoplens_streams.detect.watch import MAX_CLIENTS, key_of
+from hoplens_streams.detect.memory import Memory
+from hoplens_streams.detect.readings import key_of
+from hoplens_streams.detect.signals import HOUR, RANKS, SIGNALS, TICK_NS, amount
+from hoplens_streams.detect.watch import MAX_CLIENTS
 
 _SAME_ONSET_NS = 120 * SECOND
 _MAX_EVIDENCE = 24
 _NAMED = 3
-_RANKS = {name: number for number, name in enumerate(SIGNALS)}
 _NOTABLE_RISE = 1.1
+
+
+def _has(ordered: list[str], name: str) -> bool:
+    at = bisect_left(ordered, name)
+    return at < len(ordered) and ordered[at] == name
+
+
+def _insert(ordered: list[str], name: str) -> None:
+    if not _has(ordered, name):
+        insort(ordered, name)
 
 
 @dataclass(slots=True)
@@ -65,7 +77,7 @@ class Incident:
             return False
         if self.scope == "objective":
             return finding.service == self.service
-        return self.cause in finding.causes if self.scope == "monitoring" else finding.node in self.nodes
+        return self.cause in finding.causes if self.scope == "monitoring" else _has(self.nodes, finding.node)
 
     def spreads_to(self, finding: Finding) -> bool:
         """Nodes share the way to them. Inside nodes, only the same cause at the same time is one fault."""
@@ -77,8 +89,9 @@ class Incident:
 
     def add(self, finding: Finding, tick: int) -> None:
         self.found, self.last_ns, self.starved = tick, max(self.last_ns, finding.last_ns), False
-        self.nodes = sorted({*self.nodes, finding.node})
-        self.watches = sorted({*self.watches, *(watch.key for watch in finding.watches)})
+        _insert(self.nodes, finding.node)
+        for watch in finding.watches:
+            _insert(self.watches, watch.key)
         for cause in sorted(finding.causes):
             self.steps[cause] = self.steps.get(cause, 0) + 1
         for key, (cause, words) in finding.evidence.items():
@@ -101,7 +114,7 @@ class Incident:
         score = 0.6 + 0.1 * (agreeing > 1) + 0.25 * (direct or bool(self.hit)) - 0.2 * (cause in LOAD)
         return round(score - 0.3 * (cause == "objective_at_risk"), 2)
 
-    def measure(self, memory: Memory) -> None:
+    def measure(self, memory: Memory, baselines: Baselines) -> None:
         """Find the service whose wait rose most. Without new requests the last figures stand."""
         best = 0.0
         for service in sorted({s for n in self.nodes if n in memory.nodes for s in memory.nodes[n].services}):
@@ -113,13 +126,13 @@ class Incident:
                 if (rise := len(recent) * now / max(usual, 1e-3)) > best:
                     best, self.service, self.waits = rise, service, (now, usual)
                     if not self.worst or now - usual > self.worst[0] - self.worst[1]:
-                        streams = key_of("wait", "", service, "stream") in memory.baselines
+                        streams = key_of("wait", "", service, "stream") in baselines.slots
                         self.worst, self.waited = self.waits, "TTFT" if streams else "The wait"
 
     def row(self, tick: int, memory: Memory, resolution: str | None) -> dict[str, Any]:
         causes, nodes = ranked(self.steps), [node for node in self.nodes if node in memory.nodes]
         order = {cause: number for number, cause in enumerate(causes)}
-        in_order = sorted(self.evidence, key=lambda key: _RANKS.get(key.split(" ")[0], 0))
+        in_order = sorted(self.evidence, key=lambda key: RANKS.get(key.split(" ")[0], 0))
         evidence = sorted((self.evidence[key] for key in in_order), key=lambda e: order.get(e[0], len(order)))
         clients: Counter[str] = Counter()
         for hit in self.hit.values():
@@ -128,7 +141,7 @@ class Incident:
         fleet = [
             name
             for name, node in memory.nodes.items()
-            if name in nodes
+            if _has(nodes, name)
             or (node.services.get(self.service, 0) if self.service else node.seen) > tick - HOUR
         ]
         return {

@@ -37,10 +37,10 @@ def losses(flows: dict[str, Flow], reading: Reading) -> list[Reading]:
             flow.node = reading.node
         if len(flow.views) == 2:
             for signal, count in _news(flow).items():
-                event = [Sample(sample.at, count, 0, "")]
-                found += [Reading(reading.tick, SIGNALS[signal], flow.node, "", "", event, 1, count)] * (
-                    count > 0
-                )
+                if count:
+                    found.append(
+                        Reading(SIGNALS[signal], flow.node, "", [Sample(sample.at, count, 0, "")], 1, count)
+                    )
     return found
 
 

@@ -1,18 +1,15 @@
 """Burn rates of the site's objectives, and the trend that will break one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import combinations
 from statistics import median
 from typing import Any
 
 from hoplens_schemas.site import Site
-from hoplens_streams.detect.baseline import quantile
 from hoplens_streams.detect.findings import Finding
-from hoplens_streams.detect.judge import MINUTE
-from hoplens_streams.detect.readings import Reading
-from hoplens_streams.detect.signals import TICK_NS, amount
-from hoplens_streams.detect.watch import key_of
+from hoplens_streams.detect.readings import Reading, key_of
+from hoplens_streams.detect.signals import MINUTE, TICK_NS, amount
 
 _LEAST_MISSES = 20
 _LEAST_PER_MINUTE = 10
@@ -44,7 +41,9 @@ class Budget:
     judged: int = 0
 
 
-def step(budgets: dict[str, Budget], tick: int, readings: list[Reading], site: Site) -> list[dict[str, Any]]:
+def step(
+    budgets: dict[str, Budget], tick: int, readings: Iterable[Reading], site: Site
+) -> list[dict[str, Any]]:
     """Count a step's requests, and return the `burn_rates` of the minutes that it ends."""
     number, rows = (tick - 1) // MINUTE, []
     for key, budget in list(budgets.items()):
@@ -56,13 +55,12 @@ def step(budgets: dict[str, Budget], tick: int, readings: list[Reading], site: S
         elif number - budget.judged > 5:
             budget.alarm = None
     for reading in readings:
-        if reading.signal.mode == "objective":
-            names = reading.subject, reading.signal.name
-            budget = budgets.setdefault(key_of(*names), Budget(*names))
-            budget.open = budget.open or Minute(number)
-            budget.open.requests += reading.rows
-            budget.open.missed += round(reading.total)
-            budget.values += [sample.size for sample in reading.samples]
+        names = reading.subject, reading.signal.name
+        budget = budgets.setdefault(key_of(*names), Budget(*names))
+        budget.open = budget.open or Minute(number)
+        budget.open.requests += reading.rows
+        budget.open.missed += round(reading.total)
+        budget.values += [sample.size for sample in reading.samples]
     return rows
 
 
@@ -78,7 +76,7 @@ def _close(budget: Budget, minute: Minute, site: Site) -> dict[str, Any]:
     limit: float = getattr(promises, name)
     allowed = max(limit if name == "error_ratio" else 1 - promises.target, _LEAST_BUDGET)
     if name != "error_ratio" and len(budget.values) >= _LEAST_PER_MINUTE:
-        minute.level = quantile(budget.values, promises.target)
+        minute.level = sorted(budget.values)[int(promises.target * (len(budget.values) - 1))]
     budget.minutes = [*(m for m in budget.minutes if minute.number - m.number < 60), minute]
     budget.open, budget.values, budget.judged = None, [], minute.number
     spans = [[m for m in budget.minutes if minute.number - m.number < length] for length in (5, 60)]

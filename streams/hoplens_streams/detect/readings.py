@@ -1,23 +1,34 @@
-"""Rows of many records as readings: for each step and series, a bounded number of samples.
+"""Readings: for each step and series, a bounded number of samples. They are held a column at a time."""
 
-All work that grows with the number of rows is done here and in `extract`, a column at a time.
-"""
-
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hoplens_streams.columns import integers
-from hoplens_streams.detect.signals import SIGNALS, TICK_NS, Signal
-from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.detect.signals import IN_ORDER, RANKS, TICK_NS, Signal
 
-MAX_SAMPLES = 32
-"""Of one series in one step. They are chosen by hash, and each then stands for several."""
+SEPARATOR = "\x1f"
+"""Between the parts of a key. It is taken out of names, since they come from the wire."""
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Texts = NDArray[Any]
+
+
+def key_of(*parts: str) -> str:
+    return SEPARATOR.join(parts)
+
+
+def ranks_in(counts: Ints) -> Ints:
+    """Numbers the members of groups that follow each other, each group from 0."""
+    ranks: Ints = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    return ranks
 
 
 class Sample(NamedTuple):
@@ -25,105 +36,115 @@ class Sample(NamedTuple):
     value: float
     size: float
     note: str
-    """A request's client, or a detail for the evidence."""
 
 
 class Reading(NamedTuple):
-    tick: int
+    """One series, for what is judged one by one."""
+
     signal: Signal
     node: str
     subject: str
-    workload: str
     samples: list[Sample]
     rows: int
     total: float
-    """The sum of all values, those not in `samples` too."""
 
 
 @dataclass(frozen=True)
-class Texts:
-    """A column of text, with its hashes."""
+class Series:
+    tick: Ints
+    signal: Ints
+    """Its rank."""
+    key: Texts
+    """Of the signal, node and subject."""
+    node: Texts
+    subject: Texts
+    kind: Texts
+    """Of the requests, where streams and whole answers have baselines of their own."""
+    rows: Ints
+    total: Floats
+    """The sum of all values, those that are no sample too."""
+    samples: Ints
 
-    values: pa.Array
-    hashes: NDArray[np.uint64]
+
+@dataclass(frozen=True)
+class Samples:
+    at: Ints
+    value: Floats
+    size: Floats
+    note: Texts
+    """A request's client, or a detail for the evidence."""
+    workload: Texts
+    """Of a request's session, or empty."""
+
+
+Columns = TypeVar("Columns", Series, Samples)
+
+
+def _take(columns: Columns, rows: Ints | slice) -> Columns:
+    return type(columns)(*(column[rows] for column in vars(columns).values()))
+
+
+def _join(parts: Sequence[Columns]) -> Columns:
+    names = (field.name for field in fields(parts[0]))
+    return type(parts[0])(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+
+
+class Readings:
+    """The samples of each series follow those of the last, in the order of their times."""
+
+    def __init__(self, series: Series, samples: Samples) -> None:
+        self.series, self.samples = series, samples
+        self.bounds: Ints = np.concatenate([[0], series.samples.cumsum()])
+
+    def __len__(self) -> int:
+        return len(self.series.tick)
 
     @classmethod
-    def of(cls, column: pa.Array | pa.ChunkedArray) -> "Texts":
-        flat = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        return cls(flat.cast(pa.string()).fill_null(""), hash_text(flat.cast(pa.string())))
+    def of_nodes(cls, name: str, tick: int, values: dict[str, float]) -> "Readings":
+        """A level that follows from a step's other readings."""
+        ones, blank = np.ones(len(values), np.int64), np.full(len(values), "", object)
+        keys = np.array([key_of(name, node, "") for node in values], object)
+        nodes, levels = np.array(list(values), object), np.array(list(values.values()), float)
+        series = Series(ones * tick, ones * RANKS[name], keys, nodes, blank, blank, ones, levels, ones)
+        return cls(series, Samples(ones * tick * TICK_NS, levels, levels * 0, blank, blank))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
+        return cls(_join([part.series for part in parts]), _join([part.samples for part in parts]))
+
+    def take(self, rows: Ints) -> "Readings":
+        series = _take(self.series, rows)
+        samples = np.repeat(self.bounds[rows], series.samples) + ranks_in(series.samples)
+        return Readings(series, _take(self.samples, samples))
+
+    def between(self, begin: int, end: int) -> "Readings":
+        samples = slice(self.bounds[begin], self.bounds[end])
+        return Readings(_take(self.series, slice(begin, end)), _take(self.samples, samples))
+
+    def where(self, *names: str) -> Ints:
+        """The series of these signals."""
+        chosen = np.zeros(len(IN_ORDER), bool)
+        chosen[[RANKS[name] for name in names]] = True
+        return np.flatnonzero(chosen[self.series.signal])
+
+    def one(self, row: int) -> Reading:
+        series, samples, own = self.series, self.samples, slice(self.bounds[row], self.bounds[row + 1])
+        columns = (column[own].tolist() for column in (samples.at, samples.value, samples.size, samples.note))
+        place = IN_ORDER[series.signal[row]], series.node[row], series.subject[row]
+        return Reading(*place, list(map(Sample, *columns)), int(series.rows[row]), float(series.total[row]))
+
+    def each(self, *names: str) -> Iterator[Reading]:
+        return map(self.one, self.where(*names).tolist())
 
 
-class Rows:
-    """One table, from which signals are read."""
-
-    STEP_S = TICK_NS / 1e9
-
-    def __init__(self, table: pa.Table) -> None:
-        self.table = table
-        self._ticks = integers(table, "time") // TICK_NS + 1
-        self._texts: dict[str, Texts] = {}
-
-    def name(self, name: str, column: pa.Array | pa.ChunkedArray | str) -> None:
-        """Add a column of text that `read` can refer to."""
-        self._texts[name] = Texts.of(
-            pa.repeat(column, len(self.table)) if isinstance(column, str) else column
-        )
-
-    def _text(self, name: str) -> Texts:
-        if name not in self._texts:
-            self.name(name, self.table[name] if name else "")
-        return self._texts[name]
-
-    def sum_by(self, counts: NDArray[np.float64], *columns: str) -> NDArray[np.float64]:
-        """For each row, the sum over the rows of its step that agree with it in these columns."""
-        _, group = np.unique(mix(self._ticks, *(self._text(c).hashes for c in columns)), return_inverse=True)
-        sums: NDArray[np.float64] = np.bincount(group, counts).astype(np.float64)[group]
-        return sums
-
-    def read(
-        self,
-        name: str,
-        values: NDArray[Any],
-        where: NDArray[np.bool_] | bool = True,
-        *,
-        node: str = "node",
-        subject: str = "",
-        workload: str = "",
-        note: str = "",
-        size: NDArray[Any] | None = None,
-        at: str = "time",
-    ) -> Iterator[Reading]:
-        """`node`, `subject`, `workload`, `note` and `at` name columns. Unknown values are left out."""
-        signal, values = SIGNALS[name], values.astype(np.float64)
-        rows = np.flatnonzero(np.isfinite(values) & where)
-        if not len(rows):
-            return
-        places, notes = [self._text(column) for column in (node, subject, workload)], self._text(note)
-        series = mix(self._ticks[rows], *(place.hashes[rows] for place in places))
-        times, sizes = integers(self.table, at), np.nan_to_num(values * 0 if size is None else size)
-        shuffled = mix(
-            times[rows], values[rows].view(np.int64), notes.hashes[rows], sizes[rows].astype(np.int64)
-        )
-        highest_first = (-values[rows],) if signal.mode in ("level", "event") else ()
-        order = np.lexsort((shuffled, *highest_first, series))
-        rows, series = rows[order], series[order]
-        firsts = np.flatnonzero(np.concatenate([[True], series[1:] != series[:-1]]))
-        counts, totals = np.diff(firsts, append=len(rows)), np.add.reduceat(values[rows], firsts)
-        most = {"level": 1, "event": 1, "beat": 1, "fact": 1024}.get(signal.mode, MAX_SAMPLES)
-        most = 1 if name == "demand" else most
-        kept = rows[np.arange(len(rows)) - np.repeat(firsts, counts) < most]
-        kept_sizes = np.add.reduceat(sizes[rows], firsts) if signal.mode == "event" else sizes[kept]
-        columns = times[kept].tolist(), values[kept].tolist(), kept_sizes.astype(float).tolist()
-        samples = list(map(Sample, *columns, notes.values.take(kept).to_pylist()))
-        heads, begin = rows[firsts], 0
-        nodes, subjects, workloads = (place.values.take(heads).to_pylist() for place in places)
-        for n, (tick, count) in enumerate(zip(self._ticks[heads].tolist(), counts.tolist(), strict=True)):
-            own = sorted(samples[begin : (begin := begin + min(count, most))])
-            yield Reading(tick, signal, nodes[n], subjects[n], workloads[n], own, count, float(totals[n]))
-
-
-def by_tick(readings: Iterable[Reading]) -> Iterator[tuple[int, list[Reading]]]:
+def by_tick(parts: Sequence[Readings]) -> Iterator[tuple[int, Readings]]:
     """In an order that does not depend on the order of the rows."""
-    rank = {name: number for number, name in enumerate(SIGNALS)}
-    ordered = sorted(readings, key=lambda r: (r.tick, rank[r.signal.name], *r[2:6]))
-    return ((tick, list(own)) for tick, own in groupby(ordered, key=lambda reading: reading.tick))
+    if not parts:
+        return
+    whole = Readings.joined(parts)
+    names = ("tick", "signal", "key", "kind")
+    table = pa.table({name: getattr(whole.series, name) for name in names})
+    whole = whole.take(pc.sort_indices(table, [(name, "ascending") for name in names]).to_numpy().astype(int))
+    ticks, firsts = np.unique(whole.series.tick, return_index=True)
+    for tick, (begin, end) in zip(ticks.tolist(), pairwise([*firsts.tolist(), len(whole)]), strict=True):
+        yield tick, whole.between(begin, end)

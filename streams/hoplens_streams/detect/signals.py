@@ -7,6 +7,13 @@ from hoplens_schemas.clock import SECOND
 
 TICK_NS: Final = 5 * SECOND
 """Rows are judged in steps of this much event time."""
+MINUTE: Final = 60 * SECOND // TICK_NS
+HOUR: Final = 60 * MINUTE
+"""In steps."""
+MAX_SAMPLES: Final = 32
+"""Of one series of requests in one step. They are chosen by hash, and each then stands for several."""
+MAX_RESENDERS: Final = 1024
+"""Connections with a retransmission that are looked at, for each node, tap and step."""
 
 Mode = Literal["latency", "flag", "level", "event", "beat", "fact", "objective"]
 Power = Literal["opens", "confirms", "explains", "informs"]
@@ -45,6 +52,18 @@ class Signal:
     share: float = 0
     """The least share of all packets that an event must be."""
 
+    @property
+    def samples(self) -> int:
+        """The most that are kept of one step. A single one is the highest."""
+        if self.name == "repeats":
+            return MAX_RESENDERS
+        return MAX_SAMPLES if self.mode in ("latency", "flag", "objective") else 1
+
+    @property
+    def pooled(self) -> bool:
+        """Whether it also has a baseline of all nodes together."""
+        return self.mode == "latency" and self.hop != "cluster"
+
 
 def _latency(name: str, hop: str, cause: str, text: str) -> Signal:
     return Signal(
@@ -82,7 +101,7 @@ def _event(name: str, hop: str | None, cause: str, text: str, least: float = 1, 
     return Signal(name, "event", hop, cause, text, rise=least, needs=needs)
 
 
-_ALL = (
+IN_ORDER: Final = (
     Signal("wait", "latency", unit="ms", power="informs"),
     _latency("client_rtt", "client_network", "client_network", "the round trip to clients takes"),
     _latency("switch_time", "switch", "switch_delay", "the way between the edge and cluster taps takes"),
@@ -156,6 +175,14 @@ _ALL = (
     _level("tensor_active", "gpu_saturation", "tensor activity is", "ratio", 0.15, "explains"),
     _level("lanes_lost", "pcie_bottleneck", "the share of PCIe lanes lost is", "ratio", 0.4),
     _level("pcie_errors", "pcie_bottleneck", "PCIe errors and replays are", "/s", 10, "confirms"),
+    _level(
+        "numa_crossing",
+        "numa_bottleneck",
+        "the share of RDMA traffic that crosses between NUMA nodes is",
+        "ratio",
+        0.4,
+        "confirms",
+    ),
     _level("preemptions", "kv_thrash", "the engine preempts requests at", "/s", 0.05),
     _level("kv_cache", "kv_thrash", "the KV cache's use is", "ratio", 0.5, "confirms"),
     _level("queue_time", "engine_queueing", "requests queue in the engine for", "ms", 50, "explains"),
@@ -185,6 +212,7 @@ _ALL = (
     _state("port_down", "link_down", "{subject} is down"),
     _event("link_downs", "cluster", "link_down", "the link of {subject} went down; count: {now}"),
     _event("access_errors", "cluster", "rdma_security", "{now} RDMA remote access errors", 3),
+    _event("refused_accesses", "cluster", "rdma_security", "{now} RDMA accesses from {note} were refused", 3),
     _event(
         "foreign_packets", "cluster", "rdma_security", "{now} packets from {note} to another's queue pair", 3
     ),
@@ -202,14 +230,30 @@ _ALL = (
     Signal(
         "frames", "beat", None, "dead_collector", "tap {subject} is silent for {now}, usually {usual}", "s"
     ),
+    Signal(
+        "silence",
+        "event",
+        None,
+        "dead_collector",
+        "no collector reports any more",
+        rise=1,
+        needs=1,
+        window_s=20,
+    ),
     Signal("demand", "fact"),
     Signal("job", "fact"),
     Signal("numa", "fact"),
+    Signal("rnic_bytes", "fact"),
     Signal("repeats", "fact"),
     *(Signal(name, "objective") for name in ("ttft_ms", "chunk_gap_ms", "error_ratio")),
 )
 
-SIGNALS: Final = {signal.name: signal for signal in _ALL}
+SIGNALS: Final = {signal.name: signal for signal in IN_ORDER}
+RANKS: Final = {name: rank for rank, name in enumerate(SIGNALS)}
+
+
+def names_of(mode: Mode) -> tuple[str, ...]:
+    return tuple(signal.name for signal in IN_ORDER if signal.mode == mode)
 
 
 def amount(value: float, unit: str) -> str:

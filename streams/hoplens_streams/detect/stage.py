@@ -1,11 +1,10 @@
 """Holds rows until their step is complete, and hands their readings to the detector."""
 
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Record
@@ -14,22 +13,26 @@ from hoplens_schemas.records.host import PCIE_LINKS
 from hoplens_schemas.records.ports import SWITCH_SAMPLES
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers, with_columns
+from hoplens_streams.detect import saved
+from hoplens_streams.detect.baseline import Baselines
 from hoplens_streams.detect.detector import Detector, Knowledge
 from hoplens_streams.detect.extract import EXTRACTORS
-from hoplens_streams.detect.readings import Reading, Rows, by_tick
+from hoplens_streams.detect.readings import Readings, by_tick
+from hoplens_streams.detect.rows import Rows
 from hoplens_streams.detect.signals import TICK_NS
 from hoplens_streams.stage import Stage, State
 
-FORMAT = 1
-"""Of the saved knowledge."""
 _FROM_COLLECTORS = (GPU_EVENTS, PCIE_LINKS, SWITCH_SAMPLES)
 """No earlier stage takes these, so this one passes them on to the store."""
 _LATEST_NS = END - 1000 * TICK_NS
 
 
-@cache
-def _codec() -> TypeAdapter[Knowledge]:
-    return TypeAdapter(Knowledge)
+class _Held(NamedTuple):
+    table: pa.Table
+    times: NDArray[np.int64]
+
+    def where(self, chosen: NDArray[np.bool_]) -> "_Held":
+        return self if chosen.all() else _Held(self.table.take(np.flatnonzero(chosen)), self.times[chosen])
 
 
 class DetectStage(Stage):
@@ -43,9 +46,9 @@ class DetectStage(Stage):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._detector = Detector(site, self.counters)
+        self._detector = Detector(site, self.counters, Knowledge(), Baselines())
         self._judged_ns = BEGINNING
-        self._waiting: dict[Record, list[pa.Table]] = {}
+        self._waiting: dict[Record, list[_Held]] = {}
         self._unsent: dict[Record, list[pa.Table]] = {}
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
@@ -60,8 +63,9 @@ class DetectStage(Stage):
         if time.min() < self._judged_ns or time.max() > _LATEST_NS:
             # They are stored as they are, and judged with the next step.
             self.counters["judged_late"] += int((time < self._judged_ns).sum())
-            table = with_columns(table, time=np.clip(time, self._judged_ns, _LATEST_NS))
-        self._waiting.setdefault(batch.record, []).append(table)
+            time = np.clip(time, self._judged_ns, _LATEST_NS)
+            table = with_columns(table, time=time)
+        self._waiting.setdefault(batch.record, []).append(_Held(table, time))
 
     def advance(self, watermark_ns: int) -> list[Batch]:
         if (complete_ns := watermark_ns // TICK_NS * TICK_NS) > self._judged_ns:
@@ -74,36 +78,33 @@ class DetectStage(Stage):
         results = [Batch(r, pa.concat_tables(unsent[r])) for r in _FROM_COLLECTORS if r in unsent]
         results += self._detector.take()
         if watermark_ns == END:
-            self._detector, self._judged_ns = Detector(self.site, self.counters), BEGINNING
+            self._detector = Detector(self.site, self.counters, Knowledge(), Baselines())
+            self._judged_ns = BEGINNING
         return results
 
     def save(self) -> State:
-        known = pa.array([_codec().dump_json(self._detector.known)], pa.large_binary())
-        state = {"known": pa.table({"format": [FORMAT], "judged_ns": [self._judged_ns], "json": known})}
-        for name, held in (("waiting", self._waiting), ("unsent", self._unsent)):
+        state = saved.pack(self._detector.known, self._detector.baselines, self._judged_ns)
+        waiting = {record: [held.table for held in own] for record, own in self._waiting.items()}
+        for name, held in (("waiting", waiting), ("unsent", self._unsent)):
             state |= {f"{name}.{record.name}": pa.concat_tables(tables) for record, tables in held.items()}
         return state
 
     def restore(self, state: State) -> None:
-        (saved,) = state["known"].to_pylist()
-        if saved["format"] != FORMAT:
-            raise ValueError(f"detect's state has format {saved['format']}; this release reads {FORMAT}")
-        self._detector = Detector(self.site, self.counters, _codec().validate_json(saved["json"]))
-        self._judged_ns = saved["judged_ns"]
-        self._waiting, self._unsent = (
+        known, baselines, self._judged_ns = saved.unpack(state)
+        self._detector = Detector(self.site, self.counters, known, baselines)
+        waiting, self._unsent = (
             {r: [r.conform(state[key])] for r in self.inputs if (key := f"{name}.{r.name}") in state}
             for name in ("waiting", "unsent")
         )
+        self._waiting = {r: [_Held(t, integers(t, "time")) for t in tables] for r, tables in waiting.items()}
 
-    def _take(self, complete_ns: int) -> list[Reading]:
-        readings: list[Reading] = []
-        for record, tables in list(self._waiting.items()):
-            table = pa.concat_tables(tables)
-            ready = integers(table, "time") < complete_ns
-            if ready.any():
-                readings += EXTRACTORS[record](Rows(table.filter(ready).combine_chunks()), self.site)
-            if ready.all():
+    def _take(self, complete_ns: int) -> list[Readings]:
+        readings: list[Readings] = []
+        for record, own in list(self._waiting.items()):
+            parts = [(held, held.times < complete_ns) for held in own]
+            if tables := [held.where(ready).table for held, ready in parts if ready.any()]:
+                readings += EXTRACTORS[record](Rows(pa.concat_tables(tables)), self.site)
+            self._waiting[record] = [held.where(~ready) for held, ready in parts if not ready.all()]
+            if not self._waiting[record]:
                 del self._waiting[record]
-            else:
-                self._waiting[record] = [table.filter(~ready)]
         return readings

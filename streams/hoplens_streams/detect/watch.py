@@ -2,10 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import lru_cache
 from statistics import median
 
-from hoplens_streams.detect.baseline import SIGMAS_PER_JITTER, Baseline
+from hoplens_streams.detect.readings import key_of
 from hoplens_streams.detect.signals import SIGNALS, TICK_NS, Signal, amount
 
 MAX_CLIENTS = 1000
@@ -13,29 +12,10 @@ SUSPECT = 3
 """The score from which a latency is an incident if another layer confirms it."""
 _OVERLOAD = 72
 """The strain at which load is no excuse any more: three minutes in which most requests were slow."""
-_LEAST_HEADROOM = 0.1
 _RECENT = 9
 _MOST_LOST = 3
 _HEADROOM = 2
 """The score stops this far above the one that fires, so that a long fault ends as fast as a short one."""
-
-
-@lru_cache(maxsize=2**18)
-def key_of(*parts: str) -> str:
-    """Names come from the wire, so they may hold the separator."""
-    return "\x1f".join([part.replace("\x1f", "?") for part in parts])
-
-
-def latency_limit(signal: Signal, baseline: Baseline, expected: float, floor_ms: float) -> float:
-    scatter = signal.spread * SIGMAS_PER_JITTER * baseline.relative_jitter
-    return expected * max(1 + signal.rise, 1 + scatter, baseline.relative_tail) + floor_ms
-
-
-def level_limit(signal: Signal, baseline: Baseline, expected: float) -> float:
-    scatter = signal.spread * SIGMAS_PER_JITTER * baseline.jitter
-    if signal.unit == "ratio":
-        return expected + signal.rise * max(1 - expected, _LEAST_HEADROOM)
-    return expected + max(signal.rise, scatter, expected)
 
 
 @dataclass(slots=True)
@@ -53,16 +33,14 @@ class Watch:
     firing: bool = False
     seen: int = 0
     """The step of its latest sample."""
-    taken: int = 0
-    """The step of the latest level that was taken for its baseline."""
     first_ns: int = 0
     last_ns: int = 0
     """The first and the latest abnormal sample of the run."""
     note: str = ""
     recent: list[tuple[int, float, float]] = field(default_factory=list)
     """The time, value and usual value of the latest samples that are evidence."""
-    pending: list[tuple[str, float, float]] = field(default_factory=list)
-    """The workload, value and size of samples that are learned if the run comes to nothing."""
+    pending: list[tuple[str, float, float, str]] = field(default_factory=list)
+    """The kind, value, size and workload of samples that are learned if the run comes to nothing."""
     events: list[tuple[int, float, float]] = field(default_factory=list)
     """The step, amount and total of an event's window."""
     hit: dict[str, float] = field(default_factory=dict)
@@ -76,12 +54,12 @@ class Watch:
     def key(self) -> str:
         return key_of(self.name, self.node, self.subject)
 
-    def keep(self, at: int, value: float, usual: float) -> None:
-        self.recent = [*self.recent[1 - _RECENT :], (at, value, usual)]
+    def keep(self, *entries: tuple[int, float, float]) -> None:
+        self.recent = [*self.recent, *entries][-_RECENT:]
 
     def abnormal(self, at: int, value: float, usual: float, note: str) -> None:
         self.first_ns, self.last_ns, self.note = self.first_ns or at, max(self.last_ns, at), note
-        self.keep(at, value, usual)
+        self.keep((at, value, usual))
 
     def count(self, client: str, requests: float) -> None:
         client = client if client in self.hit or len(self.hit) < MAX_CLIENTS else ""
@@ -101,11 +79,16 @@ class Watch:
         if not self.score:
             self.clear()
 
+    def add_event(self, tick: int, count: float, among: float) -> None:
+        _, before, others = self.events.pop() if self.events and self.events[-1][0] == tick else (tick, 0, 0)
+        self.events.append((tick, before + count, others + among))
+
     def weigh_events(self, tick: int, may_clear: bool) -> None:
         signal = self.signal
-        self.events = [
-            event for event in self.events if (tick - event[0]) * TICK_NS < signal.window_s * 10**9
-        ]
+        while self.events and (tick - self.events[0][0]) * TICK_NS >= signal.window_s * 10**9:
+            del self.events[0]
+        if not self.first_ns and not self.firing:
+            return  # Nothing has happened, and only the totals are being kept.
         total, among = sum(event[1] for event in self.events), sum(event[2] for event in self.events)
         steps = len({step for step, count, _ in self.events if count})
         if total >= max(signal.rise, signal.share * among) and steps >= signal.needs:

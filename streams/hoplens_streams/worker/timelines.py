@@ -83,6 +83,7 @@ class Timelines:
         self._founded = 0
         self._sources: dict[str, Source] = {}
         self._incomplete: dict[str, None] = {}
+        self._fallen_silent: Timeline | None = None
 
     @property
     def busy(self) -> bool:
@@ -162,6 +163,11 @@ class Timelines:
         self._show()
         return moved
 
+    def fallen_silent(self) -> Timeline | None:
+        """The live timeline, if its last source was given up in the latest `advance`."""
+        silent, self._fallen_silent = self._fallen_silent, None
+        return silent
+
     def taps_of(self, timeline: Timeline) -> list[str]:
         """A recording has the taps that came, as in `analyze`. A live tap that is declared may yet come."""
         declared = (*self._site.taps, *timeline.expects) if timeline.live else ()
@@ -239,6 +245,8 @@ class Timelines:
             timeline.quiet_since, timeline.lost_a_source = None, False
         elif timeline.quiet_since is None:
             timeline.quiet_since = self.clock
+            if timeline.live and timeline.lost_a_source:
+                self._fallen_silent = timeline
         if timeline.gathering_since is not None:
             if self.clock - timeline.gathering_since < self._idle_ns:
                 return BEGINNING

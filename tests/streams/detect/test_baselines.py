@@ -1,6 +1,9 @@
+import gzip
 import random
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
@@ -36,7 +39,8 @@ def promising(**objectives):
 
 
 def baseline(batches, signal):
-    return [row for row in rows_of("baselines", batches) if (row["signal"], row["node"]) == (signal, "a")][-1]
+    rows = (row for row in rows_of("baselines", batches) if row["workload"] not in ("U2", "A1"))
+    return [row for row in rows if (row["signal"], row["node"]) == (signal, "a")][-1]
 
 
 def test_a_dozen_requests_make_a_baseline():
@@ -46,6 +50,38 @@ def test_a_dozen_requests_make_a_baseline():
     assert 270 < row["median"] < 330 < row["tail"] + 20
     assert 5 < row["jitter"] < 40
     assert [row["hop"] for row in incidents(requests(30, during(12, 30, {"switch_ms": 80})))] == ["switch"]
+
+
+def test_each_workload_is_held_to_its_own_baseline():
+    def mix(chat_ms):
+        def change(t, node):
+            if 100 < t < 200 or t % 20 < 12:
+                return {"workload": "A3", "cluster_ms": 900}
+            return {"workload": "U2", "cluster_ms": 100}
+
+        return requests(400, change), requests(
+            460, lambda *_: {"workload": "U2", "cluster_ms": chat_ms}, since_s=400
+        )
+
+    rows = [r for r in rows_of("baselines", detect(*mix(100))) if r["signal"] == "first_content"]
+    assert {row["workload"]: row["median"] for row in rows}.items() >= {("A3", 900), ("U2", 100)}
+    assert {row["workload"] for row in rows} == {"A3", "U2", "stream"}
+    assert incidents(*mix(100)) == []
+    # That is quick for the batch, which most requests have been.
+    assert [row["hop"] for row in incidents(*mix(500))] == ["cluster"]
+
+
+def test_a_checkpoint_of_the_first_format_goes_on_with_its_incident_and_baselines():
+    known = gzip.decompress((Path(__file__).parent / "knowledge-format-1.json.gz").read_bytes())
+    stage = DetectStage(Site())
+    stage.restore({"known": pa.table({"format": [1], "judged_ns": [at(60)], "json": [known]})})
+    stage.feed(requests(160, during(0, 90, {"switch_ms": 80}), since_s=59))
+    stage.feed(batch(HOST_SAMPLES, [{"time": t, "node": "a"} for t in range(60, 160, 5)]))
+    results = stage.advance(END)
+    assert [(row["id"], row["resolution"]) for row in rows_of("incidents", results) if row["end"]] == [
+        (2498915543261573343, "recovered")
+    ]
+    assert baseline(results, "cpu_busy")["median"] == 0.25
 
 
 def test_an_open_incident_is_not_learned():
@@ -162,6 +198,8 @@ def test_what_collectors_send_straight_to_the_stage_is_stored_once():
 def test_late_rows_and_series_beyond_the_limit_are_counted():
     stage = DetectStage(site(detect={"max_series": 100}))
     stage.advance(at(100))
-    stage.feed(samples(HOST_SAMPLES, 5, lambda t, node: {"cpu_busy": 0.5}, [f"n{n}" for n in range(80)]))
+    stage.feed(samples(HOST_SAMPLES, 5, lambda t, node: {"cpu_busy": 0.5}, [f"n{n}" for n in range(130)]))
     stage.advance(at(200))
-    assert stage.counters == {"judged_late": 80, "readings_dropped": 60}
+    # Each of the last 30 nodes would need a place among the nodes, the collectors and the baselines.
+    assert stage.counters == {"judged_late": 130, "readings_dropped": 90}
+    assert len(stage.save()["baselines"]) == 100

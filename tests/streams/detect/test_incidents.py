@@ -6,7 +6,7 @@ from hoplens_schemas.records.engines import ENGINE_SAMPLES, JOBS
 from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
 from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS
-from hoplens_schemas.records.incidents import CAUSES, HOPS
+from hoplens_schemas.records.incidents import CAUSES, HOPS, SILENCES
 from hoplens_schemas.records.ports import RNIC_SAMPLES, SWITCH_SAMPLES
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
 from hoplens_streams.detect.causes import NEXT_STEPS
@@ -158,6 +158,41 @@ def test_a_misplaced_rnic_is_ranked_but_is_not_the_verdict():
     ]
     (row,) = incidents(batch(PCIE_LINKS, places), requests(160, during(100, 160, SLOW)))
     assert row["causes"] == ["unknown", "numa_bottleneck"]
+
+
+@pytest.mark.parametrize(("slow", "found"), [(SLOW, [("cluster", "numa_bottleneck", ["a"])]), ({}, [])])
+def test_numa_is_the_verdict_when_traffic_moves_to_a_far_rnic_and_requests_suffer(slow, found):
+    devices = (("gpu", "GPU-1", 0), ("rnic", "near", 0), ("rnic", "far", 1))
+    places = [
+        {"time": 1, "node": "a", "address": n, "kind": k, "name": n, "numa_node": at} for k, n, at in devices
+    ]
+    traffic = [
+        {
+            "time": t,
+            "node": "a",
+            "device": name,
+            "rx_bytes": 10**9 * ((name == "far") == (t >= 100)),
+            "tx_bytes": 0,
+        }
+        for t in range(0, 160, 5)
+        for name in ("near", "far")
+    ]
+    given = batch(PCIE_LINKS, places), batch(RNIC_SAMPLES, traffic), requests(160, during(100, 160, slow))
+    assert verdicts(*given) == found
+
+
+def test_refused_rdma_accesses_are_put_on_the_node_whose_memory_was_asked_for():
+    naks = {"time": 1, "source_ip": "10.0.0.1", "destination_ip": "10.0.0.66", "access_errors": 9}
+    (row,) = incidents(batch(ROCE_FLOWS, [naks]))
+    assert row["evidence"] == ["10.0.0.1: 9 RDMA accesses from 10.0.0.66 were refused"]
+
+
+def test_the_workers_word_that_all_are_silent_is_an_incident_until_rows_come_again():
+    given = requests(100), batch(SILENCES, [{"time": 102}])
+    assert [(r["scope"], r["cause"], r["resolution"]) for r in incidents(*given)] == [
+        ("monitoring", "dead_collector", "input_ended")
+    ]
+    assert [row["resolution"] for row in incidents(*given, requests(400, since_s=300))] == ["recovered"]
 
 
 def xid(**fields):
