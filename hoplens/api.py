@@ -10,6 +10,8 @@ import pandas as pd
 
 from hoplens.analysis.run import Run
 from hoplens.analysis.warnings import warnings_of
+from hoplens.report.of_run import report_run
+from hoplens.report.output import check_output
 from hoplens_collectors.packets.taps import parse_taps
 from hoplens_schemas.records import all_records
 from hoplens_schemas.site import load_site
@@ -52,6 +54,7 @@ def analyze(
     storage: Sequence[str] = (),
     link_rate: str | None = None,
     db: PathLike | None = None,
+    report: PathLike | None = None,
 ) -> Analysis:
     """Do what `hoplens analyze` does, and return the results as pandas frames.
 
@@ -59,6 +62,8 @@ def analyze(
     rows that the database already had for the same time. Bad input raises `hoplens.InputError`.
     """
     site = load_site(os.fspath(config) if config else None, _listed(servers), _listed(storage), link_rate)
+    if report is not None:
+        check_output(os.fspath(report))
     named = [*([("edge", capture)] if capture else []), *(taps or {}).items()]
     run = Run(site, parse_taps([f"{name}={os.fspath(path)}" for name, path in named]), _listed(telemetry))
     with ExitStack() as stack:
@@ -74,7 +79,10 @@ def analyze(
             for name, record in all_records().items()
             if record.stored
         }
-        return Analysis(frames, warnings_of(outcome, store))
+        warnings = warnings_of(outcome, store)
+        if report is not None:
+            report_run(os.fspath(report), outcome, store, warnings)
+        return Analysis(frames, warnings)
 
 
 def _listed(values: Sequence[PathLike] | PathLike) -> list[str]:

@@ -11,7 +11,7 @@ from hoplens.advice.priority import priority
 from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
 
-__all__ = ["TOPICS", "Advice", "Scope", "advise", "compare"]
+__all__ = ["TOPICS", "Advice", "Scope", "advise", "compare", "silence"]
 
 TOPICS = ("objectives", "kv_cache", "capacity", "priority", "replicas", "buffers", "placement")
 
@@ -33,3 +33,10 @@ def advise(
     if scope.service is None:
         pieces += [*buffers(store, scope), *placement(store)]
     return sorted(pieces, key=lambda piece: TOPICS.index(piece.topic))
+
+
+def silence(pieces: list[Advice], *, compared: bool = False) -> str | None:
+    """The sentence that names the topics on which nothing was said."""
+    topics = ("comparison",) if compared else TOPICS
+    silent = [topic for topic in topics if all(piece.topic != topic for piece in pieces)]
+    return f"Too little data, or nothing to mend: {', '.join(silent)}." if silent else None

@@ -11,23 +11,23 @@ from hoplens_sql.store import Store
 _SLICES = 10
 _LEAST_SLICES_AHEAD = 8
 _LEAST_RATIO = 1.5
+_MOST_LISTED = 16
 
 
 def replicas(service: str, requests: pd.DataFrame, site: Site) -> Iterator[Advice]:
     """One node takes far more than the others, and does so throughout rather than for one busy spell."""
-    nodes = sorted({*requests["node"], *_listed_nodes(service, site)})
+    nodes = sorted({*requests["node"].unique(), *_listed_nodes(service, site)})
     if len(nodes) < 2 or len(requests) < 2 * LEAST_REQUESTS * len(nodes):
         return
-    counts = pd.crosstab(pd.cut(requests["start_s"], _SLICES), requests["node"]).reindex(
-        columns=nodes, fill_value=0
-    )
+    sizes = requests.groupby([pd.cut(requests["start_s"], _SLICES), "node"], observed=True).size()
+    counts = sizes.unstack(fill_value=0).reindex(columns=nodes, fill_value=0)
     totals = counts.sum()
     most, least = str(totals.idxmax()), str(totals.idxmin())
     ahead = int((counts[most] > _LEAST_RATIO * counts[least]).sum())
     if totals[most] < 2 * totals[least] or ahead < _LEAST_SLICES_AHEAD:
         return
     evidence = [f"{most} took over {_LEAST_RATIO} times as many in {ahead} of {_SLICES} slices of the time"]
-    for node in nodes:
+    for node in nodes if len(nodes) <= _MOST_LISTED else (most, least):
         own = requests[requests["node"] == node]
         line = f"{node}: {len(own)} requests in {own['session'].nunique()} sessions"
         if own["ttft_ms"].count() >= LEAST_REQUESTS:

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 _PIPE_WIDTH = 120
 
 
-def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[str], db: str) -> Outcome:
+def analyze_and_print(
+    site: Site, taps: Mapping[str, str], telemetry: Sequence[str], db: str, report: str | None = None
+) -> Outcome:
     errors = Console(stderr=True)
     columns = TextColumn("Reading"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal or not taps)
@@ -36,8 +38,14 @@ def analyze_and_print(site: Site, taps: Mapping[str, str], telemetry: Sequence[s
         print_summary(outcome, store, console)
         for line in incident_lines(outcome, store, db):
             console.print(Text(line), soft_wrap=True)
-        for warning in warnings_of(outcome, store):
+        warnings = warnings_of(outcome, store)
+        for warning in warnings:
             log.warning("%s", warning)
+        if report is not None:
+            from hoplens.report.of_run import report_run
+
+            report_run(report, outcome, store, warnings)
+            print(f"\nReport: {report}")
     return outcome
 
 

@@ -44,24 +44,21 @@ def advise(
     ranges = [(None, None) if text is None else parse_range(flag, text) for flag, text in flags.items()]
 
     from hoplens import advice
+    from hoplens.advice.data import check_service
     from hoplens_schemas.site import load_site
     from hoplens_sql.store import Store
 
     whole, old, new = (advice.Scope(start, end, service) for start, end in ranges)
     site = load_site(config)
     with Store(db, create=False) as store:
-        if service is not None:
-            known = [row["service"] for row in store.rows("SELECT DISTINCT service FROM requests ORDER BY 1")]
-            if service not in known:
-                raise InputError(f"--service: no requests to {service!r}; there are {known[:20]}")
+        check_service(store, service)
         pieces = advice.compare(store, old, new) if before else advice.advise(store, site, whole, catch)
     if output_format == "json":
         print(json.dumps([dataclasses.asdict(piece) for piece in pieces], indent=2))
     elif pieces:
         print(render(pieces))
-    topics = ("comparison",) if before else advice.TOPICS
-    if silent := [topic for topic in topics if all(piece.topic != topic for piece in pieces)]:
-        print(f"Too little data, or nothing to mend: {', '.join(silent)}.", file=sys.stderr)
+    if note := advice.silence(pieces, compared=bool(before)):
+        print(note, file=sys.stderr)
 
 
 def render(pieces: "list[Advice]", between: str = "\n\n") -> str:

@@ -28,6 +28,9 @@ def analyze(
     storage: options.StorageServers = None,
     link_rate: options.LinkRate = None,
     db: options.Db = options.DEFAULT_DB,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write an HTML report on these inputs.")
+    ] = None,
 ) -> None:
     """Find where each request in these captures spent its time, and store the results."""
     from hoplens_collectors.packets.taps import parse_taps
@@ -35,10 +38,14 @@ def analyze(
 
     site = load_site(config, server or (), storage or (), link_rate)
     taps = parse_taps([f"edge={capture}"] * bool(capture) + (tap or []))
+    if report is not None:
+        from hoplens.report.output import check_output
+
+        check_output(report, stdout=False)
 
     from hoplens.analysis.terminal import analyze_and_print, print_next_step
 
-    if analyze_and_print(site, taps, telemetry or (), db).rows["requests"]:
+    if analyze_and_print(site, taps, telemetry or (), db, report).rows["requests"]:
         print_next_step(db)
 
 

@@ -29,15 +29,19 @@ def demo(
     print(shipped.DESCRIPTION, flush=True)
     analyze_and_print(load_site(shipped.SITE_FILE), shipped.TAPS, (), db)
     print(f"\n\n{shipped.SIMULATED_DESCRIPTION}", flush=True)
-    _simulated(db)
+    report = _simulated(db)
     print_next_step(db)
+    print(f"Open the report: {report}")
 
 
-def _simulated(db: str) -> None:
+def _simulated(db: str) -> Path:
+    """Add the simulated cluster, then write the report on both and return its path."""
     from hoplens import demo as shipped
     from hoplens.advice import Scope, advise
     from hoplens.analysis.terminal import analyze_and_print
     from hoplens.demo.outage import replay_outage
+    from hoplens.report.build import build_report
+    from hoplens.report.output import write_output
     from hoplens.simulator import simulate
     from hoplens_schemas.site import load_site
     from hoplens_sql.connect import is_url
@@ -56,6 +60,8 @@ def _simulated(db: str) -> None:
         pieces = advise(
             store, site, Scope(scenario.start, scenario.start + timedelta(seconds=scenario.duration_s))
         )
+        report = Path("hoplens-demo.html") if is_url(db) else Path(db).expanduser() / "report.html"
+        write_output(str(report), build_report(store, site, Scope()))
     print("Advice (simulated)\n" + render([replace(piece, evidence=[]) for piece in pieces], "\n"))
     if not is_url(db):
         config = Path(db).expanduser() / "simulated-site.toml"
@@ -63,6 +69,7 @@ def _simulated(db: str) -> None:
         print(
             f"\nWith its evidence: {shlex.join(['hoplens', 'advise', '--db', db, '--config', str(config)])}"
         )
+    return report
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,117 @@
+"""Putting the page together."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import metadata, util
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from hoplens.advice import TOPICS, Scope, advise
+from hoplens.advice.data import MAX_REQUESTS
+from hoplens.report import words
+from hoplens.report.bursts import bursts
+from hoplens.report.caveats import caveats
+from hoplens.report.extent import Extent
+from hoplens.report.hops import hops_over_time
+from hoplens.report.incidents import find_incidents
+from hoplens.report.load import load
+from hoplens.report.model import Keyed
+from hoplens.report.services import find_services
+from hoplens.report.sessions import sessions
+from hoplens.report.subject import Subject
+from hoplens.report.timeline import timeline
+from hoplens.report.verdict import service_table, tiles, verdict
+from hoplens.report.waterfall import waterfall
+from hoplens_schemas.clock import END
+from hoplens_schemas.site import Site
+from hoplens_sql.store import Store
+
+_PAGE = Path(__file__).parent / "page"
+_ADVICE_PER_TOPIC = 6
+_LONGEST_TEXT = 1000
+
+
+def build_report(
+    store: Store, site: Site, scope: Scope, request: int | None = None, warnings: Sequence[str] = ()
+) -> str:
+    """The whole page. `request` is the id of the one to draw first, and `warnings` join the caveats."""
+    extent = Extent(store, scope)
+    incidents = find_incidents(extent)
+    subject = Subject(extent, site, incidents, *find_services(extent, incidents))
+    one_request = waterfall(subject, request)
+    sections = [hops_over_time(subject), one_request]
+    sections += [draw(subject) for draw in (sessions, load, bursts, timeline)]
+    advice = advise(store, site, scope) if extent.periods else []
+    drawn = any(view.figure for section in sections for view in section.views)
+    scripts = [_plotly()] * drawn + [(_PAGE / "page.js").read_text(encoding="utf-8")]
+    return _template().render(
+        covered=_covered(extent),
+        service=scope.service,
+        has_data=bool(extent.periods),
+        simulated=[period.simulated for period in extent.periods],
+        verdict=verdict(subject, advice),
+        tiles=tiles(subject),
+        incidents=incidents,
+        services=service_table(subject),
+        other_services=subject.other_services,
+        caveats=[*(text[:1].upper() + text[1:].rstrip(".") + "." for text in warnings), *caveats(subject)],
+        sections=sections if extent.periods else [one_request] * bool(one_request.views),
+        advice={topic: [piece for piece in advice if piece.topic == topic] for topic in TOPICS},
+        advice_per_topic=_ADVICE_PER_TOPIC,
+        advice_cut=_has_more_than(extent, MAX_REQUESTS) and MAX_REQUESTS,
+        simulated_ports=_simulated_ports(extent),
+        version=metadata.version("hoplens"),
+        style=Markup((_PAGE / "page.css").read_text(encoding="utf-8")),
+        scripts=[Markup(script) for script in scripts],
+        script_hashes=[base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
+    )
+
+
+def _covered(extent: Extent) -> str:
+    if extent.periods:
+        return words.span(extent.periods[0].start_ns, extent.periods[-1].end_ns)
+    return words.span(extent.start_ns, extent.end_ns) if 0 < extent.start_ns < extent.end_ns < END else ""
+
+
+def _simulated_ports(extent: Extent) -> set[str]:
+    """A port is named by its address, so only the time of its bursts tells."""
+    during = " OR ".join(["0", *(period.holds("start") for period in extent.periods if period.simulated)])
+    return {row["port"] for row in extent.rows(f"SELECT DISTINCT port FROM microbursts WHERE {during}")}
+
+
+def _has_more_than(extent: Extent, requests: int) -> bool:
+    return bool(extent.rows(f"SELECT 1 FROM requests WHERE {extent.served} LIMIT 1 OFFSET {requests:d}"))
+
+
+def _plotly() -> str:
+    """The script that the installed plotly package carries."""
+    spec = util.find_spec("plotly")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("the report needs plotly", name="plotly")
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+
+
+def _readable(value: object) -> object:
+    """Names come from the wire: they may be endless, or hold marks that turn the text around them."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    text = value[:_LONGEST_TEXT] + "…" * (len(value) > _LONGEST_TEXT)
+    return "".join(c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else "?" for c in text)
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_readable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["words"] = words
+    environment.tests["keyed"] = lambda cell: isinstance(cell, Keyed)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.get_template("page.html")

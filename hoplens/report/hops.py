@@ -1,0 +1,88 @@
+"""Hops over time."""
+
+from hoplens.report import charts, words
+from hoplens.report.incidents import Incident
+from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
+from hoplens.report.services import Service
+from hoplens.report.subject import NO_REQUESTS, Subject
+from hoplens.report.words import HOPS
+
+
+def hops_over_time(subject: Subject) -> Section:
+    return Section("hops", "Where the wait goes", [_view(subject, s) for s in subject.answering], NO_REQUESTS)
+
+
+def _view(subject: Subject, service: Service) -> View:
+    figures = ", ".join(
+        f"count({hop}_ms) AS {hop}_known, sum({hop}_ms) / count() AS {hop}_mean, "
+        f"quantilesExactInclusive(0.5, 0.95)({hop}_ms) AS {hop}_quantiles, "
+        f"countIf(has(estimated, '{hop}_ms')) AS {hop}_estimated"
+        for hop in (*HOPS, "wait")
+    )
+    rows = subject.extent.rows(
+        f"SELECT {service.period.step_of('start')} AS step, grouping(step) AS whole, count() AS n, {figures} "
+        f"FROM requests WHERE {service.timed} GROUP BY ROLLUP(step) ORDER BY whole, step",
+        name=service.name,
+    )
+    *steps, whole = rows
+    known = [hop for hop in HOPS if whole[f"{hop}_known"]]
+    largest = max(known, key=lambda hop: whole[f"{hop}_mean"])
+    finding = (
+        f"Over {words.count(whole['n'], service.noun)}, the mean {service.measure} was "
+        f"{words.ms(whole['wait_mean'], whole['wait_estimated'] > whole['n'] / 2)}. The largest part, "
+        f"{words.share(_share(whole, largest))}, was the {HOPS[largest].label.lower()} hop."
+    )
+    notes = [
+        f"Each bar is the mean of the {service.noun}s that began in {words.duration(service.period.step_s)}."
+    ]
+    # A gateway takes the switch's place, and most sites have none.
+    unknown = [hop for hop in HOPS if hop not in known and HOPS[hop].needs]
+    unknown = [hop for hop in unknown if (hop, "gateway" in known) != ("switch", True)]
+    notes += [
+        f"{HOPS[hop].label} time is unknown, and any that there was counts in another hop. "
+        f"It needs {HOPS[hop].needs}."
+        for hop in unknown
+    ]
+    table = Table(
+        "The wait by hop",
+        ("Hop", "Share", "Median", "p95", "Known for"),
+        [_cells(whole, hop) for hop in HOPS if hop in known or hop in unknown],
+    )
+    own = [
+        one
+        for one in subject.incidents.listed
+        if one.row["service"] in (service.name, None) and one.within(service.period)
+    ]
+    figure = _figure(service, steps, known, own)
+    finding += charts.caption(own)
+    return View(service.name, finding, figure, table, notes, service.simulated, service.period.times_ns)
+
+
+def _share(whole: Row, hop: str) -> float | None:
+    return min(whole[f"{hop}_mean"] / whole["wait_mean"], 1) if whole["wait_mean"] else None
+
+
+def _cells(whole: Row, hop: str) -> tuple[str | Keyed, ...]:
+    name, known = Keyed(HOPS[hop].label, HOPS[hop].colour), whole[f"{hop}_known"]
+    if not known:
+        return name, "unknown", "unknown", "unknown", "0%"
+    times = (words.ms(value, whole[f"{hop}_estimated"] > known / 2) for value in whole[f"{hop}_quantiles"])
+    return name, words.share(_share(whole, hop)), *times, words.share(known / whole["n"])
+
+
+def _figure(service: Service, steps: list[Row], known: list[str], incidents: list[Incident]) -> Figure:
+    period = service.period
+    bars = [
+        charts.bars(HOPS[hop].label, HOPS[hop].colour, period, {r["step"]: r[f"{hop}_mean"] for r in steps})
+        | {"hovertemplate": "%{y:,.1f} ms"}
+        for hop in known
+    ]
+    return charts.figure(
+        bars,
+        340,
+        barmode="stack",
+        hovermode="x unified",
+        xaxis=charts.time_axis(period),
+        yaxis=charts.axis(f"Mean {service.measure} (ms)", rangemode="tozero"),
+        shapes=charts.shading(incidents, period),
+    )

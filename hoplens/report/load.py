@@ -1,0 +1,89 @@
+"""GPU utilization against time to first token."""
+
+from hoplens.report import charts, words
+from hoplens.report.model import Row, Section, Table, View
+from hoplens.report.services import Service
+from hoplens.report.subject import Subject
+
+_DOTS = 800
+_LEAST_STREAMS = 20
+_NO_STREAMS = "No streamed answer is in this range, so there is no time to first token to compare."
+_NO_GPUS = (
+    "No stream has a GPU sample from its node and time. Run hoplens collect host on the GPU nodes, or give "
+    "analyze --telemetry NODE=PATH the output of nvidia-smi or dcgm-exporter, with NODE the server's address."
+)
+
+
+def load(subject: Subject) -> Section:
+    views = [_view(subject, service) for service in subject.services if service.totals["with_gpu"]]
+    streams = any(service.totals["streams"] for service in subject.services)
+    return Section("load", "GPU load against first token", views, _NO_GPUS if streams else _NO_STREAMS)
+
+
+def _view(subject: Subject, service: Service) -> View:
+    total = service.totals["with_gpu"]
+    where = f"{service.timed} AND ttft_ms IS NOT NULL AND gpu_utilization IS NOT NULL"
+    bands = subject.extent.rows(
+        "SELECT 10 * least(toInt32(gpu_utilization * 10 + 1e-4), 9) AS low, count() AS n, "
+        "quantileExactInclusive(0.5)(ttft_ms) AS p50, quantileExactInclusive(0.95)(ttft_ms) AS p95 "
+        f"FROM requests WHERE {where} GROUP BY low ORDER BY low",
+        name=service.name,
+    )
+    dots = subject.extent.rows(
+        f"SELECT 100 * gpu_utilization AS x, ttft_ms AS y FROM requests WHERE {where} "
+        f"ORDER BY cityHash64(id) LIMIT {_DOTS}",
+        name=service.name,
+    )
+    full = [band for band in bands if band["n"] >= _LEAST_STREAMS]
+    traces = [
+        {
+            "name": "One stream",
+            "mode": "markers",
+            "x": charts.rounded(dot["x"] for dot in dots),
+            "y": charts.rounded(dot["y"] for dot in dots),
+            "marker": {"color": words.GREY, "size": 4, "opacity": 0.45},
+        },
+        _curve("Median", words.BLUE, full, "p50"),
+        _curve("p95", words.RED, full, "p95"),
+    ]
+    promised = (
+        subject.site.services[service.name].objectives if service.name in subject.site.services else None
+    )
+    if promised and promised.ttft_ms:
+        traces.append(charts.level(f"Objective, {words.ms(promised.ttft_ms)}", [0, 100], promised.ttft_ms))
+    figure = charts.figure(
+        traces,
+        showlegend=True,
+        legend=charts.LEGEND,
+        xaxis=charts.axis("GPU utilization as the request arrived", ticksuffix="%", range=[-2, 102]),
+        yaxis=charts.log_axis("Time to first token (ms)", exponentformat="none"),
+    )
+    notes = [f"The lines join bands of ten points that hold {_LEAST_STREAMS} streams or more."]
+    if total > len(dots):
+        notes.append(f"The dots are a sample of {len(dots):,} of {total:,} streams. The lines count all.")
+    estimated = service.totals["estimated_share"] > 0.5
+    rows = [(_band(b), f"{b['n']:,}", *(words.ms(b[p], estimated) for p in ("p50", "p95"))) for b in bands]
+    table = Table("The bands' figures", ("Utilization", "Streams", "Median", "p95"), [*rows], folded=True)
+    finding = f"{words.count(total, 'stream')} had a GPU sample, too few or too alike to show a trend."
+    if len(full) > 1:
+        worst = max(full[1:], key=lambda band: band["p95"])
+        finding = (
+            f"The p95 time to first token was {words.ms(full[0]['p95'], estimated)} with the GPU at "
+            f"{_band(full[0])}. Under more load it was at most "
+            f"{words.ms(worst['p95'], estimated)}, at {_band(worst)}."
+        )
+    return View(service.name, finding, figure, table, notes, service.simulated, service.period.times_ns)
+
+
+def _band(band: Row) -> str:
+    return f"{band['low']} to {band['low'] + 10}%"
+
+
+def _curve(name: str, colour: str, bands: list[Row], column: str) -> charts.Part:
+    return {
+        "name": name,
+        "mode": "lines+markers",
+        "x": [band["low"] + 5 for band in bands],
+        "y": charts.rounded(band[column] for band in bands),
+        "line": {"color": colour, "width": 2.5},
+    }

@@ -1,0 +1,53 @@
+"""What a section hands to the page. All text is plain; the page escapes it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hoplens.report.words import told_apart
+
+Row = dict[str, Any]
+Figure = dict[str, Any]
+
+
+class Keyed(NamedTuple):
+    """A table cell with the colour that stands for it in the charts."""
+
+    text: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    headings: tuple[str, ...]
+    rows: list[tuple[str | Keyed, ...]]
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    """One of the charts that a reader can choose from in a section."""
+
+    label: str
+    finding: str
+    figure: Figure | None = None
+    table: Table | None = None
+    notes: list[str] = field(default_factory=list)
+    simulated: bool = False
+    times_ns: tuple[int, int] | None = None
+    """The period that it covers, unless that is the whole range."""
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str
+    views: list[View]
+    missing: str
+    """Shown if it has no view: why, and how to get one."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def labels(self) -> list[str]:
+        starts = [view.times_ns[0] if view.times_ns else 0 for view in self.views]
+        return told_apart([view.label for view in self.views], starts)

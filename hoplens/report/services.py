@@ -1,0 +1,76 @@
+"""Each service's totals in each period, which the verdict and several sections start from."""
+
+from dataclasses import dataclass
+
+from hoplens.advice.data import FAILED
+from hoplens.report import words
+from hoplens.report.extent import Extent, Period
+from hoplens.report.incidents import Incidents
+from hoplens.report.model import Row
+
+MOST_SERVICES = 8
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    period: Period
+    totals: Row
+
+    @property
+    def simulated(self) -> bool:
+        return words.is_simulated(self.name)
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is judged by its streams. A whole answer's wait includes its generation."""
+        return bool(self.totals["streams"] and self.totals["streams"] >= self.totals["answered"] / 10)
+
+    @property
+    def measure(self) -> str:
+        return "time to first token" if self.streams else "wait for an answer"
+
+    @property
+    def noun(self) -> str:
+        return "stream" if self.streams else "request"
+
+    @property
+    def timed(self) -> str:
+        """The condition for the requests that it is judged by. It refers to the parameter `name`."""
+        known = f"{'ttft_ms' if self.streams else 'wait_ms'} IS NOT NULL AND kind != 'probe'"
+        return f"{self.period.holds('start')} AND service = {{name:String}} AND {known}"
+
+    def wait(self, percentile: int) -> str:
+        prefix = "ttft" if self.streams else "wait"
+        return words.ms(self.totals[f"{prefix}_p{percentile}"], self.totals["estimated_share"] > 0.5)
+
+
+def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], int]:
+    """Those with incidents, then the busiest; and how many were left out."""
+    named = [incident.row["service"] for incident in incidents.listed if incident.row["service"]]
+    quantiles = ", ".join(
+        f"quantileExactInclusive({p / 100})({name}_ms) AS {name}_p{p}"
+        for name in ("ttft", "wait")
+        for p in (50, 95)
+    )
+    found, total = [], 0
+    for period in extent.periods:
+        rows = extent.rows(
+            f"""
+            SELECT service, count() AS requests, count(ttft_ms) AS streams, count(wait_ms) AS answered,
+                uniqExact(node) AS nodes, count(gpu_utilization + ttft_ms) AS with_gpu, {quantiles},
+                avg({FAILED}) AS failed_share, count(status) + count(grpc_status) AS with_status,
+                countIf(has(estimated, 'wait_ms')) / greatest(answered, 1) AS estimated_share,
+                count() OVER () AS total
+            FROM requests WHERE {extent.served} AND {period.holds("start")} GROUP BY service
+            ORDER BY nullIf(indexOf({{named:Array(String)}}, service), 0), requests DESC, service
+            LIMIT {MOST_SERVICES}
+            """,
+            named=named,
+        )
+        total += rows[0]["total"] if rows else 0
+        found += [Service(row["service"], period, row) for row in rows]
+    found.sort(
+        key=lambda s: (s.simulated, incidents.rank(s.period, "service", s.name), -s.totals["requests"])
+    )
+    return found[:MOST_SERVICES], max(total - MOST_SERVICES, 0)

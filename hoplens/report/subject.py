@@ -1,0 +1,27 @@
+"""What every section is drawn from."""
+
+from dataclasses import dataclass
+
+from hoplens.report.extent import Extent
+from hoplens.report.incidents import Incidents
+from hoplens.report.services import Service
+from hoplens_schemas.site import Site
+
+NO_REQUESTS = (
+    "No answered request is in this range. Capture both directions of the traffic to the inference servers, "
+    "and name them with --server if they are not found."
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    extent: Extent
+    site: Site
+    incidents: Incidents
+    services: list[Service]
+    other_services: int
+    """How many more there are."""
+
+    @property
+    def answering(self) -> list[Service]:
+        return [service for service in self.services if service.totals["answered"]]
