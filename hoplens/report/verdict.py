@@ -112,7 +112,7 @@ def tiles(subject: Subject) -> list[tuple[str, str]]:
             found.append(
                 (f"{len(row['nodes']):,} of {max(row['fleet_nodes'], len(row['nodes'])):,}", "nodes affected")
             )
-        return [*found, (f"{row['confidence']:.2f}", "weight of evidence (0 to 1)")]
+        return [*found, (f"{row['confidence']:.2f}", "weight of evidence")]
     for service in subject.answering:
         return [
             (f"{service.totals['requests']:,}", f"requests to {service.name}"),

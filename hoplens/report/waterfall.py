@@ -119,20 +119,15 @@ def _figure(row: Row, hops: list[str]) -> Figure:
     bars = {
         "type": "bar",
         "orientation": "h",
-        "y": [HOPS[hop].label for hop in hops],
+        "y": [f"{HOPS[hop].label}<br><b>{_own(row, hop)}</b>" for hop in hops],
         "x": charts.rounded(lengths),
         "base": charts.rounded(sum(lengths[:at]) for at in range(len(hops))),
-        "text": [_own(row, hop) for hop in hops],
-        "textposition": "auto",
-        "textangle": 0,
-        "cliponaxis": False,
-        "hoverinfo": "y+text",
+        "hoverinfo": "skip",
         "marker": {"color": [HOPS[hop].colour for hop in hops]},
     }
     return charts.figure(
         [bars],
-        240,
-        margin={"l": 8, "r": 60, "t": 24, "b": 8},
+        280,
         xaxis=charts.axis("The wait, hop by hop (ms)", rangemode="nonnegative"),
-        yaxis=charts.axis(autorange="reversed", showgrid=False, ticksuffix=" "),
+        yaxis=charts.axis(autorange="reversed", showgrid=False, ticklabelstandoff=6),
     )

@@ -1,12 +1,7 @@
 "use strict";
 
 const PRINT_WIDTH = 680;
-const config = {
-  responsive: true,
-  displaylogo: false,
-  showTips: false,
-  modeBarButtons: [["resetScale2d", "toImage"]],
-};
+const config = { responsive: true, displayModeBar: false, showTips: false };
 const shownCharts = () => document.querySelectorAll(".view:not([hidden]) .chart");
 
 function draw(chart, overrides = {}) {
