@@ -1,7 +1,7 @@
 """Moving between Arrow columns and NumPy arrays."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +14,62 @@ from hoplens_streams.hashing import hash_text, mix
 NO_TIME = -1
 """Stands for a NULL time among nanoseconds."""
 
+_NUMBERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64")
+NUMPY_TYPES: Final = {pa.from_numpy_dtype(name).id: np.dtype(name) for name in _NUMBERS} | {
+    pa.timestamp("ns").id: np.dtype(np.int64)
+}
+"""By the id of an Arrow type."""
+
 
 def integers(table: pa.Table, name: str) -> NDArray[np.int64]:
     """An integer or time column. NULL becomes -1."""
-    values: NDArray[np.int64] = table[name].cast(pa.int64(), safe=False).fill_null(NO_TIME).to_numpy()
-    return values
+    return _numbers(table.column(name), np.dtype(np.int64), NO_TIME)
 
 
 def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
     """A numeric column. NULL becomes NaN."""
-    values: NDArray[np.float64] = table[name].cast(pa.float64(), safe=False).to_numpy()
+    return _numbers(table.column(name), np.dtype(np.float64), np.nan)
+
+
+def _numbers(column: pa.ChunkedArray, wanted: np.dtype[Any], null: float) -> NDArray[Any]:
+    """Straight from the buffers, since each call of an Arrow function costs as much as many thousand rows."""
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    count, kind = len(array), NUMPY_TYPES.get(array.type.id)
+    if array.null_count == count:
+        return np.full(count, null, wanted)
+    if kind is None:
+        array, kind = array.cast(pa.from_numpy_dtype(wanted), safe=False), wanted
+    (validity, data), first = array.buffers(), array.offset
+    values = np.frombuffer(data, kind, count, first * kind.itemsize).astype(wanted, copy=False)
+    if array.null_count:
+        bits = np.unpackbits(
+            np.frombuffer(validity, np.uint8, offset=first >> 3), count=count + (first & 7), bitorder="little"
+        )
+        return np.where(bits[first & 7 :].view(bool), values, null)
+    if kind == wanted:
+        values.flags.writeable = False
     return values
+
+
+def ranges(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """So many numbers from each start on, in one array."""
+    ends = counts.cumsum(dtype=np.int64)
+    numbers: NDArray[np.int64] = (starts - ends + counts).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
+def rows_at(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
+    return table.take(rows) if len(rows) else none_of(table)
+
+
+def rows_where(table: pa.Table, chosen: NDArray[np.bool_]) -> pa.Table:
+    return table if chosen.all() else table.filter(chosen) if chosen.any() else none_of(table)
+
+
+def none_of(table: pa.Table) -> pa.Table:
+    """A table without rows. A slice would keep the buffers alive."""
+    return pa.Table.from_batches([], table.schema)
 
 
 def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
@@ -37,7 +82,9 @@ def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
         if kind is None:
             table = table.append_column(name, values)
         else:
-            table = table.set_column(index, table.schema.field(index), values.cast(kind))
+            table = table.set_column(
+                index, table.schema.field(index), values if values.type == kind else values.cast(kind)
+            )
     return table
 
 
@@ -51,7 +98,8 @@ def map_endpoints(table: pa.Table, side: str, describe: Callable[[str, int], str
 
 def flags(table: pa.Table, name: str) -> NDArray[np.bool_]:
     """A Boolean column. NULL becomes False."""
-    values: NDArray[np.bool_] = table[name].fill_null(False).to_numpy()
+    column = table[name]
+    values: NDArray[np.bool_] = (column.fill_null(False) if column.null_count else column).to_numpy()
     return values
 
 

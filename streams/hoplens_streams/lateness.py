@@ -24,9 +24,10 @@ class Watermark:
         self._late = LATE_RECORDS.empty()
 
     def note_late(self, batch: Batch) -> None:
-        late = batch.table.filter(integers(batch.table, "time") < self.ns)
-        if not len(late):
+        behind = integers(batch.table, "time") < self.ns
+        if not behind.any():
             return
+        late = batch.table.filter(behind)
         self._counters["late"] += len(late)
         plain = late.cast(
             pa.schema(f.with_type(pa.int64()) if pa.types.is_timestamp(f.type) else f for f in late.schema)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Record
-from hoplens_streams.columns import integers, with_columns
+from hoplens_streams.columns import integers, rows_at, rows_where, with_columns
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.seen import COLUMNS, Seen
 from hoplens_streams.stage import State
 
 MAX_WAITING = 1_000_000
@@ -19,7 +20,7 @@ _REMEMBER_NS = 900 * SECOND
 # One tap shows a thing twice when it mirrors two VLANs. Later than this it is a new use of the same key.
 _SAME_TAP_REPEAT_NS = SECOND
 _ANY_TAP = np.uint64(0)
-_SEEN = np.dtype([("copy", np.uint64), ("tap", np.uint64), ("start", np.int64), ("until", np.int64)])
+_FORGET_EVERY_NS = 60 * SECOND
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Paired:
 
     @classmethod
     def concat(cls, *parts: "Paired") -> "Paired":
+        filled = [part for part in parts if len(part.both)]
+        if len(filled) <= 1:
+            return (filled or parts)[0]
         return cls(
             pa.concat_tables(part.outer for part in parts),
             pa.concat_tables(part.inner for part in parts),
@@ -52,7 +56,7 @@ class Pairing:
         self._record = record
         self._skew_ns = skew_ns
         self._counters = counters
-        self._seen = np.zeros(0, _SEEN)
+        self._seen = Seen()
         self._waiting = self._tagged(
             record.empty(), np.zeros(0, np.uint64), np.zeros(0, bool), np.zeros(0, int)
         )
@@ -95,9 +99,10 @@ class Pairing:
         lone = np.flatnonzero(expired)
         paired = self.take(lone, lone, until[lone])
         # The other side's copy, should it still come, must not become a second row.
-        self._remember(
-            paired.outer, ~paired.outer["_inner"].to_numpy(), np.full(len(lone), _ANY_TAP), paired.time
-        )
+        if len(lone):
+            missing = mix(paired.outer["_key"].to_numpy(), ~paired.outer["_inner"].to_numpy())
+            start, until = integers(paired.outer, "start"), paired.time + _REMEMBER_NS
+            self._seen.add(copy=missing, tap=np.full(len(lone), _ANY_TAP), start=start, until=until)
         self._forget(watermark_ns)
         return paired
 
@@ -114,27 +119,26 @@ class Pairing:
         discard: NDArray[np.intp] | None = None,
     ) -> Paired:
         """Remove these rows of `waiting` as pairs."""
-        paired = Paired(self._waiting.take(outer), self._waiting.take(inner), outer != inner, time)
+        both, outside = outer != inner, rows_at(self._waiting, outer)
+        paired = Paired(outside, rows_at(self._waiting, inner) if both.any() else outside, both, time)
         if len(outer):
             keep = np.ones(len(self._waiting), bool)
             keep[outer] = keep[inner] = False
             if discard is not None:
                 keep[discard] = False
-            self._waiting = self._waiting.filter(keep)
+            self._waiting = rows_where(self._waiting, keep)
         return paired
 
     def save(self) -> dict[str, pa.Table]:
-        seen = pa.table({name: np.ascontiguousarray(self._seen[name]) for name in _SEEN.names or ()})
-        return {"unpaired": self._waiting, "unadmitted": self._fresh, "seen": seen}
+        return {"unpaired": self._waiting, "unadmitted": self._fresh, "seen": self._seen.save()}
 
     def restore(self, state: State) -> None:
         self._waiting, self._fresh = (
             with_columns(self._record.conform(t), _key=t["_key"], _inner=t["_inner"], _until=t["_until"])
             for t in (state["unpaired"], state["unadmitted"])
         )
-        self._seen = np.zeros(len(state["seen"]), _SEEN)
-        for name in _SEEN.names or ():
-            self._seen[name] = state["seen"][name].to_numpy()
+        self._seen = Seen()
+        self._seen.add(**{name: state["seen"][name].to_numpy() for name in COLUMNS})
 
     @staticmethod
     def _tagged(
@@ -147,27 +151,21 @@ class Pairing:
         due = integers(self._fresh, "time") < watermark_ns
         if not due.any():
             return
-        rows, self._fresh = self._fresh.filter(due), self._fresh.filter(~due)
-        inner, tap = rows["_inner"].to_numpy(), hash_text(rows["tap"])
-        copy, time, start = (
-            mix(rows["_key"].to_numpy(), inner),
-            integers(rows, "time"),
-            integers(rows, "start"),
-        )
-        order = np.lexsort((tap, start, time, copy))
-        repeat = np.zeros(len(rows), bool)
-        earlier, later = order[:-1], order[1:]
-        repeat[later] = (copy[earlier] == copy[later]) & self._close(
-            tap[earlier], start[earlier], tap[later], start[later]
-        )
-        if len(self._seen):
-            seen = self._seen[np.searchsorted(self._seen["copy"], copy, side="right") - 1]
-            repeat |= (seen["copy"] == copy) & self._close(seen["tap"], seen["start"], tap, start)
+        rows, self._fresh = self._fresh, rows_where(self._fresh, ~due)
+        copy, tap = mix(rows["_key"].to_numpy(), rows["_inner"].to_numpy()), hash_text(rows["tap"])
+        time, start = integers(rows, "time"), integers(rows, "start")
+        order = np.flatnonzero(due)
+        order = order[np.argsort(copy[order])]
+        if not np.diff(copy[order]).all():
+            order = order[np.lexsort([values[order] for values in (tap, start, time, copy)])]
+        copy, tap, time, start = copy[order], tap[order], time[order], start[order]
+        known, known_tap, known_start = self._seen.latest(copy)
+        repeat = known & self._close(known_tap, known_start, tap, start)
+        repeat[1:] |= (copy[:-1] == copy[1:]) & self._close(tap[:-1], start[:-1], tap[1:], start[1:])
         self._counters["repeated_copies"] += int(repeat.sum())
-        order = order[~repeat[order]]
-        rows = rows.take(order)
-        self._remember(rows, inner[order], tap[order], time[order])
-        self._waiting = pa.concat_tables([self._waiting, rows]).combine_chunks()
+        new = ~repeat
+        self._seen.add(copy=copy[new], tap=tap[new], start=start[new], until=time[new] + _REMEMBER_NS)
+        self._waiting = pa.concat_tables([self._waiting, rows_at(rows, order[new])]).combine_chunks()
 
     def _close(
         self,
@@ -180,23 +178,9 @@ class Pairing:
         close: NDArray[np.bool_] = np.abs(start - other_start) <= limit
         return close
 
-    def _remember(
-        self, rows: pa.Table, inner: NDArray[np.bool_], tap: NDArray[np.uint64], time: NDArray[np.int64]
-    ) -> None:
-        if not len(rows):
-            return
-        new = np.zeros(len(rows), _SEEN)
-        new["copy"], new["tap"] = mix(rows["_key"].to_numpy(), inner), tap
-        new["start"], new["until"] = integers(rows, "start"), time + _REMEMBER_NS
-        new = new[np.argsort(new["copy"], kind="stable")]
-        self._seen = np.insert(
-            self._seen, np.searchsorted(self._seen["copy"], new["copy"], side="right"), new
-        )
-
     def _forget(self, watermark_ns: int) -> None:
-        until = self._seen["until"]
-        if len(until) > MAX_REMEMBERED and watermark_ns != END:
-            watermark_ns = max(watermark_ns, int(np.median(until)) + 1)
-            self._counters["forgotten_early"] += int((until < watermark_ns).sum())
-        if (old := until < watermark_ns).any():
-            self._seen = self._seen[~old]
+        before_ns = END if watermark_ns == END else watermark_ns // _FORGET_EVERY_NS * _FORGET_EVERY_NS
+        self._seen.forget(before_ns)
+        if (count := len(self._seen)) > MAX_REMEMBERED:
+            self._seen.forget(int(np.partition(self._seen.untils(), count // 2)[count // 2]) + 1)
+            self._counters["forgotten_early"] += count - len(self._seen)

@@ -1,77 +1,180 @@
-"""Recent rows of each node and tap, in order of their start."""
+"""Recent rows of each place, a node as one tap sees it, in order of their start."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hoplens_streams.hashing import hash_text, mix
+from hoplens_schemas.jit import entry, kernel
+from hoplens_streams.columns import ranges
 
 MAX_ROWS = 4_000_000
+"""Beyond it the older half is dropped."""
 
-Place = tuple[str, str]
-"""A node and a tap."""
+Keys = NDArray[np.uint64]
+Ints = NDArray[np.int64]
+
+START, TIME = 0, 1
+"""The columns that every history has."""
 
 
-def by_place(nodes: pa.ChunkedArray, taps: pa.ChunkedArray) -> Iterator[tuple[Place, NDArray[np.intp]]]:
-    """The rows of each node and tap."""
-    keys = mix(hash_text(nodes), hash_text(taps))
-    order = np.argsort(keys, kind="stable")
-    _, firsts = np.unique(keys[order], return_index=True)
-    places = zip(nodes.take(order[firsts]).to_pylist(), taps.take(order[firsts]).to_pylist(), strict=True)
-    return zip(places, np.split(order, firsts[1:]), strict=False)
+class Spans(NamedTuple):
+    """Ranges of a history's rows."""
+
+    low: Ints
+    high: Ints
+
+
+@kernel
+def first_from(rows: Any, low: Any, high: Any, start: Any) -> Any:
+    """The first row in the range that does not start before this, or `high`."""
+    first, end = np.int64(low), np.int64(high)
+    while first < end:
+        middle = (first + end) >> 1
+        if rows[middle, START] < start:
+            first = middle + 1
+        else:
+            end = middle
+    return first
+
+
+@kernel
+def _is_after(rows: Any, row: Any, others: Any, other: Any) -> Any:
+    """By all columns, `time` last, so that the order does not depend on the batches."""
+    for column in range(rows.shape[1]):
+        if column != TIME and rows[row, column] != others[other, column]:
+            return rows[row, column] > others[other, column]
+    return rows[row, TIME] > others[other, TIME]
+
+
+@entry
+def _merge(rows: Any, lows: Any, highs: Any, new: Any, counts: Any) -> int:
+    """Merge each run of `new` into its range of `rows`, which has room after it."""
+    first = 0
+    for run in range(len(counts)):
+        old, added = highs[run] - 1, first + counts[run] - 1
+        while added >= first:
+            target, keep = old + added - first + 1, old >= lows[run] and _is_after(rows, old, new, added)
+            for column in range(rows.shape[1]):
+                rows[target, column] = rows[old, column] if keep else new[added, column]
+            old, added = old - keep, added - (not keep)
+        first += counts[run]
+    return 0
+
+
+@entry
+def _search(rows: Any, lows: Any, highs: Any, starts: Any, found: Any) -> int:
+    for query in range(len(found)):
+        found[query] = first_from(rows, lows[query], highs[query], starts[query])
+    return 0
+
+
+@entry
+def _count(rows: Any, lows: Any, highs: Any, afters: Any, untils: Any, most: int, found: Any) -> int:
+    for query in range(len(found)):
+        row = first_from(rows, lows[query], highs[query], untils[query] + 1) - 1
+        while row >= lows[query] and found[query] < most and rows[row, TIME] > afters[query]:
+            found[query] += rows[row, TIME] <= untils[query]
+            row -= 1
+    return 0
 
 
 class History:
-    """Integer columns, `start` and `time` among them."""
+    """Integer columns, the first two being `start` and `time`.
+
+    All places share one array, so that no step loops over them in Python. Each has room to grow, and moves
+    to the array's end when that is used up.
+    """
 
     def __init__(self, names: tuple[str, ...], counters: Counter[str]) -> None:
-        self._dtype = np.dtype([(name, np.int64) for name in names])
         self._names = names
         self._counters = counters
-        self._nodes: dict[str, dict[str, NDArray[np.void]]] = {}
+        self._fill(np.zeros(0, np.uint64), np.zeros((0, len(names)), np.int64))
 
-    def add(
-        self, nodes: pa.ChunkedArray, taps: pa.ChunkedArray, columns: Mapping[str, NDArray[np.integer]]
-    ) -> None:
-        rows = np.zeros(len(nodes), self._dtype)
-        for name in self._names:
-            rows[name] = columns[name]
-        for (node, tap), chosen in by_place(nodes, taps):
-            merged = np.concatenate([self.at(node, tap), rows[chosen]])
-            self._nodes.setdefault(node, {})[tap] = merged[np.argsort(merged["start"], kind="stable")]
+    def __len__(self) -> int:
+        return int(self._counts.sum())
 
-    def at(self, node: str, tap: str) -> NDArray[np.void]:
-        return self._nodes.get(node, {}).get(tap, np.zeros(0, self._dtype))
+    def add(self, places: Keys, columns: Mapping[str, NDArray[np.integer]]) -> None:
+        if not len(places):
+            return
+        new = np.column_stack([columns[name] for name in self._names]).astype(np.int64, copy=False)
+        order = np.lexsort((new[:, START], places))
+        if not np.diff(new[order, START]).all():
+            order = np.lexsort((new[:, TIME], *new.T[:TIME:-1], new[:, START], places))
+        distinct, counts = np.unique(places, return_counts=True)
+        at = self._make_room(distinct, counts)
+        _merge(self.rows, self._lows[at], self._lows[at] + self._counts[at], new[order], counts)
+        self._counts[at] += counts
 
-    def taps(self, node: str) -> list[str]:
-        return sorted(self._nodes.get(node, ()))
+    def spans(self, places: Keys) -> Spans:
+        """The rows of each place. They hold until the history is changed."""
+        if not len(self._places):
+            return Spans(*np.zeros((2, len(places)), np.int64))
+        at = np.minimum(np.searchsorted(self._places, places), len(self._places) - 1)
+        return Spans(self._lows[at], self._lows[at] + self._counts[at] * (self._places[at] == places))
+
+    def search(self, spans: Spans, starts: Ints) -> Ints:
+        """In each span, the first row that does not start before this."""
+        found = np.empty(len(starts), np.int64)
+        _search(self.rows, *spans, starts.copy(), found)
+        return found
+
+    def count(self, places: Keys, after: Ints, until: Ints, most: int) -> Ints:
+        """How many of its latest rows each place reported between two times, up to `most`."""
+        found = np.zeros(len(places), np.int64)
+        if len(self._places) and len(places):
+            _count(self.rows, *self.spans(places), after.copy(), until.copy(), most, found)
+        return found
 
     def forget(self, before_ns: int) -> None:
         """Drop the rows reported before this time, and the older half of all if there are too many."""
-        times = [rows["time"] for taps in self._nodes.values() for rows in taps.values()]
-        if sum(map(len, times)) > MAX_ROWS:
-            every = np.concatenate(times)
-            cut = max(before_ns, int(np.median(every)) + 1)
-            self._counters["history_dropped"] += int(((every >= before_ns) & (every < cut)).sum())
-            before_ns = cut
-        kept = {
-            node: {
-                tap: recent for tap, rows in taps.items() if len(recent := rows[rows["time"] >= before_ns])
-            }
-            for node, taps in self._nodes.items()
-        }
-        self._nodes = {node: taps for node, taps in kept.items() if taps}
+        used = ranges(self._lows, self._counts)
+        times = self.rows[used, TIME]
+        keep = times >= before_ns
+        if (needed := int(keep.sum())) > MAX_ROWS:
+            cut = -min(needed // 2, MAX_ROWS) - 1
+            keep &= times > np.partition(times, cut)[cut]
+            self._counters["history_dropped"] += needed - int(keep.sum())
+        if not keep.all():
+            self._fill(self._places.repeat(self._counts)[keep], self.rows[used[keep]])
 
     def save(self) -> pa.Table:
-        places = [(node, tap, rows) for node, taps in self._nodes.items() for tap, rows in taps.items()]
-        rows = np.concatenate([np.zeros(0, self._dtype), *(rows for _, _, rows in places)])
-        owner = np.repeat(np.arange(len(places)), [len(rows) for _, _, rows in places])
-        nodes, taps = (pa.array([place[i] for place in places], pa.string()).take(owner) for i in (0, 1))
-        return pa.table({"node": nodes, "tap": taps, **{name: rows[name].copy() for name in self._names}})
+        columns = self.rows[ranges(self._lows, self._counts)].T.copy()
+        return pa.table(
+            {"place": self._places.repeat(self._counts), **dict(zip(self._names, columns, strict=True))}
+        )
 
-    def restore(self, table: pa.Table) -> None:
-        self._nodes = {}
-        self.add(table["node"], table["tap"], {name: table[name].to_numpy() for name in self._names})
+    def _fill(self, places: Keys, rows: Ints) -> None:
+        """Start over with these sorted rows."""
+        firsts = np.flatnonzero(np.diff(places, prepend=~places[:1]))
+        self._places, self._counts = places[firsts], np.diff(firsts, append=len(places))
+        self._room = self._counts + self._counts // 4
+        self._lows, self._end = self._room.cumsum() - self._room, int(self._room.sum())
+        self.rows = np.empty((self._end, len(self._names)), np.int64)
+        self.rows[ranges(self._lows, self._counts)] = rows
+
+    def _make_room(self, places: Keys, counts: Ints) -> Ints:
+        """Returns where these sorted places are listed."""
+        if len(new := np.setdiff1d(places, self._places, assume_unique=True)):
+            at = np.searchsorted(self._places, new)
+            self._places = np.insert(self._places, at, new)
+            self._lows, self._counts, self._room = (
+                np.insert(a, at, 0) for a in (self._lows, self._counts, self._room)
+            )
+        at = np.searchsorted(self._places, places)
+        needed = self._counts[at] + counts
+        if len(full := at[short := needed > self._room[at]]):
+            room = 2 * needed[short]
+            lows, end = self._end + room.cumsum() - room, self._end + int(room.sum())
+            if end > len(self.rows):
+                rows = np.empty((end + end // 2, len(self._names)), np.int64)
+                rows[: self._end] = self.rows[: self._end]
+                self.rows = rows
+            self.rows[ranges(lows, self._counts[full])] = self.rows[
+                ranges(self._lows[full], self._counts[full])
+            ]
+            self._lows[full], self._room[full], self._end = lows, room, end
+        return at

@@ -9,82 +9,166 @@ packets do not say whose a read is, so reads are shared out by this rule:
 4. A read already under way is another request's if one arrived in the EARLIER_NS before it began.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.jit import entry, kernel
+from hoplens_streams.enrich.history import START, TIME, History, Spans, first_from
 
-PROMPT_NS = 100 * MILLISECOND
-CHAIN_NS = 2 * MILLISECOND
-EARLIER_NS = SECOND
-# Bounds the search for reads that began before the request.
-_READS_BACK = 64
+PROMPT_NS: Final = 100 * MILLISECOND
+CHAIN_NS: Final = 2 * MILLISECOND
+EARLIER_NS: Final = SECOND
+READ_BACK_NS: Final = 60 * SECOND
+"""With the count below, it bounds the search for reads that began before the request."""
+_READS_BACK: Final = 64
+
+READ_COLUMNS: Final = ("start", "time", "end", "bytes", "connection")
+_END, _BYTES, _CONNECTION = 2, 3, 4
+
+_QUESTION: Final = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("arrived", "wait_start", "wait_end", "due", "offset"),
+            *("reads", "reads_end", "arrivals", "arrivals_end"),
+            *("covered_until", "owned", "overlap_ns", "bytes", "shared"),
+        )
+    ]
+)
+"""A request, and its answer. Its times are on the reads' clock, which is `offset` ahead of the arrivals'."""
 
 
-class Read(NamedTuple):
-    start: int
-    end: int
-    bytes: int
-    connection: int
+class Waits(NamedTuple):
+    arrived: NDArray[np.int64]
+    wait_start: NDArray[np.int64]
+    wait_end: NDArray[np.int64]
+    due: NDArray[np.int64]
+    """Reads that were reported later do not count."""
 
 
-class Share(NamedTuple):
-    overlap_ns: int
-    bytes: int
-    shared: bool
+class Shares(NamedTuple):
+    overlap_ns: NDArray[np.int64]
+    bytes: NDArray[np.int64]
+    shared: NDArray[np.bool_]
     """Other requests were near enough for the rule to matter."""
 
 
-def storage_share(
-    arrived: int, wait: tuple[int, int], reads: Sequence[Read], arrivals: Sequence[int]
-) -> Share:
-    """`reads` and `arrivals` are sorted, on one clock. `arrivals` may include this request's."""
-    first, last = bisect_left(reads, (arrived,)), bisect_left(reads, (wait[1],))
-    under_way = [read for read in reads[max(first - _READS_BACK, 0) : first] if read.end > wait[0]]
-    own = [read for read in under_way if not _count(arrivals, read.start - EARLIER_NS, read.start)]
-    later = bisect_right(arrivals, arrived)
-    next_arrival = arrivals[later] if later < len(arrivals) else wait[1]
-
-    mine = first + _still_unserved(arrived, reads, first, arrivals)
-    prompt = bisect_left(reads, (arrived + PROMPT_NS,), first, max(first, last))
-    # Some of those ahead may need no read at all.
-    mine = min(mine, max(prompt - 1, first))
-    chains: dict[int, int] = {}
-    for index in range(mine, last):
-        read = reads[index]
-        chained = 0 <= read.start - chains.get(read.connection, -CHAIN_NS * 2) <= CHAIN_NS
-        if read.start < next_arrival or (index == mine and index < prompt) or chained:
-            own.append(read)
-            chains[read.connection] = read.end
-        elif not chains or read.start > max(chains.values()) + CHAIN_NS:
-            break
-
-    crowded = _count(arrivals, arrived - PROMPT_NS, arrived - 1) or _count(arrivals, arrived + 1, wait[1])
-    candidates = len(under_way) + max(last - first, 0)
-    shared = len(own) < candidates or bool(crowded and own)
-    return Share(_covered(own, *wait), sum(read.bytes for read in own if read.end > wait[0]), shared)
+def storage_shares(
+    waits: Waits, offsets: NDArray[np.int64], reads: History, of: Spans, arrivals: History, among: Spans
+) -> Shares:
+    """Each request's share of its span of `reads`. Its span of `arrivals` may include its own."""
+    asked = np.zeros(len(offsets), _QUESTION)
+    for name in ("arrived", "wait_start", "wait_end"):
+        asked[name] = getattr(waits, name) + offsets
+    asked["due"], asked["offset"] = waits.due, offsets
+    (asked["reads"], asked["reads_end"]), (asked["arrivals"], asked["arrivals_end"]) = of, among
+    chains = np.empty((int((of.high - of.low).max(initial=0)), 2), np.int64)
+    _answer_each(asked, reads.rows, arrivals.rows, chains)
+    return Shares(asked["overlap_ns"], asked["bytes"], asked["shared"] != 0)
 
 
-def _count(times: Sequence[int], low: int, high: int) -> int:
-    return bisect_right(times, high) - bisect_left(times, low)
+@kernel
+def _arrival_from(ask: Any, arrivals: Any, time: Any) -> Any:
+    return first_from(arrivals, ask.arrivals, ask.arrivals_end, time - ask.offset)
 
 
-def _still_unserved(arrived: int, reads: Sequence[Read], first: int, arrivals: Sequence[int]) -> int:
+@kernel
+def _any_arrival(ask: Any, arrivals: Any, low: Any, high: Any) -> Any:
+    at = _arrival_from(ask, arrivals, low)
+    return at < ask.arrivals_end and arrivals[at, START] + ask.offset <= high
+
+
+@kernel
+def _own(ask: Any, reads: Any, read: Any) -> Any:
+    """Reads must be given in order."""
+    begin, end = max(reads[read, START], ask.covered_until), min(reads[read, _END], ask.wait_end)
+    if end > begin:
+        ask.overlap_ns += end - begin
+        ask.covered_until = end
+    ask.bytes += reads[read, _BYTES] if reads[read, _END] > ask.wait_start else 0
+    ask.owned += 1
+
+
+@kernel
+def _take_under_way(ask: Any, reads: Any, first: Any, arrivals: Any) -> Any:
+    """Rule 4. Returns how many reads were under way."""
+    oldest, known, under_way = first, 0, 0
+    while (
+        oldest > ask.reads and known < _READS_BACK and reads[oldest - 1, START] >= ask.arrived - READ_BACK_NS
+    ):
+        oldest -= 1
+        known += reads[oldest, TIME] <= ask.due
+    for read in range(oldest, first):
+        if reads[read, _END] > ask.wait_start and reads[read, TIME] <= ask.due:
+            under_way += 1
+            if not _any_arrival(ask, arrivals, reads[read, START] - EARLIER_NS, reads[read, START]):
+                _own(ask, reads, read)
+    return under_way
+
+
+@kernel
+def _still_unserved(ask: Any, reads: Any, first: Any, arrivals: Any) -> Any:
     """How many of the requests just before this one have had no read yet."""
-    ahead = arrivals[bisect_left(arrivals, arrived - PROMPT_NS) : bisect_left(arrivals, arrived)]
-    served = 0
-    if ahead:
-        for read in reads[bisect_left(reads, (ahead[0],), 0, first) : first]:
-            if served < len(ahead) and ahead[served] <= read.start:
-                served += 1
-    return len(ahead) - served
+    ahead, end = (
+        _arrival_from(ask, arrivals, ask.arrived - PROMPT_NS),
+        _arrival_from(ask, arrivals, ask.arrived),
+    )
+    if ahead < end:
+        for read in range(first_from(reads, ask.reads, first, arrivals[ahead, START] + ask.offset), first):
+            if ahead < end and reads[read, TIME] <= ask.due:
+                ahead += arrivals[ahead, START] + ask.offset <= reads[read, START]
+    return end - ahead
 
 
-def _covered(reads: Sequence[Read], low: int, high: int) -> int:
-    covered = 0
-    for read in reads:
-        if (end := min(read.end, high)) > max(read.start, low):
-            covered += end - max(read.start, low)
-            low = end
-    return covered
+@kernel
+def _take_later(ask: Any, reads: Any, first: Any, arrivals: Any, chains: Any) -> Any:
+    """Rules 1 to 3. Returns whether a read that began during the wait was left to another request."""
+    last = first_from(reads, first, ask.reads_end, ask.wait_end)
+    later = _arrival_from(ask, arrivals, ask.arrived + 1)
+    next_arrival = arrivals[later, START] + ask.offset if later < ask.arrivals_end else ask.wait_end
+    # Some of those ahead may need no read at all, so the last prompt read is never passed over.
+    mine, passes, prompt, left = first, _still_unserved(ask, reads, first, arrivals), False, False
+    for read in range(first, last):
+        if passes < 0 or reads[read, START] >= ask.arrived + PROMPT_NS:
+            break
+        if reads[read, TIME] <= ask.due:
+            mine, passes, left, prompt = read, passes - 1, prompt, True
+    open_chains = 0
+    for read in range(mine, last):
+        if reads[read, TIME] > ask.due:
+            continue
+        start, kept, chain = reads[read, START], 0, -1
+        for at in range(open_chains):
+            if start <= chains[at, 1] + CHAIN_NS:
+                chains[kept, 0], chains[kept, 1] = chains[at, 0], chains[at, 1]
+                chain = kept if chains[at, 0] == reads[read, _CONNECTION] else chain
+                kept += 1
+        open_chains = kept
+        if start < next_arrival or (read == mine and prompt) or (chain >= 0 and start >= chains[chain, 1]):
+            _own(ask, reads, read)
+            if chain < 0:
+                chain, open_chains = kept, kept + 1
+            chains[chain, 0], chains[chain, 1] = reads[read, _CONNECTION], reads[read, _END]
+        elif open_chains:
+            left = True
+        else:
+            return True
+    return left
+
+
+@entry
+def _answer_each(asked: Any, reads: Any, arrivals: Any, chains: Any) -> int:
+    for row in range(len(asked)):
+        ask = asked[row]
+        ask.covered_until = ask.wait_start
+        first = first_from(reads, ask.reads, ask.reads_end, ask.arrived)
+        under_way = _take_under_way(ask, reads, first, arrivals)
+        left = ask.owned < under_way
+        left |= _take_later(ask, reads, first, arrivals, chains)
+        crowded = _any_arrival(ask, arrivals, ask.arrived - PROMPT_NS, ask.arrived - 1)
+        crowded |= _any_arrival(ask, arrivals, ask.arrived + 1, ask.wait_end)
+        ask.shared = left or (crowded and ask.owned > 0)
+    return 0

@@ -8,7 +8,7 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import MATCHED_REQUESTS, REQUESTS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import with_columns
+from hoplens_streams.columns import integers, rows_where, with_columns
 from hoplens_streams.enrich.joins import JOINS
 from hoplens_streams.enrich.storage_ops import StorageOps
 from hoplens_streams.enrich.storage_time import StorageTime
@@ -50,9 +50,10 @@ class EnrichStage(Stage):
         due = self._storage_time.due(self._waiting, watermark_ns)
         ready = due < watermark_ns
         if ready.any():
-            requests = with_columns(self._waiting, time=due).filter(ready)
-            requests = self._storage_time.join(requests.sort_by([("time", "ascending"), ("id", "ascending")]))
-            self._waiting = self._waiting.filter(~ready)
+            rows = np.flatnonzero(ready)
+            rows = rows[np.lexsort((integers(self._waiting, "id").view(np.uint64)[rows], due[rows]))]
+            requests = self._storage_time.join(with_columns(self._waiting, time=due).take(rows))
+            self._waiting = rows_where(self._waiting, ~ready)
             for join in self._joins:
                 requests = join.join(requests)
             results.append(Batch(REQUESTS, REQUESTS.conform(requests)))

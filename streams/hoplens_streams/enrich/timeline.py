@@ -26,6 +26,8 @@ MAX_WAITING = 2_000_000
 """Samples ahead of the watermark. Beyond it the furthest ahead are dropped."""
 MAX_STATES = 4_000_000
 """Beyond it the oldest are dropped."""
+MAX_DEVICES = 1_000_000
+"""Beyond it those that were sampled longest ago are forgotten."""
 _MAX_PAIRS = 1 << 20
 
 
@@ -139,7 +141,10 @@ class Timeline:
         unreplaced = latest(samples["device"], samples["time"], samples["device"], stale_at)
         unreplaced = unreplaced == np.arange(len(samples))
         expired = unreplaced & (stale_at < until_ns)
-        self._current = samples[unreplaced & ~expired]
+        current = samples[unreplaced & ~expired]
+        self._current = current[-MAX_DEVICES:]
+        if len(current) > MAX_DEVICES:
+            self._counters["samples_evicted"] += len(current) - MAX_DEVICES
         places = np.concatenate([new["place"], samples["place"][expired]])
         times = np.concatenate([new["time"], stale_at[expired]])
         order = np.lexsort((places, times))

@@ -95,9 +95,10 @@ def _best_account(paired: Paired) -> pa.Table:
         seen_end = ~equals(table, "ending", *_UNSEEN_ENDINGS)
         return 4 * (integers(table, "first_content") >= 0) + 2 * seen_end + ~flags(table, "inferred")
 
-    rows = np.arange(len(paired.both))
-    rows[worth(paired.inner) > worth(paired.outer)] += len(rows)
-    return pa.concat_tables([paired.outer, paired.inner]).take(rows)
+    better = worth(paired.inner) > worth(paired.outer)
+    if not better.any():
+        return paired.outer
+    return pa.concat_tables([paired.outer, paired.inner]).take(np.arange(len(better)) + len(better) * better)
 
 
 def _default_services(table: pa.Table, site: Site, directory: Directory) -> pa.Array:

@@ -26,6 +26,7 @@ from hoplens_streams.stage import Stage, State
 
 _STORED_AS_THEY_ARE = (CONNECTIONS, CAPTURES, MICROBURSTS, PORT_RATES, ROCE_FLOWS, PFC_PAUSES)
 _PASSED_ON = (*_STORED_AS_THEY_ARE, ARRIVALS, NODE_STORAGE_EXCHANGES)
+_SAME_PARTITION_NS = 2 * SECOND
 
 
 class MatchStage(Stage):
@@ -46,6 +47,9 @@ class MatchStage(Stage):
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
         if "client_ip" not in batch.table.column_names:
             return hash_text(batch.table["tap"])
+        if batch.record in (REQUEST_STARTS, STORAGE_EXCHANGES):
+            # They meet nothing here, so a batch need not be split.
+            return mix(integers(batch.table, "time") // _SAME_PARTITION_NS)
         flows = flow_hash(batch.table)
         if not self.site.address_maps:
             return flows

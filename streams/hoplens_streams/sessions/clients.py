@@ -63,9 +63,10 @@ class Clients:
         turns["slot"] = slots[inverse]
         self._tallies["source"][slots] = self._tallies["milestone"][slots] = _NO_ROW
         copies, owners = np.empty((2, len(turns)), TALLY), np.empty((2, len(turns)), np.int64)
-        counts = add_turns(
+        count = add_turns(
             self._tallies, turns, settings, np.zeros(1, TALLY), copies[0], owners[0], copies[1], owners[1]
         )
+        counts = count, int(turns["milestone"].max()) + 1
         ended, reached = (
             Snapshot(copies[i, :n].copy(), self._tags[owners[i, :n]]) for i, n in enumerate(counts)
         )

@@ -18,7 +18,7 @@ from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS, UNKNOWN
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, floats, integers, with_columns
+from hoplens_streams.columns import equals, floats, integers, rows_where, with_columns
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.sessions import pace
@@ -31,6 +31,7 @@ from hoplens_streams.stage import Stage, State
 ROUND = 4096
 """The table is cut back after every so many requests, whatever the batches, so it can run over by as many."""
 
+_MOST_ROUNDS = 4
 _USED = {"end", "chunks", *(field.name for field in (*TAGS, *REQUEST_TIMINGS.fields))}
 _WAITING = Record(
     "waiting_requests",
@@ -100,13 +101,18 @@ class SessionStage(Stage):
         ready = integers(self._waiting, "time") < watermark_ns
         if not ready.any():
             return _WAITING.empty(), []
-        requests = self._waiting.filter(ready).sort_by([(key, "ascending") for key in ("time", "end", "id")])
-        self._waiting = self._waiting.filter(~ready)
+        requests = rows_where(self._waiting, ready).sort_by(
+            [(key, "ascending") for key in ("time", "end", "id")]
+        )
+        self._waiting = rows_where(self._waiting, ~ready)
         real = ~equals(requests, "kind", "probe")
-        rest, ended, workloads = requests.filter(real), list[Snapshot](), [pa.array([UNKNOWN])]
+        rest, ended, workloads = rows_where(requests, real), list[Snapshot](), [pa.array([UNKNOWN])]
         while len(rest):
-            part, rest = rest[: ROUND - self._in_round], rest[ROUND - self._in_round :]
-            workloads.append(self._add(part, ended))
+            # Rounds in which the table cannot fill up are taken as one.
+            rounds = min(max((self._workloads.max_clients - len(self._clients)) // ROUND, 1), _MOST_ROUNDS)
+            count = rounds * ROUND - self._in_round
+            workloads.append(self._add(rest[:count], ended))
+            rest = rest[count:]
         requests = with_columns(requests, workload=pa.concat_arrays(workloads).take(real.cumsum() * real))
         # What an older release saved has no node, and had already gone on to the next stage.
         return requests.filter(requests["node"].is_valid()) if requests[

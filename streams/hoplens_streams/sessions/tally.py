@@ -6,15 +6,13 @@ what came before it.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Final, NamedTuple, TypeVar, cast
+from typing import Any, Final, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.jit import entry, kernel
 
 RING: Final = 32
 THINK_BINS: Final = 40
@@ -97,14 +95,7 @@ class Settings(NamedTuple):
     min_requests: int
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(boundscheck=True, _nrt=False, no_cpython_wrapper=True)(function))
-
-
-@_compiled
+@kernel
 def _note_pause(tally: Any, think_s: float, answer_s: float, added_bytes: int, settings: Settings) -> None:
     """People read while an answer streams, and may type on before it ends, so most of it counts as pause.
     That does not hold for a request that follows the end closely.
@@ -123,7 +114,7 @@ def _note_pause(tally: Any, think_s: float, answer_s: float, added_bytes: int, s
         tally.new_topics += added_bytes < 0
 
 
-@_compiled
+@kernel
 def _note_growth(tally: Any, added_bytes: int) -> None:
     """Growth is taken in proportion to the last answer, so that bytes per token do not matter."""
     tally.grown += added_bytes > 0
@@ -135,7 +126,7 @@ def _note_growth(tally: Any, added_bytes: int) -> None:
         tally.erratic += change > 1.6
 
 
-@_compiled
+@kernel
 def _note_run(tally: Any, scale: int, turn: Any, settings: Settings) -> None:
     """Compare the start of a run with the schedule so far. An established one survives a miss."""
     log_size = math.log(turn.ingress + 1.0)
@@ -158,7 +149,7 @@ def _note_run(tally: Any, scale: int, turn: Any, settings: Settings) -> None:
     tally.run_start[scale], tally.run_log_size[scale] = turn.start, log_size
 
 
-@_compiled
+@kernel
 def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
     """Think time and growth, against the requests that began before this one."""
     before, answered = -1, 0
@@ -188,7 +179,7 @@ def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
     tally.think_bins[min(int(2 * math.log2(max(think_s / SHORTEST_THINK_S, 1.0))), THINK_BINS - 1)] += 1
 
 
-@_compiled
+@kernel
 def _note_parallel(tally: Any, turn: Any) -> None:
     """Whether its start was set off by another request. Among independent people that is only chance."""
     duration = turn.end - turn.start
@@ -217,7 +208,7 @@ def _note_parallel(tally: Any, turn: Any) -> None:
         tally.handoffs += (turn.start - end_before) * 4 <= end_after - end_before
 
 
-@_compiled
+@kernel
 def _add(tally: Any, turn: Any, row: int, settings: Settings) -> None:
     for scale in range(len(RUN_PAUSES_S)):
         if turn.start - tally.latest_end > RUN_PAUSES_S[scale] * SECOND:
@@ -259,7 +250,7 @@ def _add(tally: Any, turn: Any, row: int, settings: Settings) -> None:
         tally.storage_bytes += max(turn.storage_bytes, 0)
 
 
-@_compiled
+@kernel
 def _begin(tally: Any, past: Any, turn: Any) -> None:
     """Open a session in a blank tally. Of the client's past, only its rhythm is kept."""
     tally.id, tally.opened, tally.start, tally.end = turn.id, turn.start, turn.start, turn.end
@@ -271,14 +262,15 @@ def _begin(tally: Any, past: Any, turn: Any) -> None:
         tally.rises[scale] = past.rises[scale]
 
 
-@_compiled
+@kernel
 def _is_milestone(requests: int, settings: Settings) -> bool:
     """The label that requests carry is renewed at these counts, since judging at each would cost too much."""
     doubled = requests & (requests - 1) == 0 and requests != 2
     return doubled or requests == settings.min_requests or requests % MILESTONE_EVERY == 0
 
 
-def _add_turns(
+@entry
+def add_turns(
     tallies: NDArray[np.void],
     turns: NDArray[np.void],
     settings: Settings,
@@ -287,10 +279,11 @@ def _add_turns(
     ended_slots: NDArray[np.int64],
     reached: NDArray[np.void],
     reached_slots: NDArray[np.int64],
-) -> tuple[int, int]:
-    """Add each turn to its slot. Returns how many sessions were copied to `ended` and to `reached`.
+) -> int:
+    """Add each turn to its slot. Sessions that a turn ends are copied to `ended`; returns their number.
 
-    A turn's `milestone` becomes the place in `reached` of its session's latest, if this call came to one.
+    Sessions are copied to `reached` at their milestones. A turn's `milestone` becomes the place there of its
+    session's latest, if this call came to one.
     """
     count = milestones = 0
     for row in range(len(turns)):
@@ -312,9 +305,4 @@ def _add_turns(
             reached_slots[milestones] = turn.slot
             milestones += 1
         turn.milestone = tally.milestone
-    return count, milestones
-
-
-add_turns = numba.njit(boundscheck=True, _nrt=False)(_add_turns)
-with suppress(RuntimeError):  # No folder can be written to, so each process compiles it anew.
-    add_turns.enable_caching()
+    return count
