@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from hoplens_schemas import incident_json, topics, wire
 from hoplens_schemas.clock import BEGINNING
@@ -107,6 +108,10 @@ def incident_parcels(batch: Batch) -> Iterator[Parcel]:
         yield Parcel(Place(topics.INCIDENTS, 0), value, key=key)
 
 
+def _part(table: pa.Table, chosen: NDArray[np.bool_]) -> pa.Table:
+    return table if chosen.all() else table.take(np.flatnonzero(chosen))
+
+
 class Forwarder:
     """Addresses one partition's output to the later stages.
 
@@ -130,9 +135,10 @@ class Forwarder:
         stage = self._later[index]
         targets = stage.keys(batch) % np.uint64(self._partitions)
         parcels = effects.then if index == self._after + 1 else effects.first
-        for partition in np.unique(targets).tolist():
+        whole = batch.table.combine_chunks()
+        for partition in np.flatnonzero(np.bincount(targets.view(np.int64))).tolist():
             place = Place(INTERNAL + stage.name, partition)
-            for table in topics.cut(batch.table.take(pa.array(np.flatnonzero(targets == partition)))):
+            for table in topics.cut(_part(whole, targets == partition)):
                 value = self._encode(BEGINNING, Batch(batch.record, table), {"timeline": timeline})
                 if len(value) > topics.MAX_MESSAGE_BYTES:
                     effects.then.append(

@@ -1,5 +1,6 @@
 """Appending to Kafka's logs, and asking how long they are. Every method blocks."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -67,6 +68,10 @@ class Logs:
                 ends[Place(partition.topic, partition.partition)] = answer.result().offset
             except KafkaException as error:
                 failure = error
+        if failure is not None:
+            # After a broker's restart the client keeps its old leader epochs until it is asked for metadata.
+            with contextlib.suppress(KafkaException):
+                self._admin.list_topics(timeout=_ASK_S)
         self._note(failure)
         return ends
 

@@ -8,21 +8,20 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-import pyarrow as pa
-
 from hoplens_schemas.clock import BEGINNING
 from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.records.incidents import SILENCES
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import intake, metrics, snapshot
 from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Mark, Place, Skip, dead_letter
 from hoplens_streams.worker.timelines import Timelines
 
-STEP_BYTES = 4_000_000
+STEP_BYTES = 48_000_000
 """A tick that covers more than this is done in several steps."""
 _TICK_FORMAT = 1
 _SEQUENCE_BITS = 28
 
-_Rows = dict[tuple[str, Record], list[tuple[Entry, pa.Table]]]
+_Rows = dict[tuple[str, Record], list[tuple[Entry, intake.Rows]]]
 
 
 def encode_tick(ends: Mapping[Place, int]) -> bytes:
@@ -54,23 +53,28 @@ class Router:
 
     def step(self, tick: Entry, items: Sequence[Entry | Skip], *, last: bool) -> Effects:
         """Route the next messages that `tick` covers."""
+        items = [
+            item._replace(appended_ns=tick.appended_ns)
+            if isinstance(item, Entry) and item.appended_ns > tick.appended_ns
+            else item
+            for item in items
+        ]
         effects = Effects()
         step = self._forwarder.sequence = self.version + 1
         rows: _Rows = defaultdict(list)
         latest: dict[str, int] = {}
+        arrivals = intake.read_all([item for item in items if isinstance(item, Entry)])
         for item in items:
             if isinstance(item, Entry):
                 self.positions[item.place] = item.offset + 1
-                self._take(
-                    item._replace(appended_ns=min(item.appended_ns, tick.appended_ns)), rows, latest, effects
-                )
+                self._take(item, next(arrivals), rows, latest, effects)
             else:
                 self.positions[item.place] = item.offsets.stop
                 if item.expired:
                     effects.gap(tick.appended_ns, "expired", str(item.place), item.offsets)
         fed = dict.fromkeys(latest, 0)
-        for (name, record), parts in rows.items():
-            fed[name] += self._route(effects, name, record, parts)
+        for (name, _), parts in rows.items():
+            fed[name] += self._route(effects, name, parts)
         fed_timelines = [self.timelines.open[name] for name, count in fed.items() if count]
         for timeline in fed_timelines:
             self.timelines.hold(timeline, latest[timeline.name], fed[timeline.name])
@@ -78,7 +82,11 @@ class Router:
             self.timelines.pass_time(tick.appended_ns, tick=True)
         for source, lost in self.timelines.overdue():
             effects.gap(self.timelines.now_ns, "missing", source, lost)
-        for name, timeline in {t.name: t for t in (*fed_timelines, *self.timelines.advance())}.items():
+        moved = self.timelines.advance()
+        if silent := self.timelines.fallen_silent():
+            row = {"time": max(silent.high_ns, silent.watermark_ns)}
+            self._forwarder.rows(effects, silent.name, Batch(SILENCES, SILENCES.from_rows([row])))
+        for name, timeline in {t.name: t for t in (*fed_timelines, *moved)}.items():
             # The stages start on a recording only once its taps are known.
             if timeline.live or timeline.watermark_ns != BEGINNING:
                 taps = json.dumps(self.timelines.taps_of(timeline))
@@ -103,39 +111,43 @@ class Router:
         self.positions = {Place(topic, partition): at for topic, partition, at in saved["positions"]}
         self.timelines.restore(saved["timelines"])
 
-    def _take(self, entry: Entry, rows: _Rows, latest: dict[str, int], effects: Effects) -> None:
+    def _take(
+        self,
+        entry: Entry,
+        arrival: intake.Arrival | Exception,
+        rows: _Rows,
+        latest: dict[str, int],
+        effects: Effects,
+    ) -> None:
         self.timelines.pass_time(entry.appended_ns)
-        try:
-            message, sighting = intake.read(entry)
-        except Exception as error:  # Anyone may write to a public topic, and no message may stop the log.
-            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, error))
+        if isinstance(arrival, Exception):
+            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, arrival))
             return
+        message, part, sighting = arrival
         if not self.timelines.take(message.source, message.sequence, message.watermark_ns):
             metrics.REPEATS.labels(ROUTE).inc()
         elif sighting is not None:
             name = self.timelines.place(
                 message.source, sighting, f"{self._pipeline_id[:6]}-{self.offset}"
             ).name
-            if message.batch is not None and len(message.batch.table):
-                rows[name, message.batch.record].append((entry, message.batch.table))
+            if part is not None:
+                rows[name, part.record].append((entry, part))
                 latest[name] = max(latest.get(name, 0), sighting.time_ns)
 
-    def _route(
-        self, effects: Effects, timeline: str, record: Record, parts: Sequence[tuple[Entry, pa.Table]]
-    ) -> int:
+    def _route(self, effects: Effects, timeline: str, parts: Sequence[tuple[Entry, intake.Rows]]) -> int:
         """Send many messages' rows on as one batch, and return how many went to a stage."""
-        batch = Batch(record, pa.concat_tables(table for _, table in parts).combine_chunks())
+        batch = intake.joined([part for _, part in parts])
         try:
             intake.check_values(batch)
             forwarded = self._forwarder.rows(effects, timeline, batch)
         except Exception as error:  # A stage's keys may fail in any way on values that it did not expect.
             if len(parts) > 1:
                 halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-                return sum(self._route(effects, timeline, record, half) for half in halves)
+                return sum(self._route(effects, timeline, half) for half in halves)
             entry = parts[0][0]
             effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, error))
             return 0
-        metrics.ROWS_IN.labels(ROUTE, record.name).inc(len(batch.table))
-        if not forwarded and record.stored:
+        metrics.ROWS_IN.labels(ROUTE, batch.record.name).inc(len(batch.table))
+        if not forwarded and batch.record.stored:
             effects.stored.append(batch)
         return len(batch.table) if forwarded else 0

@@ -1,7 +1,7 @@
 """Driving the router and the stages' partitions that this worker holds.
 
-The order is always: write results, save state with its offset, commit. Any worker can therefore load a
-checkpoint and replay the log from there, and two that do so at once write the same things.
+Results are always written before the state and offset that follow from them are saved or committed. Any
+worker can therefore load a checkpoint and replay the log from there, and two that do so write the same.
 """
 
 import asyncio
@@ -18,22 +18,33 @@ from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import metrics
-from hoplens_streams.worker.effects import ROUTE, TICKS, Effects, Entry, Parcel, Place, Skip, dead_letter
+from hoplens_streams.worker.checkpoints import Checkpoints
+from hoplens_streams.worker.effects import (
+    INTERNAL,
+    ROUTE,
+    TICKS,
+    Effects,
+    Entry,
+    Parcel,
+    Place,
+    Skip,
+    dead_letter,
+)
 from hoplens_streams.worker.layout import START_AFRESH, Layout, stage_topics
 from hoplens_streams.worker.logs import Logs
 from hoplens_streams.worker.partition import Partition
 from hoplens_streams.worker.reader import Reader
 from hoplens_streams.worker.router import STEP_BYTES, Router, decode_tick, encode_tick
-from hoplens_streams.worker.sink import Checkpoint, Sink
+from hoplens_streams.worker.sink import Sink
 from hoplens_streams.worker.threads import Outbox, in_thread
+from hoplens_streams.worker.throttle import Throttle
 
 _TICK_S = 0.4
 _INSERT_S = 0.7
 _WATCH_S = 2
 _OUTBOX_BYTES = 32 << 20
-_WINDOW_PER_SENDER = 40
-"""A checkpoint is due after this many messages from each sender. A lag of twice that holds the router."""
-_MAX_TICKS_QUEUED = 4
+_MAX_TICK_S = 2
+"""While this worker's stages are busy the next tick is put off for up to this, and then covers more."""
 _MAX_DOUBTS = 50
 
 log = logging.getLogger(__name__)
@@ -44,29 +55,26 @@ Commit = Callable[[Mapping[Place, int]], Awaitable[bool]]
 class Runner:
     def __init__(self, site: Site, kafka: Kafka, layout: Layout, logs: Logs, sink: Sink) -> None:
         self._site, self._kafka, self._layout, self._logs, self._sink = site, kafka, layout, logs, sink
-        self._windows = {
-            topic: _WINDOW_PER_SENDER * (layout.partitions if index else 1)
-            for index, topic in enumerate(stage_topics())
-        }
+        self._throttle = Throttle(logs, layout.partitions)
         self._to_kafka = Outbox(logs.append, _OUTBOX_BYTES, metrics.BUFFERED.labels("kafka"))
         self._to_store = Outbox(self._insert, _OUTBOX_BYTES, metrics.BUFFERED.labels("store"))
         self._public = Reader(kafka)
         self._units: dict[Place, Router | Partition] = {}
         self._turns: dict[Place, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._saved: dict[Place, tuple[int, int]] = {}
-        """The version and offset of each unit's last checkpoint."""
-        self._unsaved: Counter[Place] = Counter()
+        self._checkpoints = Checkpoints(site.worker.checkpoint_s)
+        self._uncommitted: Counter[Place] = Counter()
         self._committed: dict[Place, int] = {}
         self._assigned: set[Place] = set()
-        self._checkpoint_due = asyncio.Event()
+        self._commit_due = asyncio.Event()
         self._closed = False
+        self._saving = asyncio.Lock()
 
     def assign(self, places: set[Place]) -> None:
         if places != self._assigned:
             log.info("working on %d partitions%s", len(places), ", the router too" if TICKS in places else "")
         self._assigned, self._committed = places, {}
         metrics.PARTITIONS.set(len(places))
-        self._checkpoint_due.set()
+        self._commit_due.set()
 
     def duties(self, commit: Commit) -> list[Coroutine[Any, Any, None]]:
         """What must run beside the agents. None of them returns."""
@@ -82,7 +90,8 @@ class Runner:
     async def finish(self, commit: Commit) -> None:
         """Write a last checkpoint, so that nothing is replayed under another release or site file."""
         self._closed = True
-        await self._checkpoint(commit)
+        async with self._saving:
+            await self._checkpoint(commit)
 
     async def close(self) -> None:
         await self._public.close()
@@ -115,11 +124,14 @@ class Runner:
         if data := await in_thread(partial(self._sink.load, str(place))):
             try:
                 unit.restore(data)
-            except (ValueError, KeyError, TypeError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # Damaged state may fail in any way.
                 raise InputError(
                     f"cannot use the checkpoint of {place}: {error!r}. {START_AFRESH}"
                 ) from error
-        self._units[place], self._saved[place] = unit, (unit.version, unit.offset)
+        self._units[place] = unit
+        self._checkpoints.note_loaded(place, unit)
         return unit
 
     async def _apply(self, unit: Router | Partition, item: Entry | Skip) -> None:
@@ -133,10 +145,11 @@ class Runner:
         elif isinstance(unit, Router):
             await self._route(unit, item)
         else:
-            self._emit(unit.handle(item))
-            self._unsaved[item.place] += 1
-            if self._unsaved[item.place] >= self._windows[item.place.topic]:
-                self._checkpoint_due.set()
+            with metrics.timed(item.place.topic.removeprefix(INTERNAL)):
+                self._emit(unit.handle(item))
+            self._uncommitted[item.place] += 1
+            if self._uncommitted[item.place] >= self._throttle.windows[item.place]:
+                self._commit_due.set()
 
     async def _route(self, router: Router, tick: Entry) -> None:
         try:
@@ -152,24 +165,15 @@ class Runner:
             items.append(item)
             size += len(item.value) + 100 if isinstance(item, Entry) else 0
             if size >= STEP_BYTES:
-                await self._wait_for_stages(tick)
-                await self._make_room()
-                self._emit(router.step(tick, items, last=False))
+                await self._throttle.wait(tick.offset)
+                await self._step(router, tick, items, last=False)
                 items, size = [], 0
-        await self._make_room()
-        self._emit(router.step(tick, items, last=True))
+        await self._step(router, tick, items, last=True)
 
-    async def _wait_for_stages(self, tick: Entry) -> None:
-        """On a backlog, keep the rows that pass over a stage from running far ahead of those that do not."""
-        places = [Place(topic, n) for topic in stage_topics() for n in range(self._layout.partitions)]
-        while True:
-            ends = await in_thread(partial(self._logs.ends, [TICKS, *places]))
-            committed = await in_thread(self._logs.committed)
-            behind = any(ends.get(p, 0) - committed.get(p, 0) >= 2 * self._windows[p.topic] for p in places)
-            # Queued ticks can fill the agent's buffer, and Faust then feeds the stages nothing.
-            if not behind or ends.get(TICKS, 0) - tick.offset > _MAX_TICKS_QUEUED:
-                return
-            await asyncio.sleep(_TICK_S)
+    async def _step(self, router: Router, tick: Entry, items: list[Entry | Skip], *, last: bool) -> None:
+        await self._make_room()
+        with metrics.timed(ROUTE):
+            self._emit(router.step(tick, items, last=last))
 
     async def _make_room(self) -> None:
         await self._to_kafka.make_room()
@@ -201,14 +205,16 @@ class Runner:
 
     async def _tick(self) -> None:
         """If this worker has the router, write down what it is to read next."""
-        doubts = 0
+        doubts, ticked_at = 0, 0.0
         while True:
             await asyncio.sleep(_TICK_S)
             router = self._units.get(TICKS)
             if TICKS not in self._assigned or not isinstance(router, Router):
                 continue
             positions = router.positions | {TICKS: router.offset}
-            ends = await in_thread(partial(self._logs.ends, [TICKS], public=True))
+            own = {place: unit.offset for place, unit in self._units.items() if place != TICKS}
+            ends = await in_thread(partial(self._logs.ends, [TICKS, *own], public=True))
+            busy = [place for place, offset in own.items() if ends.pop(place, 0) > offset]
             short = [place for place, end in ends.items() if end < positions.get(place, 0)]
             # A partition's new leader may understate its end for a moment.
             doubts = doubts + 1 if short else 0
@@ -217,6 +223,9 @@ class Runner:
             # Without every partition's end, a source in a missing one would seem to have fallen silent.
             if ends.pop(TICKS, None) != router.offset or self._logs.problem:
                 continue
+            if busy and time.monotonic() - ticked_at < _MAX_TICK_S:
+                continue
+            ticked_at = time.monotonic()
             unread = {place: end for place, end in ends.items() if end > router.positions.get(place, 0)}
             if unread or router.timelines.busy:
                 self._emit(Effects(then=[Parcel(TICKS, encode_tick(unread))]))
@@ -262,28 +271,28 @@ class Runner:
     async def _keep_checkpoints(self, commit: Commit) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._checkpoint_due.wait(), self._site.worker.checkpoint_s)
-            self._checkpoint_due.clear()
-            await self._checkpoint(commit)
+                await asyncio.wait_for(self._commit_due.wait(), self._checkpoints.wait_s())
+            self._commit_due.clear()
+            async with self._saving:
+                await self._checkpoint(commit)
 
     async def _checkpoint(self, commit: Commit) -> None:
-        changed = {p: (u.version, u.offset) for p, u in self._units.items() if u.version != self._saved[p][0]}
-        checkpoints = [
-            Checkpoint(str(p), version, self._units[p].save()) for p, (version, _) in changed.items()
-        ]
-        self._unsaved.clear()
-        if checkpoints:
-            await self._to_kafka.flush()
-            await self._to_store.flush()
+        """Save the units that are due. A commit needs no checkpoint, only that the results are written."""
+        urgent = self._units.keys() if self._closed else self._units.keys() - self._assigned
+        is_round, checkpoints = self._checkpoints.take(self._units, urgent)
+        offsets = {place: unit.offset for place, unit in self._units.items()}
+        self._uncommitted.clear()
+        await self._to_kafka.flush()
+        await self._to_store.flush()
+        if is_round or checkpoints:
             await in_thread(partial(self._sink.save, checkpoints))
             metrics.CHECKPOINTS.inc(len(checkpoints))
-            self._saved |= changed
         for place in self._units.keys() - self._assigned:
             if not self._turns[place].locked():
-                del self._units[place], self._saved[place]
+                del self._units[place]
                 if place == TICKS:
                     async with self._turns[place]:
                         await self._public.close()
-        offsets = {place: offset for place, (_, offset) in self._saved.items() if place in self._assigned}
+        offsets = {place: offset for place, offset in offsets.items() if place in self._assigned}
         if offsets and offsets != self._committed and await commit(offsets):
             self._committed = offsets

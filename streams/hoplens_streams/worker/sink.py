@@ -58,6 +58,8 @@ class Sink:
 
     def save(self, checkpoints: Sequence[Checkpoint]) -> None:
         self._persist(self._rollup.refresh)
+        if not checkpoints:
+            return
         table = pa.table(
             {
                 "pipeline": [self._pipeline_id] * len(checkpoints),

@@ -1,34 +1,58 @@
-"""A checkpoint's bytes: a line of JSON, then one Arrow IPC stream for each table that it lists."""
+"""A checkpoint's bytes: a line of JSON, one Arrow IPC stream for each table that it lists, and a CRC-32."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
+from hoplens_schemas.ipc import read_table, write_table
+
 FORMAT = 1
+MAX_BYTES = 1 << 30
+"""The longest string that ClickHouse takes by default."""
+_CRC_BYTES = 4
 
 
 def pack(values: Mapping[str, Any], tables: Mapping[str, pa.Table] = {}) -> bytes:
-    streams = {}
-    for name, table in tables.items():
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.combine_chunks())
-        streams[name] = sink.getvalue()
-    sizes = {name: stream.size for name, stream in streams.items()}
-    head = json.dumps({"format": FORMAT, "values": values, "tables": sizes}).encode()
-    return b"".join([head, b"\n", *streams.values()])
+    streams = {name: write_table(table) for name, table in tables.items()}
+    sizes = {name: len(stream) for name, stream in streams.items()}
+    head = json.dumps({"format": FORMAT, "values": values, "tables": sizes, "crc32": True}).encode()
+    parts, checksum = [head, b"\n", *streams.values()], 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return b"".join([*parts, checksum.to_bytes(_CRC_BYTES, "little")])
 
 
 def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    """Raises ValueError if the bytes are damaged."""
     at = data.index(b"\n") + 1
-    head = json.loads(data[:at])
-    if head["format"] != FORMAT:
-        raise ValueError(f"checkpoint format {head['format']} is unknown; this release reads {FORMAT}")
-    tables = {}
-    for name, size in head["tables"].items():
+    values, sizes, checked = _head(data[:at])
+    end = at + sum(sizes.values())
+    if end + _CRC_BYTES * checked != len(data):
+        raise ValueError("the checkpoint is not as long as its first line says")
+    if checked and zlib.crc32(memoryview(data)[:end]) != int.from_bytes(data[end:], "little"):
+        raise ValueError("the checkpoint does not match its checksum")
+    tables, left = {}, MAX_BYTES
+    for name, size in sizes.items():
         # The slice is a copy, so its buffers are aligned whatever the length of the first line.
-        tables[name] = pa.ipc.open_stream(data[at : at + size]).read_all()
-        at += size
-    return head["values"], tables
+        tables[name] = read_table(data[at : at + size], left)
+        at, left = at + size, left - tables[name].nbytes
+    return values, tables
+
+
+def _head(line: bytes) -> tuple[dict[str, Any], dict[str, int], bool]:
+    """Its values, its tables' sizes, and whether it has a checksum. Older ones have none."""
+    try:
+        head = json.loads(line)
+    except RecursionError:
+        head = None
+    match head:
+        case {"format": int(number)} if number != FORMAT:
+            raise ValueError(f"checkpoint format {number} is unknown; this release reads {FORMAT}")
+        case {"format": int(), "values": dict(values), "tables": dict(sizes)} if all(
+            isinstance(size, int) and size >= 0 for size in sizes.values()
+        ):
+            return values, sizes, "crc32" in head
+    raise ValueError("the first line is not a checkpoint's")

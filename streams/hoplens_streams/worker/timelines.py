@@ -9,7 +9,7 @@ decides the same.
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hoplens_schemas.clock import BEGINNING, END, SECOND
 from hoplens_schemas.site import Site
@@ -22,15 +22,16 @@ _CLOCK_SET_BACK_NS = 60 * SECOND
 _SAME_RECORDING_NS = 3600 * SECOND
 _DRAIN_NS = 10 * SECOND
 _CLOSE_LIVE_NS = 1800 * SECOND
-_MAX_TIMELINES = 64
-_MAX_SOURCES = 20_000
+MAX_TIMELINES = 64
+MAX_SOURCES = 20_000
+MAX_TAP_CHARACTERS = 32_768
+"""Of all the names of one timeline's taps, since every mark carries them."""
 _MAX_HELD_STEPS = 1000
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     """What one message shows of its source."""
 
     time_ns: int
@@ -195,7 +196,7 @@ class Timelines:
             return abs(timeline.low_ns - sighting.first_ns)
 
         candidates = [timeline for timeline in self.open.values() if self._fits(sighting, timeline)]
-        if not candidates and len(self.open) >= _MAX_TIMELINES:
+        if not candidates and len(self.open) >= MAX_TIMELINES:
             metrics.EVENTS.labels("route", "too_many_timelines").inc()
             candidates = [timeline for timeline in self.open.values() if not timeline.live]
         return min(candidates, key=distance, default=None)
@@ -224,8 +225,8 @@ class Timelines:
 
     def _join(self, timeline: Timeline, source: Source, sighting: Sighting) -> None:
         source.timeline, source.moved_at = timeline.name, self.clock
-        timeline.taps = sorted({*timeline.taps, *sighting.taps})
-        timeline.expects = sorted({*timeline.expects, *sighting.expects})
+        timeline.taps = _together(timeline.taps, sighting.taps)
+        timeline.expects = _together(timeline.expects, sighting.expects)
         # A live tap that starts later has not seen the earlier packets, so waiting for it gains nothing.
         captures_now = timeline.live and sighting.taps and not sighting.recorded
         # Nor is a storage tap likely to follow by itself, when the other two came together.
@@ -291,7 +292,7 @@ class Timelines:
         return watermark_ns
 
     def _forget(self) -> None:
-        while len(self._sources) > _MAX_SOURCES:
+        while len(self._sources) > MAX_SOURCES:
             name = next(iter(self._sources))
             self._incomplete.pop(name, None)
             if timeline := self.open.get(self._sources.pop(name).timeline or ""):
@@ -305,3 +306,14 @@ class Timelines:
             )
         marks = [t.watermark_ns for t in self.open.values() if t.live and t.watermark_ns != BEGINNING]
         metrics.WATERMARK_LAG.set((self.now_ns - marks[0]) / SECOND if marks else 0)
+
+
+def _together(taps: list[str], more: tuple[str, ...]) -> list[str]:
+    """The rows of a tap that is left out are still taken."""
+    if not more:
+        return taps
+    both = sorted({*taps, *more})
+    if sum(len(tap) + 1 for tap in both) <= MAX_TAP_CHARACTERS:
+        return both
+    metrics.EVENTS.labels("route", "too_many_taps").inc()
+    return taps

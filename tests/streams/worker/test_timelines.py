@@ -5,6 +5,7 @@ import pytest
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch, Report
+from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.records.late import LATE_RECORDS
 from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
 from hoplens_schemas.site import Site
@@ -187,6 +188,9 @@ def test_last_requests_come_out_when_every_source_is_silent():
     chain.run(45)
     assert len(requests(chain)) == 15
     assert chain.router.timelines.busy
+    assert chain.rows[INCIDENTS]["summary"].to_pylist() == [
+        "Monitoring fault: no collector reports any more."
+    ]
 
 
 def test_lone_live_tap_waits_for_no_copy_until_another_tap_appears():
