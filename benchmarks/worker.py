@@ -1,0 +1,241 @@
+"""Workers with all stages on, from the real Kafka to ClickHouse, beside a Faust agent that decodes JSON.
+
+python -m benchmarks.worker [peer] [scale] [two] [paced] [--nodes 32] [--seconds 240] [--save costs.json]
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+from confluent_kafka import Producer
+
+from benchmarks.mix import TURNS_PER_S, Mix
+from hoplens.lab.process import Child
+from hoplens_collectors.publish.outlet import Letter
+from hoplens_schemas import topics, wire
+from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.kafka import Kafka, create_topics
+from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.site.worker import Worker
+from hoplens_streams.pipeline import STAGES
+from hoplens_streams.worker.effects import INTERNAL, ROUTE, Place
+from hoplens_streams.worker.layout import stage_topics
+from hoplens_streams.worker.logs import Logs
+from tests.support.stack import Command, Stack, wait_for
+
+PARTS = ("peer", "scale", "two", "paced")
+UNITS = (ROUTE, *(stage.name for stage in STAGES))
+
+_WARM_UP_S = 25
+_PACED_S = 20
+_PEER_RECORDS = 30_000
+_PATIENCE_S = 3000
+
+
+@dataclass
+class Run:
+    """What a load cost. Lists have an item for each worker."""
+
+    rows: int
+    messages: int
+    wall_s: float
+    worker_s: list[float]
+    unit_s: list[dict[str, float]]
+    clickhouse_s: float
+    broker_s: float
+    peak_mb: list[int]
+    public_bytes: int
+    internal_bytes: int
+
+    @property
+    def rate(self) -> float:
+        return self.rows / sum(self.worker_s)
+
+
+def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1, paced: bool = False) -> Run:
+    """Warm workers up on the first seconds. The rest piles up while they are frozen, unless it is paced."""
+    stack.reset()
+    site = stack.folder / "site.toml"
+    # The group must not give up on a frozen worker.
+    site.write_text(mix.site + "[worker]\ntakeover_s = 300\n")
+    started = [stack.run("worker", "--config", site) for _ in range(workers)]
+    wait_for(lambda: all(w.healthy().metric("hoplens_worker_partitions") for w in started), "a share each")
+    logs, turns = Logs(Kafka(stack.kafka), stack.admin()), iter(turns)
+    _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
+    wait_for(lambda: stack.count("sessions") and _drained(logs, started), "the warm-up", _PATIENCE_S)
+    units_before, sizes_before = [_unit_s(worker) for worker in started], _log_bytes(stack)
+    if not paced:
+        with _frozen(started):
+            rows, messages = _publish(stack, turns)
+    measured = (*started, stack.database, stack.broker)
+    before, began = [_cpu_s(child) for child in measured], time.monotonic()
+    if paced:
+        rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S)))
+    else:
+        wait_for(
+            lambda: _stored(started) >= mix.requests and _drained(logs, started), "the rows", _PATIENCE_S
+        )
+    *worker_s, clickhouse_s, broker_s = (_cpu_s(c) - s for c, s in zip(measured, before, strict=True))
+    wall_s = time.monotonic() - began
+    assert paced or stack.count("requests") == mix.requests, "requests were lost or doubled"
+    assert not any(w.metric("hoplens_worker_dead_letters_total") for w in started), "messages were set aside"
+    units = [
+        {name: seconds - earlier[name] for name, seconds in _unit_s(worker).items()}
+        for worker, earlier in zip(started, units_before, strict=True)
+    ]
+    sizes = (now - then for now, then in zip(_log_bytes(stack), sizes_before, strict=True))
+    peaks = [int(_proc(w, "status").partition("VmHWM:")[2].split()[0]) // 1024 for w in started]
+    return Run(rows, messages, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
+
+
+def peer_rate(stack: Stack, turns: list[list[Letter]]) -> float:
+    """The peer gets the mix's `exchanges`, from a producer that batches them."""
+    stack.reset()
+    topic, producer = "hoplens.peer", Producer(Kafka(stack.kafka).settings())
+    create_topics(stack.admin(), {topic: 1}, Worker())
+    batches = (wire.decode(letter.value).batch for turn in turns for letter in turn)
+    rows = (row for b in batches if b and b.record is EXCHANGES for row in b.table.to_pylist())
+    for row in itertools.islice(itertools.cycle(itertools.islice(rows, 1000)), _PEER_RECORDS):
+        producer.produce(topic, json.dumps(row, default=lambda time: time.value).encode())
+    producer.flush()
+    command = [sys.executable, "-m", "benchmarks.json_agent", stack.kafka, topic, str(_PEER_RECORDS)]
+    return float(subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE_S).stdout)
+
+
+def _publish(stack: Stack, turns: Iterable[list[Letter]]) -> tuple[int, int]:
+    """As collectors do. Each is a producer of its own, so no two messages share a batch."""
+    settings = {"compression.type": "zstd", "batch.num.messages": 1, "partitioner": "murmur2_random"}
+    producer = Producer(Kafka(stack.kafka).settings() | settings | {"message.max.bytes": 2_000_000})
+    rows = messages = 0
+    for turn in turns:
+        for letter in turn:
+            age = topics.AGE_HEADER, b"%d" % ((time.time_ns() - letter.created_ns) // MILLISECOND)
+            producer.produce(letter.topic, letter.value, letter.source.encode(), headers=[age])
+        producer.flush()
+        rows, messages = rows + sum(letter.rows for letter in turn), messages + len(turn)
+    return rows, messages
+
+
+def _paced(turns: Iterable[list[Letter]]) -> Iterator[list[Letter]]:
+    began = time.monotonic()
+    for number, turn in enumerate(turns, 1):
+        time.sleep(max(began + number / TURNS_PER_S - time.monotonic(), 0))
+        yield turn
+
+
+@contextlib.contextmanager
+def _frozen(workers: list[Command]) -> Iterator[None]:
+    for worker in workers:
+        worker.send(signal.SIGSTOP)
+    yield
+    for worker in workers:
+        worker.send(signal.SIGCONT)
+
+
+def _drained(logs: Logs, workers: list[Command]) -> bool:
+    """Whether every stage has committed all of its log."""
+    assert all(worker.alive() for worker in workers)
+    places = [Place(topic, number) for topic in stage_topics() for number in range(Worker().partitions)]
+    committed, ends = logs.committed(), logs.ends(places)
+    return all(committed.get(place, 0) == ends.get(place) for place in places)
+
+
+def _stored(workers: list[Command]) -> float:
+    time.sleep(1)  # Each look at the metrics costs the worker a little.
+    return sum(worker.metric("hoplens_worker_rows_stored_total", '"requests"') for worker in workers)
+
+
+def _unit_s(worker: Command) -> dict[str, float]:
+    return {name: worker.metric("hoplens_worker_stage_seconds_total", f'"{name}"') for name in UNITS}
+
+
+def _proc(child: Child, name: str) -> str:
+    return Path("/proc", child.log.with_suffix(".pid").read_text().strip(), name).read_text()
+
+
+def _cpu_s(child: Child) -> float:
+    """User and system time of all its threads."""
+    return sum(map(int, _proc(child, "stat").rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def _log_bytes(stack: Stack) -> tuple[int, int]:
+    """On the broker's disk, of the collectors' topics and of the workers' own."""
+    files = [
+        f for f in (stack.folder / "kafka").glob("hoplens.*/*.log") if not f.parent.name.endswith("-delete")
+    ]
+    internal = sum(file.stat().st_size for file in files if file.parent.name.startswith(INTERNAL))
+    return sum(file.stat().st_size for file in files) - internal, internal
+
+
+def _table(heads: list[str], rows: Iterable[list[str]]) -> None:
+    print(
+        "", *(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows)), sep="\n", flush=True
+    )
+
+
+def _show(runs: dict[str, Run], peers: list[float]) -> None:
+    def line(name: str, run: Run) -> list[str]:
+        ratio = f"{run.rate / median(peers):.1f}" if peers else ""
+        others = (f"{seconds / run.rows * 1e6:.1f}" for seconds in (run.clickhouse_s, run.broker_s))
+        sizes = f"{run.public_bytes / run.rows:.0f} + {run.internal_bytes / run.rows:.0f}"
+        cost = f"{run.rate:,.0f}", ratio, f"{1e6 / run.rate:.1f}"
+        return [name, f"{run.rows:,}", *cost, *others, sizes, str(max(run.peak_mb))]
+
+    heads = ["Load", "Rows", "Rows per CPU-second", "Times the peer", "Workers, µs a row", "ClickHouse, µs"]
+    _table([*heads, "Broker, µs", "Kafka bytes a row", "Peak MiB"], itertools.starmap(line, runs.items()))
+    shares = []
+    for name, run in runs.items():
+        for number, (seconds, units) in enumerate(zip(run.worker_s, run.unit_s, strict=True), 1):
+            parts = (*units.values(), seconds - sum(units.values()), seconds)
+            shares.append([name, str(number), *(f"{part / sum(run.worker_s):.0%}" for part in parts)])
+    _table(["Load", "Worker", *UNITS, "Kafka, inserts, checkpoints", "All"], shares)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--nodes", type=int, default=32)
+    parser.add_argument("--seconds", type=int, default=180, help="of the cluster's time")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--save", type=Path, help="write the runs here, for benchmarks.sizing")
+    arguments = parser.parse_args()
+    parts, mix = arguments.parts or PARTS, Mix(arguments.nodes, arguments.seconds)
+    turns, runs, peers = list(mix.letters()), dict[str, Run](), list[float]()
+    total = mix.rows.total()
+    _table(["Record", "Share of rows"], ([name, f"{n / total:.1%}"] for name, n in mix.rows.most_common()))
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Stack(Path(folder))) as stack:
+        repeats = []
+        for _ in range(arguments.repeats if "peer" in parts else 1):
+            peers += [peer_rate(stack, turns)] if "peer" in parts else []
+            repeats.append(run(stack, mix, turns))
+        runs["backlog"] = sorted(repeats, key=lambda one: one.rate)[(len(repeats) - 1) // 2]
+        series = {"JSON agent": peers, "One worker": [one.rate for one in repeats]}
+        lines = (
+            [name, ", ".join(f"{rate:,.0f}" for rate in rates)] for name, rates in series.items() if rates
+        )
+        _table(["In turn", "Rows per CPU-second"], lines)
+        if "scale" in parts:
+            larger = Mix(10 * mix.nodes, mix.seconds)
+            runs["backlog, ten times the cluster"] = run(stack, larger, larger.letters())
+        if "two" in parts:
+            runs["backlog, two workers"] = run(stack, mix, turns, workers=2)
+        if "paced" in parts:
+            runs["at the cluster's pace"] = run(stack, mix, turns, paced=True)
+    _show(runs, peers)
+    if arguments.save:
+        arguments.save.write_text(json.dumps({name: asdict(one) for name, one in runs.items()}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
