@@ -3,6 +3,7 @@
 Migrations are fixed files. `python -m hoplens_sql.ddl RECORD...` drafts the table for a new one.
 """
 
+import re
 import sys
 
 from hoplens_schemas.fields import Field
@@ -11,6 +12,7 @@ from hoplens_schemas.records import all_records
 
 DATABASE = "hoplens"
 DEFAULT_RETENTION_DAYS = 30
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 def table_of(record: Record) -> str:
@@ -18,7 +20,9 @@ def table_of(record: Record) -> str:
 
 
 def quote(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+    """A string literal on one line. Control characters, and bytes that were not UTF-8, are escaped."""
+    escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+    return "'" + _UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", escaped) + "'"
 
 
 def column(field: Field) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.ipc import write_table
 from hoplens_schemas.record import Batch
 from hoplens_sql import ddl
 from hoplens_sql.connect import connect, is_url
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 # An insert may span many days, and is not done until it is on disk.
 _INSERT_SETTINGS = {"max_partitions_per_insert_block": 0, "async_insert": 0}
-_OWN_FORMAT = re.compile(r"\sFORMAT\s+\w+$", re.IGNORECASE)
+_OWN_FORMAT = re.compile(r"\sFORMAT\s+(\w+)(\s+SETTINGS\s[^()]*)?$", re.IGNORECASE)
 _HAS_RESULT = re.compile(
     r"(?!(INSERT|CREATE|ALTER|DROP|DELETE|TRUNCATE|RENAME|SYSTEM|SET|USE)\b)", re.IGNORECASE
 )
@@ -65,11 +67,9 @@ class Store:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", output_format):
             raise InputError(f"--format: expected the name of a ClickHouse format, got {output_format!r}")
         statement = statement.strip().rstrip("; \n\t")
-        named = _OWN_FORMAT.search(statement) or not _HAS_RESULT.match(statement)
-        try:
+        named = own_format(statement) or not _HAS_RESULT.match(statement)
+        with query_errors():
             yield self.client.raw_query(statement, fmt=None if named else output_format)
-        except ClickHouseError as error:
-            raise InputError(f"the query failed: {error}") from error
 
     def close(self) -> None:
         self.client.close()
@@ -81,8 +81,20 @@ class Store:
         self.close()
 
 
+def own_format(statement: str) -> str | None:
+    """The format that a statement names at its end."""
+    found = _OWN_FORMAT.search(statement.rstrip("; \n\t"))
+    return found[1] if found else None
+
+
+@contextmanager
+def query_errors() -> Iterator[None]:
+    """Turn a failure in ClickHouse into one message."""
+    try:
+        yield
+    except ClickHouseError as error:
+        raise InputError(f"the query failed: {error}") from error
+
+
 def _content_hash(table: pa.Table) -> str:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return hashlib.sha256(sink.getvalue()).hexdigest()
+    return hashlib.sha256(write_table(table)).hexdigest()
