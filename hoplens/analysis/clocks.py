@@ -1,15 +1,17 @@
 """Finds clocks that differ by more than the match window, from the first packets of each file."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hoplens_collectors.packets.collector import PacketCollector
-from hoplens_collectors.packets.files import first_frames
+from hoplens_collectors.packets.collector import PacketCollector, collect_frames
+from hoplens_collectors.packets.frames import Frames
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.record import Report
 from hoplens_schemas.records.requests import EXCHANGES
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
@@ -23,14 +25,23 @@ log = logging.getLogger(__name__)
 Starts = tuple[NDArray[np.uint64], NDArray[np.int64]]
 
 
-def correct_clocks(site: Site, taps: Mapping[str, str]) -> Site:
-    """The site, with `clock_offset_s` set for each tap that is too far from the outermost to be matched."""
-    files = {tap: path for tap, path in taps.items() if Path(path).is_file() or Path(path).is_dir()}
-    if len(files) < 2:
-        return site
+def collect_in_step(
+    site: Site, taps: Mapping[str, str], read: Callable[[str, str], Iterator[Frames]]
+) -> tuple[Site, list[Iterator[Report]]]:
+    """Each tap's reports, from the blocks that `read` gives for its name and location.
+
+    The site comes back with `clock_offset_s` set for each tap that is too far from the outermost to be
+    matched. Only such a tap is read twice.
+    """
+    blocks = {tap: read(tap, location) for tap, location in taps.items()}
+    sources = {tap: collect_frames(tap, frames, site) for tap, frames in blocks.items()}
+    files = [tap for tap, path in taps.items() if Path(path).is_file() or Path(path).is_dir()]
     settled: list[Starts] = []
-    for tap in sorted(files, key=lambda name: ROLES.index(site.role_of(name))):
-        keys, starts = _starts(tap, files[tap], site)
+    for tap in sorted(files if len(files) > 1 else (), key=lambda name: ROLES.index(site.role_of(name))):
+        collector = PacketCollector(tap, site)
+        first = _first_report(collector, blocks[tap])
+        sources[tap] = chain([first], collector.collect(blocks[tap]))
+        keys, starts = _starts(first, collector)
         lags = np.concatenate([np.zeros(0, np.int64), *(_lags((keys, starts), other) for other in settled)])
         seconds = round(float(np.median(lags)) / SECOND) if len(lags) else 0
         if abs(seconds) > site.clocks.max_skew_s / 2:
@@ -41,23 +52,25 @@ def correct_clocks(site: Site, taps: Mapping[str, str]) -> Site:
             )
             settings = site.taps.get(tap, Tap())
             moved = settings.model_copy(update={"clock_offset_s": settings.clock_offset_s + seconds})
-            site, starts = (
-                site.model_copy(update={"taps": site.taps | {tap: moved}}),
-                starts - seconds * SECOND,
-            )
+            site = site.model_copy(update={"taps": site.taps | {tap: moved}})
+            sources[tap], starts = collect_frames(tap, read(tap, taps[tap]), site), starts - seconds * SECOND
         settled.append((keys, starts))
-    return site
+    return site, list(sources.values())
 
 
-def _starts(tap: str, location: str, site: Site) -> Starts:
-    collector = PacketCollector(tap, site)
-    reports = collector.feed(first_frames(location)), collector.finish()
-    tables = [
-        b.table for report in reports for b in report.batches if b.record in (EXCHANGES, STORAGE_EXCHANGES)
-    ]
+def _first_report(collector: PacketCollector, blocks: Iterator[Frames]) -> Report:
+    for frames in blocks:
+        collector.absorb(frames)
+        if len(frames.index):
+            break
+    return collector.report()
+
+
+def _starts(first: Report, collector: PacketCollector) -> Starts:
+    ended = (batch.table for batch in first.batches if batch.record in (EXCHANGES, STORAGE_EXCHANGES))
+    tables = [*ended, collector.open_exchanges()]
     keys = [mix(flow_hash(table), integers(table, "seq")) for table in tables]
-    starts = [integers(table, "start") for table in tables]
-    return np.concatenate([np.zeros(0, np.uint64), *keys]), np.concatenate([np.zeros(0, np.int64), *starts])
+    return np.concatenate(keys), np.concatenate([integers(table, "start") for table in tables])
 
 
 def _lags(own: Starts, other: Starts) -> NDArray[np.int64]:

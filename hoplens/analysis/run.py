@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from hoplens.analysis.clocks import correct_clocks
+from hoplens.analysis.clocks import collect_in_step
 from hoplens_collectors.merge import merge
-from hoplens_collectors.packets.collector import collect_frames
 from hoplens_collectors.packets.files import read_capture
 from hoplens_collectors.telemetry import read_telemetry
 from hoplens_schemas.clock import BEGINNING, END
@@ -61,14 +60,13 @@ class Run:
             raise InputError("nothing to analyze: give a capture, --tap NAME=FILE or --telemetry PATH")
         for tap in taps:
             site.role_of(tap)
-        blocks = {tap: read_capture(location, progress) for tap, location in taps.items()}
         self._sources = read_telemetry(telemetry, site) if telemetry else []
         # A recording among the telemetry may bring more taps.
         known = dict(site.taps) if telemetry else {}
         if known or not telemetry:
             site = site.model_copy(update={"taps": known | {tap: site.taps.get(tap, Tap()) for tap in taps}})
-        site = correct_clocks(site, taps)
-        self._sources += [collect_frames(tap, frames, site) for tap, frames in blocks.items()]
+        site, captures = collect_in_step(site, taps, lambda _, location: read_capture(location, progress))
+        self._sources += captures
         self.outcome = Outcome(site, list(taps))
 
     def into(self, store: Store) -> Outcome:

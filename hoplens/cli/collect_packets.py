@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -38,6 +39,15 @@ def packets(
             "--filter", metavar="BPF", help="Capture only this from interfaces, in tcpdump's syntax."
         ),
     ] = None,
+    share_text: Annotated[
+        str | None,
+        typer.Option(
+            "--share",
+            metavar="K/N",
+            help="Take the Kth of N parts of the interfaces' traffic, divided by address pair. "
+            "Run one collector for each part.",
+        ),
+    ] = None,
     ring_mb: Annotated[
         int, typer.Option("--ring-mb", min=2, max=2047, help="Kernel memory for each interface's frames.")
     ] = 64,
@@ -47,6 +57,7 @@ def packets(
     listen: live_options.Listen = None,
 ) -> None:
     """Measure requests, connections and bursts at taps, and publish the rows. No payload leaves."""
+    from hoplens_collectors.packets.live_share import parse_share
     from hoplens_collectors.packets.taps import parse_taps
     from hoplens_schemas.site import load_site
 
@@ -61,8 +72,14 @@ def packets(
     live = _are_interfaces(locations)
     if expression and not live:
         raise InputError("--filter applies to interfaces only; filter a file with tcpdump -r FILE -w NEW")
+    share = None if share_text is None else parse_share(share_text)
+    if share and not live:
+        raise InputError("--share applies to interfaces only")
+    if share and share.total > 1 and (site.link_rate or site.ports):
+        log.warning("each share sees only part of the traffic toward a port, so microbursts may be missed")
+    source = f"packets/{'+'.join(locations)[:400]}" + (f"/{share.number}of{share.total}" if share else "")
 
-    from hoplens_collectors.packets.live_files import is_pipe, recording_name, replay, with_span
+    from hoplens_collectors.packets.live_files import is_pipe, read_blocks, recording_name, with_span
     from hoplens_collectors.publish import open_publisher
     from hoplens_collectors.service import run_service
 
@@ -72,18 +89,19 @@ def packets(
         if live:
             from hoplens_collectors.packets.live import capture
 
-            reports = capture(locations, site, service.stop, ring_mb, expression)
+            reports = capture(locations, site, service.stop, ring_mb, expression, share)
         else:
-            from hoplens.analysis.clocks import correct_clocks
+            from hoplens.analysis.clocks import collect_in_step
+            from hoplens_collectors.merge import merge
 
-            reports = replay(locations, correct_clocks(site, locations), service.stop)
+            reports = merge(collect_in_step(site, locations, partial(read_blocks, stop=service.stop))[1])
             if not any(map(is_pipe, locations.values())):
                 recording = secrets.token_hex(8) if again else recording_name(locations, site)
                 reports, span = with_span(reports)
                 labels |= span
         service.checks = [lambda: "starting"]
         with open_publisher(
-            f"packets/{'+'.join(locations)[:400]}",
+            source,
             kafka=kafka,
             out=out,
             settings=site.worker,

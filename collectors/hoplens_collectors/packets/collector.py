@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Iterable, Iterator
 
+import pyarrow as pa
+
 from hoplens_collectors.packets.frames import NO_FRAMES, Frames
 from hoplens_collectors.packets.jit.octets import view
 from hoplens_collectors.packets.jit.structs import attach
 from hoplens_collectors.packets.loop import LATEST_TIME, run
-from hoplens_collectors.packets.rows import RowMaker
+from hoplens_collectors.packets.rows import RowMaker, open_exchanges
 from hoplens_collectors.packets.tables import allocate
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Report
@@ -27,44 +29,64 @@ class PacketCollector:
         """Frames that made the engine reach out of bounds. Each is a bug, and counts as undecoded."""
         self._engine, self._tables = allocate(site, tap)
         self._rows = RowMaker(tap, site)
+        self._batches: list[Batch] = []
         self._watermark_ns = BEGINNING
         # Compile now, before a live capture's buffer starts to fill.
         self._run(NO_FRAMES, BEGINNING)
 
     def feed(self, frames: Frames) -> Report:
+        self.absorb(frames)
+        return self.report()
+
+    def absorb(self, frames: Frames) -> None:
+        """Leave the rows for `report`. Making tables has a fixed cost, as high as thousands of frames'."""
         if frames.dropped is not None:
             self._rows.drops_known = True
             self._engine["counts"]["reported_drops"] += frames.dropped
-        return self._run(frames, BEGINNING)
+        self._run(frames, BEGINNING)
+
+    def report(self) -> Report:
+        batches, self._batches = [*self._batches, *self._rows.take(self._engine, self._tables)], []
+        self._watermark_ns = max(self._watermark_ns, int(self._engine["now"]))
+        return Report(batches, self._watermark_ns)
 
     def tick(self, now_ns: int) -> Report:
         """No frame before this time is to come. It lets timers run while an interface is quiet."""
         time = now_ns - int(self._engine["clock_offset"]) + int(self._engine["stamp_offset"])
-        return self._run(NO_FRAMES, min(max(time, BEGINNING), LATEST_TIME))
+        self._run(NO_FRAMES, min(max(time, BEGINNING), LATEST_TIME))
+        return self.report()
 
     def finish(self) -> Report:
         """Report all that is still open."""
-        return Report(self._run(NO_FRAMES, END).batches, END)
+        self._run(NO_FRAMES, END)
+        return Report(self.report().batches, END)
 
-    def _run(self, frames: Frames, until_ns: int) -> Report:
+    def collect(self, blocks: Iterable[Frames]) -> Iterator[Report]:
+        """Feed all that is left, and finish."""
+        yield from map(self.feed, blocks)
+        yield self.finish()
+
+    def open_exchanges(self) -> pa.Table:
+        """The addresses, `seq` and `start` of the requests and operations that have not yet ended."""
+        return open_exchanges(self._engine, self._tables)
+
+    def _run(self, frames: Frames, until_ns: int) -> None:
         engine = self._engine
         attach(engine["frames"], frames.index, count=len(frames.index))
         engine["cursor"] = 0
-        batches: list[Batch] = []
-        done, stuck = False, 0
-        while not done:
+        stuck = 0
+        while True:
             cursor = int(engine["cursor"])
             try:
-                done = run(engine, view(frames.data), until_ns)
+                if run(engine, view(frames.data), until_ns):
+                    return
             except IndexError:
                 stuck = stuck + 1 if engine["cursor"] == cursor else 0
                 if stuck >= _MAX_FAULTS_IN_A_ROW:
                     raise
                 self._note_fault()
                 continue
-            batches += self._rows.take(engine, self._tables)
-        self._watermark_ns = max(self._watermark_ns, int(engine["now"]))
-        return Report(batches, self._watermark_ns)
+            self._batches += self._rows.take(engine, self._tables)
 
     def _note_fault(self) -> None:
         if not self.faults:
@@ -78,6 +100,4 @@ class PacketCollector:
 
 def collect_frames(tap: str, blocks: Iterable[Frames], site: Site) -> Iterator[Report]:
     """All that one tap's frames show, ending with the watermark END."""
-    collector = PacketCollector(tap, site)
-    yield from map(collector.feed, blocks)
-    yield collector.finish()
+    yield from PacketCollector(tap, site).collect(blocks)

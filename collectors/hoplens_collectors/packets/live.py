@@ -13,6 +13,7 @@ import pyarrow as pa
 from hoplens_collectors.packets.collector import PacketCollector
 from hoplens_collectors.packets.live_metrics import count_frames
 from hoplens_collectors.packets.live_ring import RETIRE_MS, Ring, compile_ring
+from hoplens_collectors.packets.live_share import Share
 from hoplens_schemas.clock import BEGINNING, MILLISECOND, SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch, Record, Report
@@ -34,18 +35,19 @@ class _Taps:
         self._tables: dict[Record, list[pa.Table]] = defaultdict(list)
 
     def read_for(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
+        """The last look at the rings comes after that time, however late this process runs."""
+        deadline, left = time.monotonic() + seconds, seconds
+        while left > 0:
+            left = max(deadline - time.monotonic(), 0)
             for ring in select.select(list(self._collectors), [], [], left)[0]:
                 collector = self._collectors[ring]
                 with ring.take() as frames:
-                    self._add(ring, collector.feed(count_frames(collector.tap, frames)))
+                    collector.absorb(count_frames(collector.tap, frames))
 
     def tick(self) -> None:
         now_ns = time.time_ns()
         for ring, collector in self._collectors.items():
-            if not ring.ready:
-                self._add(ring, collector.tick(now_ns - _IN_KERNEL_NS))
+            self._add(ring, collector.report() if ring.ready else collector.tick(now_ns - _IN_KERNEL_NS))
 
     def finish(self) -> None:
         for ring, collector in self._collectors.items():
@@ -63,16 +65,23 @@ class _Taps:
 
 
 def capture(
-    interfaces: Mapping[str, str], site: Site, stop: threading.Event, megabytes: int, expression: str | None
+    interfaces: Mapping[str, str],
+    site: Site,
+    stop: threading.Event,
+    megabytes: int,
+    expression: str | None,
+    share: Share | None = None,
 ) -> Iterator[Report]:
     """A few reports a second for all taps together. The last closes what is still open."""
     with ExitStack() as opened:
         # A ring of one block finds a missing right or a wrong filter before the engine is compiled.
         for interface in interfaces.values():
-            Ring(interface, 1, expression).close()
+            Ring(interface, 1, expression, share).close()
         compile_ring()
         collectors = [PacketCollector(tap, site) for tap in interfaces]
-        rings = [opened.enter_context(closing(Ring(i, megabytes, expression))) for i in interfaces.values()]
+        rings = [
+            opened.enter_context(closing(Ring(i, megabytes, expression, share))) for i in interfaces.values()
+        ]
         taps = _Taps(dict(zip(rings, collectors, strict=True)))
         log.info("capturing on %s", ", ".join(interfaces.values()))
         gone: list[str] = []

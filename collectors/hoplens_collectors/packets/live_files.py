@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from hoplens_collectors.merge import merge
-from hoplens_collectors.packets.collector import collect_frames
 from hoplens_collectors.packets.files import read_capture
 from hoplens_collectors.packets.files.window import STDIN
 from hoplens_collectors.packets.frames import Frames
@@ -39,13 +37,10 @@ def recording_name(taps: Mapping[str, str], site: Site) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def replay(taps: Mapping[str, str], site: Site, stop: threading.Event) -> Iterator[Report]:
-    """All taps' reports in time order. A file that is no capture is refused at once."""
-    sources = []
-    for tap, location in taps.items():
-        blocks = _until_stopped(location, stop) if is_pipe(location) else read_capture(location)
-        sources.append(collect_frames(tap, map(partial(count_frames, tap), blocks), site))
-    return merge(sources)
+def read_blocks(tap: str, location: str, stop: threading.Event) -> Iterator[Frames]:
+    """A file that is no capture is refused at once."""
+    blocks = _until_stopped(location, stop) if is_pipe(location) else read_capture(location)
+    return map(partial(count_frames, tap), blocks)
 
 
 def with_span(reports: Iterator[Report]) -> tuple[Iterator[Report], dict[str, str]]:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, le16, le32, u8, view
 from hoplens_collectors.packets.live_filter import attach_filter
+from hoplens_collectors.packets.live_share import Share
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.jit import entry
@@ -45,7 +46,9 @@ _half_word, _word = (le16, le32) if sys.byteorder == "little" else (be16, be32)
 
 
 class Ring:
-    def __init__(self, interface: str, megabytes: int, expression: str | None = None) -> None:
+    def __init__(
+        self, interface: str, megabytes: int, expression: str | None = None, share: Share | None = None
+    ) -> None:
         self.interface = interface
         self._blocks = megabytes
         self._next = 0
@@ -57,8 +60,7 @@ class Ring:
             self._socket = socket.socket(
                 socket.AF_PACKET, socket.SOCK_RAW if ethernet else socket.SOCK_DGRAM, 0
             )
-            if expression:
-                attach_filter(self._socket, expression, ethernet=ethernet)
+            attach_filter(self._socket, expression, share, ethernet=ethernet)
             self._data = self._map()
             # A mirror port's frames are addressed to other hosts.
             membership = struct.pack("iHH8x", self._index, _PROMISCUOUS, 0)

@@ -11,7 +11,7 @@ from hoplens_collectors.packets.jit.pools import NONE, bucket_at
 from hoplens_collectors.packets.state.engine import CAPTURE_STAMPS, Engine, emit
 from hoplens_collectors.packets.state.flow import OPEN, flow_at
 from hoplens_collectors.packets.state.packet import TCP, Frame, frame_at
-from hoplens_collectors.packets.transport.lifecycle import retire, wake
+from hoplens_collectors.packets.transport.lifecycle import TCP_IDLE_NS, retire, wake
 from hoplens_collectors.packets.transport.prefetch import look_ahead
 from hoplens_collectors.packets.transport.tcp import handle_tcp
 from hoplens_collectors.packets.transport.timers import SLOTS, TICK_NS, TICKS_PER_SECOND
@@ -26,6 +26,7 @@ from hoplens_schemas.jit import entry, kernel
 LATEST_TIME: Final = (1 << 32) * SECOND
 # Interfaces that share a file are out of order by less than this.
 _DISORDER_NS = 5 * SECOND
+_LAP_NS = SLOTS * TICK_NS
 
 
 @entry
@@ -139,6 +140,9 @@ def _advance(engine: Engine, time: int) -> bool:
             return True
         elif engine.tick % TICKS_PER_SECOND == 0 and _is_empty(engine):
             _set_clock(engine, time // TICK_NS)
+        elif time - engine.now > 2 * _LAP_NS and _is_spent(engine):
+            # Whole laps leave each flow in its slot, and the last lap wakes them all.
+            _set_clock(engine, engine.tick + ((time - engine.now) // _LAP_NS - 1) * SLOTS)
         else:
             _set_clock(engine, engine.tick + 1)
             engine.stepping = True
@@ -154,11 +158,20 @@ def _is_empty(engine: Engine) -> bool:
 
 
 @kernel
+def _is_spent(engine: Engine) -> bool:
+    """Whether all has expired that can. What is left dates from before a step back of the clock."""
+    patience = max(engine.stall_ns, engine.answer_ns) + TCP_IDLE_NS
+    return engine.counts.frames == 0 and engine.now - engine.heard > patience
+
+
+@kernel
 def _end_second(engine: Engine, last: bool) -> None:
     sweep_ports(engine, last)
     sweep_pairs(engine)
     sweep_pauses(engine)
     counts = engine.counts
+    if counts.frames > 0:
+        engine.heard = engine.now
     if counts.frames + counts.reported_drops + counts.missed_bytes + counts.overflows + counts.undecoded > 0:
         counts.reported = engine.now
         counts.start = counts.start if counts.frames else engine.now

@@ -144,6 +144,15 @@ class RowMaker:
         }
 
 
+def open_exchanges(engine: Any, tables: dict[str, Rows]) -> pa.Table:
+    rows = tables["exchanges"][1 : engine["exchanges"]["count"]]
+    rows = rows[rows["index"] != 0]
+    empty = EXCHANGES.empty().select(["client_ip", "client_port", "server_ip", "server_port", "seq", "start"])
+    if not len(rows):
+        return empty
+    return pa.table(_ends(rows["ends"]) | {name: rows[name] for name in ("seq", "start")}).cast(empty.schema)
+
+
 def _only(values: NDArray[Any], known: NDArray[np.bool_]) -> pa.Array:
     return pa.array(values.copy(), mask=~known)
 

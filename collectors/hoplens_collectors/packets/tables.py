@@ -30,7 +30,7 @@ MAX_PORTS = 65_536
 MAX_BURSTS = 8_192
 MAX_QUEUE_PAIRS = 65_536
 MAX_PAUSERS = 4_096
-_LEAST_EXCHANGES = 65_536
+LEAST_EXCHANGES = 65_536
 _CACHE_ROWS = 16_384
 _STEP_ROWS = 16_384
 
@@ -43,7 +43,7 @@ Rows = NDArray[np.void]
 def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
     """An Engine as a NumPy record, and its tables by name. The engine is valid while they are alive."""
     flows = site.capture.max_flows
-    exchanges = max(flows, _LEAST_EXCHANGES)
+    exchanges = max(flows, LEAST_EXCHANGES)
     pools: dict[str, tuple[type[Struct], int]] = {
         "flows": (Flow, flows),
         "exchanges": (Exchange, exchanges),
@@ -64,9 +64,9 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
         "pause_rows": (fabric.Pause, OUTPUT_ROWS + MAX_PAUSERS),
     }
     hashed: dict[str, tuple[type[Struct], int]] = {
-        "flow_buckets": (Bucket, flows),
+        "flow_buckets": (Bucket, 2 * flows),
         "exchange_buckets": (Bucket, exchanges),
-        "port_buckets": (Bucket, MAX_PORTS),
+        "port_buckets": (Bucket, 2 * MAX_PORTS),
         "pair_buckets": (Bucket, MAX_QUEUE_PAIRS),
         "pause_buckets": (Bucket, MAX_PAUSERS),
         "timers": (Bucket, SLOTS),

@@ -6,7 +6,18 @@ import struct
 import pytest
 
 from hoplens_schemas.site import load_site
-from tests.support.packets import CLIENT, RST, SERVER, Connection, exchanges, in_order, pick, udp_frame
+from tests.support.packets import (
+    CLIENT,
+    RST,
+    SERVER,
+    Connection,
+    chat,
+    collect,
+    exchanges,
+    in_order,
+    pick,
+    udp_frame,
+)
 from tests.support.rows import at
 
 LATER = [(at(700_000), bytes(14))]
@@ -84,6 +95,25 @@ def test_handshake_is_no_request(version, snaplen):
     assert pick(row, "inter_chunk_mean_ms", "status", "tpot_ms") == (20, None, None)
     # The last chunk is known by its size, which needs the cipher's overhead, which a cut handshake hides.
     assert row["ending"] == ("quiet" if (version, snaplen) == ("1.2 chacha", 128) else "complete")
+
+
+@pytest.mark.parametrize("payload_bytes", [0, 1, 4])
+@pytest.mark.parametrize("version", ["1.2", "1.2 resumed", "1.2 chacha", "1.3"])
+def test_handshake_is_no_request_where_record_headers_are_cut_off(version, payload_bytes):
+    c = Secure(version).request().down(2, 160).tokens(300).ending()
+    (row,) = exchanges(c, snaplen=54 + payload_bytes)
+    assert pick(row, "protocol", "kind", "start", "first_content", "chunks") == ("tls", "stream", 0, 300, 12)
+    assert [row["start"] for row in collect(c, snaplen=54 + payload_bytes)["request_starts"]] == [at(0)]
+
+
+@pytest.mark.parametrize("payload_bytes", [0, 2])
+@pytest.mark.parametrize("second", [500, 5000])
+def test_first_request_in_clear_text_is_not_taken_for_a_handshake(payload_bytes, second):
+    c = chat(chat(Connection().open(), body=bytes(300)), start=second, body=bytes(300))
+    rows = collect(c, snaplen=54 + payload_bytes)
+    for name in ("exchanges", "request_starts"):
+        assert [row["start"] for row in rows[name]] == [at(0), at(second)]
+    assert rows["request_starts"][0]["time"] <= at(1200)
 
 
 @pytest.mark.parametrize(

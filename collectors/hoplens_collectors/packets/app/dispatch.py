@@ -1,6 +1,6 @@
 """Hands a connection's bytes to the decoder of its protocol."""
 
-from hoplens_collectors.packets.app import http1, http2, tls, turns, websocket
+from hoplens_collectors.packets.app import http1, http2, tls, tls_cut, turns, websocket
 from hoplens_collectors.packets.app.addresses import proxy_header
 from hoplens_collectors.packets.app.sniff import recognise
 from hoplens_collectors.packets.jit.octets import Bytes, part
@@ -70,6 +70,10 @@ def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
         return nfs.step(engine, flow, direction, data, span)
     if protocol == REDIS:
         return redis.step(engine, flow, direction, data, span)
+    if flow.tls.suspected and direction == CLIENT:
+        used = tls_cut.second_flight(engine, flow, data, span)
+        if used > 0:
+            return used
     return turns.step(engine, flow, direction, span)
 
 
@@ -79,6 +83,8 @@ def _identify(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int
     if protocol == PLAIN:
         # A first segment that is too short to tell by, leaves the question open.
         flow.unsure |= flow.protocol == UNSEEN and data.size < 16
+        if flow.protocol == UNSEEN and direction == CLIENT:
+            flow.tls.suspected = tls_cut.may_be_hello(flow, data, span)
     elif direction == CLIENT and turns.was_answered(flow, turns.current(engine, flow)):
         turns.end_turn(engine, flow)
     if protocol in (NVME, NFS, REDIS) and engine.finds_storage and not flow.named:

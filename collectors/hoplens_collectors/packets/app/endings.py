@@ -1,6 +1,6 @@
 """Ending exchanges whose own framing has not: by silence, or because the connection is gone."""
 
-from hoplens_collectors.packets.app.exchanges import finish
+from hoplens_collectors.packets.app.exchanges import announce, finish
 from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole, may_be_headers_only
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -24,6 +24,7 @@ QUIET_NS = 2 * SECOND
 STORAGE_QUIET_NS = SECOND
 # What looked like the end of an answer is believed once nothing has followed it for this long.
 _LINGER_NS = 200 * MILLISECOND
+_LONGEST_HANDSHAKE_NS = SECOND
 _PROMPT_CLOSE_NS = 250 * MILLISECOND
 
 
@@ -78,6 +79,12 @@ def end_overdue(engine: Engine, flow: Flow) -> int:
             end_all(engine, flow, CLIENT_LEFT)
             return END
     index = flow.first_open
+    if flow.tls.suspected and index != NONE:
+        first = exchange_at(engine.exchanges, index)
+        if engine.now >= first.start + _LONGEST_HANDSHAKE_NS:
+            announce(engine, flow, first)
+        else:
+            due = min(due, first.start + _LONGEST_HANDSHAKE_NS)
     while index != NONE:
         exchange = exchange_at(engine.exchanges, index)
         index = exchange.following

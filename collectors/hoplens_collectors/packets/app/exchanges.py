@@ -78,11 +78,26 @@ def open_exchange(engine: Engine, flow: Flow, start: int, position: int, id: int
     exchange.status = exchange.grpc_status = exchange.prompt_tokens = exchange.output_tokens = UNKNOWN
     exchange.failed = exchange.content_length = UNKNOWN
     note_burst(engine, flow)
+    if not flow.tls.suspected:
+        announce(engine, flow, exchange)
+    return exchange
+
+
+@kernel
+def announce(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    """Report a request's start."""
+    flow.tls.suspected = False
     if flow.purpose != STORAGE:
         row = start_at(engine.start_rows, emit(engine, engine.start_rows, Bytes(0, 0)))
         _set_ends(row.ends, flow)
-        row.start, row.reported = start, engine.now
-    return exchange
+        row.start, row.reported = exchange.start, engine.now
+
+
+@kernel
+def discard(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    """Free a connection's first exchange, which was not announced and has proved to be no request."""
+    flow.tls.suspected, flow.asked = False, 0
+    _unlink(engine, flow, exchange)
 
 
 @kernel
@@ -173,6 +188,8 @@ def finish(engine: Engine, flow: Flow, exchange: Exchange, ending: int) -> None:
     """Report an exchange and free it."""
     if exchange.index == NONE:
         return
+    if flow.tls.suspected:
+        announce(engine, flow, exchange)
     exchange.ending, exchange.reported = ending, engine.now
     exchange.end = max(exchange.end, exchange.request_end)
     exchange.retransmits = flow.retransmits - exchange.retransmits

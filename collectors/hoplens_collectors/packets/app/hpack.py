@@ -20,7 +20,7 @@ from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_schemas.jit import kernel
 
 # The default table of 4,096 bytes holds no more.
-_ENTRIES = 128
+MAX_ENTRIES = 128
 _VALUE_BYTES = 112
 _STATIC_ENTRIES = len(HeaderTable.STATIC_TABLE)
 
@@ -47,7 +47,7 @@ class HeaderState(Entry):
     in_name: bool
     huffman: bool
     field: _Field
-    entries: Annotated[list[_Field], _ENTRIES]
+    entries: Annotated[list[_Field], MAX_ENTRIES]
 
 
 state_at = accessor(HeaderState)
@@ -131,12 +131,13 @@ def _use_number(engine: Engine, decoder: HeaderState) -> None:
     field, index = decoder.field, decoder.number
     field.name = field.size = 0
     if decoder.state != _RESIZE:
+        engine.counts.overflows += index - _STATIC_ENTRIES > MAX_ENTRIES
         if 0 < index <= _STATIC_ENTRIES:
             copy(bytes_of(field), bytes_of(state_at(engine.header_tables, 0).entries[index - 1]))
         elif 0 < index - _STATIC_ENTRIES <= decoder.known:
             copy(
                 bytes_of(field),
-                bytes_of(decoder.entries[(decoder.added - index + _STATIC_ENTRIES) % _ENTRIES]),
+                bytes_of(decoder.entries[(decoder.added - index + _STATIC_ENTRIES) % MAX_ENTRIES]),
             )
     if decoder.state == _NAME_INDEX:
         decoder.state, decoder.in_name, field.size = _STRING_START, index == 0, 0
@@ -175,6 +176,6 @@ def _end_field(decoder: HeaderState, exchange: Exchange, direction: int) -> None
     if field.name in KEPT:
         note_field(exchange, direction, field.name, part(bytes_of(field.value), 0, field.size))
     if decoder.indexing:
-        copy(bytes_of(decoder.entries[decoder.added % _ENTRIES]), bytes_of(field))
+        copy(bytes_of(decoder.entries[decoder.added % MAX_ENTRIES]), bytes_of(field))
         decoder.added += 1
-        decoder.known = min(decoder.known + 1, _ENTRIES)
+        decoder.known = min(decoder.known + 1, MAX_ENTRIES)

@@ -12,6 +12,7 @@ from hoplens_collectors.packets.app.reading import (
     leading_number,
     leading_word,
     lose_place,
+    resume,
     trimmed,
 )
 from hoplens_collectors.packets.jit.octets import Bytes, find, part, u8, word
@@ -70,10 +71,10 @@ def is_response(data: Bytes) -> bool:
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
     reader = side.reader
-    if reader.phase == ADRIFT:
-        if not (engine.at_boundary and (is_request(data) if direction == CLIENT else is_response(data))):
-            return turns.step(engine, flow, direction, span)
-        reader.phase = AT_START
+    if reader.phase == ADRIFT and not resume(
+        engine, reader, is_request(data) if direction == CLIENT else is_response(data)
+    ):
+        return turns.step(engine, flow, direction, span)
     if reader.phase >= _BODY:
         return _body(engine, flow, direction, data, span)
     if reader.phase == AT_START:
@@ -85,12 +86,7 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         if reader.exchange != NONE:
             _count(engine, flow, direction, side.delivered - reader.unit_position)
     if reader.phase == ADRIFT:
-        return _go_by_turns(
-            engine,
-            flow,
-            direction,
-            span,
-        )
+        return _go_by_turns(engine, flow, direction, span)
     if reader.phase != AT_START:
         _count(engine, flow, direction, reader.used)
     if reader.whole and phase != AT_START:

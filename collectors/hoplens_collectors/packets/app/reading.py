@@ -5,6 +5,7 @@ from hoplens_collectors.packets.jit.pools import NONE, give_back, take
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
     ADRIFT,
+    AT_START,
     BLOCK_BYTES,
     CLIENT,
     SERVER,
@@ -82,6 +83,14 @@ def lose_place(engine: Engine, reader: Reader) -> None:
     engine.counts.desyncs += reader.phase != ADRIFT
     reader.phase, reader.remaining = ADRIFT, 0
     _drop_gathered(engine, reader)
+
+
+@kernel
+def resume(engine: Engine, reader: Reader, begins_unit: bool) -> bool:
+    """A reader that is ADRIFT finds its place again where a segment begins with a message or frame."""
+    if engine.at_boundary and begins_unit:
+        reader.phase = AT_START
+    return reader.phase == AT_START
 
 
 @kernel

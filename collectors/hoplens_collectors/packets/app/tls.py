@@ -2,7 +2,7 @@
 
 from hoplens_collectors.packets.app import tls_http2, turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
-from hoplens_collectors.packets.app.reading import begin_unit, lose_place
+from hoplens_collectors.packets.app.reading import begin_unit, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -13,7 +13,7 @@ from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.jit import kernel
 
 CHANGE_CIPHER, ALERT, HANDSHAKE, DATA, HEARTBEAT = range(20, 25)
-_HEADER_BYTES = 5
+HEADER_BYTES = 5
 _MAX_RECORD = 16384 + 2048
 _IN_RECORD = 1
 
@@ -21,7 +21,7 @@ _IN_RECORD = 1
 _ESTABLISHED, _HELLO, _AWAITING_FINISHED, _AUTHENTICATING = range(4)
 
 _TLS13_OVERHEAD = 17
-_TLS12_GCM_OVERHEAD = 24
+TLS12_GCM_OVERHEAD = 24
 _TLS12_FINISHED, _MAX_TLS12_FINISHED_RECORD = 16, 112
 _TLS13_FINISHED = (36, 52)
 _END_OF_EARLY_DATA = 4
@@ -37,7 +37,7 @@ _TICKET_PAIR_NS = 5 * MILLISECOND
 
 @kernel
 def is_record_header(data: Bytes) -> bool:
-    if data.size < _HEADER_BYTES:
+    if data.size < HEADER_BYTES:
         return False
     return (
         CHANGE_CIPHER <= u8(data, 0) <= HEARTBEAT
@@ -50,8 +50,8 @@ def is_record_header(data: Bytes) -> bool:
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
     reader = side.reader
-    if reader.phase == ADRIFT and engine.at_boundary and is_record_header(data):
-        reader.phase = AT_START
+    if reader.phase == ADRIFT:
+        resume(engine, reader, is_record_header(data))
     used = 0
     if reader.phase == AT_START:
         begin_unit(engine, side)
@@ -79,7 +79,7 @@ def _unframed(engine: Engine, flow: Flow, direction: int, span: int) -> None:
     if tls.phase in (_ESTABLISHED, _AUTHENTICATING):
         in_handshake = last_kind in (CHANGE_CIPHER, HANDSHAKE) or tls.phase == _AUTHENTICATING
         if engine.at_boundary or not in_handshake:
-            _record(engine, flow, direction, DATA, max(span - _HEADER_BYTES, 0))
+            _record(engine, flow, direction, DATA, max(span - HEADER_BYTES, 0))
     elif engine.in_gap and direction == SERVER:
         tls.phase = _AWAITING_FINISHED
     elif engine.in_gap and tls.phase == _AWAITING_FINISHED:
@@ -89,7 +89,7 @@ def _unframed(engine: Engine, flow: Flow, direction: int, span: int) -> None:
 
 @kernel
 def _read_header(engine: Engine, reader: Reader, data: Bytes, span: int) -> int:
-    count = min(_HEADER_BYTES - reader.have, span)
+    count = min(HEADER_BYTES - reader.have, span)
     if data.size < count:
         lose_place(engine, reader)
         return 0
@@ -98,7 +98,7 @@ def _read_header(engine: Engine, reader: Reader, data: Bytes, span: int) -> int:
         header = header << 8 | u8(data, at)
     reader.have += count
     reader.word = header
-    if reader.have == _HEADER_BYTES:
+    if reader.have == HEADER_BYTES:
         reader.have, reader.phase = 0, _IN_RECORD
         reader.word, reader.unit_size = header >> 32, header & 0xFFFF
         reader.remaining = reader.unit_size
@@ -121,7 +121,7 @@ def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int
             tls.phase, tls.no_http2, tls.hello_seen = _HELLO, True, True
         elif tls.phase != _ESTABLISHED:
             # Only TLS 1.2 sends more in clear. Its Finished may be beyond the snap length.
-            tls.phase, tls.overhead = _ESTABLISHED, _TLS12_GCM_OVERHEAD
+            tls.phase, tls.overhead = _ESTABLISHED, TLS12_GCM_OVERHEAD
     if tls.phase == _HELLO and not encrypted:
         tls.no_http2 &= data.size >= at + count
         for place in range(at, min(at + count, data.size) - 3):
@@ -134,9 +134,9 @@ def _record(engine: Engine, flow: Flow, direction: int, kind: int, length: int) 
     if kind == DATA:
         size = length - (tls.overhead if tls.overhead else _TLS13_OVERHEAD)
         if direction == CLIENT:
-            _client_data(engine, flow, length + _HEADER_BYTES, size)
+            _client_data(engine, flow, length + HEADER_BYTES, size)
         elif tls.phase in (_ESTABLISHED, _AUTHENTICATING):
-            _server_data(engine, flow, length + _HEADER_BYTES, size)
+            _server_data(engine, flow, length + HEADER_BYTES, size)
     elif direction == CLIENT and kind == CHANGE_CIPHER:
         tls.changed_cipher = True
     elif (

@@ -23,7 +23,7 @@ from hoplens_collectors.packets.state.fabric import (
 )
 from hoplens_collectors.packets.state.flow import Side
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 MAX_SENDERS = SENDER_SLOTS * 3 // 4
 BUSY_BIN_BYTES = 4096
@@ -36,7 +36,7 @@ _LONGEST_NS = 5 * SECOND
 _IDLE_NS = 2 * SECOND
 
 
-@kernel
+@inlined
 def weigh(engine: Engine) -> None:
     """Add the current packet to its port. Sets `engine.burst` if a burst holds it up."""
     packet = engine.packet

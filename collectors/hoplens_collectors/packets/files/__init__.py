@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hoplens_collectors.packets.files import pcap, pcapng
 from hoplens_collectors.packets.files.window import STDIN, Damage, Window
-from hoplens_collectors.packets.frames import NO_FRAMES, Frames
+from hoplens_collectors.packets.frames import Frames
 from hoplens_schemas.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def read_capture(location: str, progress: Callable[[int], None] | None = None) -
     return (frames for file in files for frames in _blocks(_open(str(file), progress)))
 
 
-def _capture_files(location: str, *, quiet: bool = False) -> list[Path]:
+def _capture_files(location: str) -> list[Path]:
     """The file itself, or a folder's captures in the order of their first frames."""
     path = Path(location)
     if not path.is_dir():
@@ -36,9 +36,9 @@ def _capture_files(location: str, *, quiet: bool = False) -> list[Path]:
     for file in sorted(path.iterdir()):
         if file.is_file() and not file.name.startswith("."):
             try:
-                starts[file] = _first_block(file, _PEEK_BYTES).index["time"][:1].tolist()
+                starts[file] = _first_time(file)
             except InputError as error:
-                log.log(logging.DEBUG if quiet else logging.WARNING, "%s; skipped", error)
+                log.warning("%s; skipped", error)
     if not starts:
         raise InputError(f"{location}: this folder holds no pcap or pcapng file")
     return sorted(starts, key=starts.__getitem__)
@@ -79,14 +79,10 @@ def _blocks(window: Window) -> Iterator[Frames]:
             )
 
 
-def first_frames(location: str) -> Frames:
-    """The first block of a file or folder, without a word on any damage."""
-    return _first_block(_capture_files(location, quiet=True)[0], _BLOCK_BYTES)
-
-
-def _first_block(file: Path, size: int) -> Frames:
-    with closing(_open(str(file), size=size)) as window, suppress(Damage):
+def _first_time(file: Path) -> list[int]:
+    """That of its first frame, if it has one."""
+    with closing(_open(str(file), size=_PEEK_BYTES)) as window, suppress(Damage):
         for frames in _parse(window):
             if len(frames.index):
-                return frames
-    return NO_FRAMES
+                return [int(frames.index["time"][0])]
+    return []

@@ -7,12 +7,14 @@ import numpy as np
 
 from hoplens_collectors.packets.files.window import Window
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
-from hoplens_collectors.packets.jit.octets import Bytes, be32, le32, view
+from hoplens_collectors.packets.jit.octets import LINE_BYTES, Bytes, be32, le32, prefetch, view
 from hoplens_collectors.packets.jit.structs import Struct, Table, attach
 from hoplens_collectors.packets.state.packet import frame_at
 from hoplens_schemas.jit import kernel
 
 _MAX_FRAMES = 1 << 17
+_AHEAD_BYTES = 2048
+_LINES_PER_RECORD = 6
 
 
 class Cursor(Struct):
@@ -42,6 +44,13 @@ def add_frame(cursor: Cursor, offset: int, captured: int, length: int, link_type
     frame.length = min(max(length, captured), 0x7FFFFFFF)
     frame.link_type = link_type
     frame.vlan = NO_VLAN
+
+
+@kernel
+def fetch_ahead(data: Bytes, at: int) -> None:
+    """Each record says where the next begins, so without this a scan would wait for memory at every one."""
+    for line in range(_LINES_PER_RECORD):
+        prefetch(data, at + _AHEAD_BYTES + line * LINE_BYTES)
 
 
 class Scanner:

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, number
+from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, fetch_ahead, number
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES, Damage, Window
 from hoplens_collectors.packets.frames import Frames
 from hoplens_collectors.packets.jit.octets import Bytes
@@ -50,6 +50,7 @@ def read(window: Window) -> Iterator[Frames]:
 def _scan(cursor: Cursor, data: Bytes) -> int:
     at = 0
     while cursor.frames.count < cursor.frames.capacity:
+        fetch_ahead(data, at)
         cursor.wanted = cursor.header_bytes
         if at + cursor.wanted > data.size:
             break

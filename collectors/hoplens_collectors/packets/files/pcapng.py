@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, number
+from hoplens_collectors.packets.files.cursor import Cursor, Scanner, add_frame, fetch_ahead, number
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES, Damage, Window
 from hoplens_collectors.packets.frames import FRAME, Frames
 from hoplens_collectors.packets.jit.octets import Bytes, be16, le16, part
@@ -20,8 +20,10 @@ _INTERFACE, _OLD_PACKET, _SIMPLE_PACKET, _STATISTICS, _PACKET = 1, 2, 3, 5, 6
 _BLOCK_FRAMING = 12
 _PACKET_HEAD = 28
 _ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
-_IF_TSRESOL, _IF_TSOFFSET = 9, 14
+_END_OF_OPTIONS, _IF_TSRESOL, _IF_TSOFFSET = 0, 9, 14
 _ISB_IFDROP, _ISB_OSDROP = 5, 7
+# Of a block that is no packet. The options that matter stand well within it.
+_MOST_READ_BYTES = 1 << 18
 _UNKNOWN_LINK = -1
 _LAST_SECOND = 1 << 32
 
@@ -61,7 +63,7 @@ def read(window: Window) -> Iterator[Frames]:
             if window.position == position:
                 raise Damage("a packet block's lengths disagree")
             continue
-        body = window.peek(size)[8:-4]
+        body = window.peek(min(size - 4, _MOST_READ_BYTES))[8:]
         window.consume(size)
         if kind == _INTERFACE and table["count"] < MAX_INTERFACES:
             interfaces[table["count"]] = _interface(body, order)
@@ -77,6 +79,8 @@ def _options(body: bytes, at: int, order: str) -> dict[int, bytes]:
     options = {}
     while at + 4 <= len(body):
         code, size = struct.unpack_from(f"{order}HH", body, at)
+        if code == _END_OF_OPTIONS:
+            break
         options[code] = body[at + 4 : at + 4 + size]
         at += 4 + size + -size % 4
     return options
@@ -143,6 +147,7 @@ def _add_packet(cursor: Cursor, kind: int, block: Bytes, offset: int) -> bool:
 def _scan(cursor: Cursor, data: Bytes) -> int:
     at = 0
     while cursor.frames.count < cursor.frames.capacity and at + _BLOCK_FRAMING <= data.size:
+        fetch_ahead(data, at)
         kind, size = number(cursor, data, at), number(cursor, data, at + 4)
         if kind not in (_PACKET, _OLD_PACKET, _SIMPLE_PACKET) or at + size > data.size:
             break

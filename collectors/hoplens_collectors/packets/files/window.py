@@ -18,13 +18,47 @@ from hoplens_schemas.errors import InputError
 
 STDIN = "-"
 MAX_RECORD_BYTES = 64 << 20
+MAX_WINDOW_BYTES = 128 << 20
+"""What a compressed file may ask its decompressor to remember. `zstd --long` asks this much, `xz -9` half."""
+_XZ_STATE_BYTES = 1 << 20
+
+
+class _Xz:
+    """lzma.open has no limit on memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._stream = lzma.LZMADecompressor(memlimit=MAX_WINDOW_BYTES + _XZ_STATE_BYTES)
+
+    def readinto1(self, buffer: Any) -> int:
+        while True:
+            more = b""
+            if self._stream.eof:
+                # Another stream may follow, after zeros.
+                more = self._stream.unused_data.lstrip(b"\0")
+                while not more and (read := self._file.read1()):
+                    more = read.lstrip(b"\0")
+                if not more:
+                    return 0
+                self._stream = lzma.LZMADecompressor(memlimit=MAX_WINDOW_BYTES + _XZ_STATE_BYTES)
+            elif self._stream.needs_input and not (more := self._file.read1()):
+                raise EOFError
+            if data := self._stream.decompress(more, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def _open_zstd(file: Any) -> Any:
+    limit = {zstd.DecompressionParameter.window_log_max: MAX_WINDOW_BYTES.bit_length() - 1}
+    return zstd.open(file, options=limit)
+
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
-    b"\x50\x2a\x4d\x18": zstd.open,  # a skippable frame, which pzstd writes first
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x50\x2a\x4d\x18": _open_zstd,  # a skippable frame, which pzstd writes first
     b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+    b"\xfd7zXZ": _Xz,
 }
 # A decompressor that meets damage loses what it made in that call, so calls are kept small.
 _COMPRESSED_STEP_BYTES = 1 << 16
@@ -122,5 +156,7 @@ class Window:
             self.failure = "its compressed data is cut short"
         except (OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
             self.failure = f"it cannot be read further ({error})"
+            if "memory" in str(error).lower():
+                self.failure = f"it needs a window of over {MAX_WINDOW_BYTES >> 20} MB; decompress it first"
         self._stop += count
         self._ended = not count

@@ -9,6 +9,8 @@ from llvmlite import ir
 from hoplens_schemas.jit import Primitive
 
 RUN_BYTES = 32
+LINE_BYTES = 64
+"""Of the processor's cache."""
 WORD = ir.IntType(64)
 _OCTETS = ir.IntType(8).as_pointer()
 _FALSE = ir.IntType(1)(0)

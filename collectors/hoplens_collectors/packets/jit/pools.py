@@ -60,7 +60,7 @@ def first_with(buckets: Table, hash: int) -> int:
 @kernel
 def insert(buckets: Table, pool: Table, index: int, hash: int) -> None:
     entry_at(pool, index).hash = hash
-    if 2 * pool.live <= buckets.count or buckets.count == buckets.capacity:
+    if 4 * pool.live <= buckets.count or buckets.count == buckets.capacity:
         _link(buckets, entry_at(pool, index))
         return
     # Buckets grow with the rows, since a table no larger than it need be stays in the CPU's cache.

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 
-from hoplens_collectors.packets.jit.octets import WORD, Bytes, pack, primitive, require
+from hoplens_collectors.packets.jit.octets import LINE_BYTES, WORD, Bytes, pack, primitive, require
 
 S = TypeVar("S", bound="Struct")
 
@@ -26,10 +26,17 @@ class Struct:
 
     dtype: ClassVar[np.dtype[Any]]
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, *, whole_lines: bool = False) -> None:
+        """With `whole_lines` it is padded, so that each row of a table begins a cache line."""
         parents = reversed(cls.__mro__[: cls.__mro__.index(Struct)])
         fields = [item for parent in parents for item in inspect.get_annotations(parent).items()]
         cls.dtype = np.dtype([(name, _dtype_of(kind)) for name, kind in fields], align=True)
+        if whole_lines:
+            size = cls.dtype.itemsize + -cls.dtype.itemsize % LINE_BYTES
+            formats = [_dtype_of(kind) for _, kind in fields]
+            cls.dtype = np.dtype(
+                {"names": list(dict(fields)), "formats": formats, "itemsize": size}, align=True
+            )
 
 
 def _dtype_of(annotation: Any) -> np.dtype[Any]:

@@ -11,7 +11,7 @@ STAMPS: Final = ("capture", "arista", "cpacket", "metamako")
 CAPTURE_STAMPS, ARISTA, CPACKET, METAMAKO = range(len(STAMPS))
 
 ANY_PORT: Final = -1
-LOOK_AHEAD: Final = 8
+LOOK_AHEAD: Final = 16
 
 OUTPUT_ROWS: Final = 8192
 """The engine hands over its rows once a table has this many. Each has room for one more step's beyond."""
@@ -53,11 +53,23 @@ class Recent(Struct):
     microseconds: Int32
 
 
+class Upcoming(Struct):
+    """A frame that is yet to be taken, as far as prefetching has got with it."""
+
+    flow_hash: int
+    port_hash: int
+    flow: Int32
+    exchange: Int32
+    has_payload: bool
+
+
 class Engine(Struct):
     packet: Packet
     counts: Counts
     now: int
     """The latest time seen. Rows are reported at it."""
+    heard: int
+    """The end of the last second that had a frame."""
     stamp: int
     """When the bytes being decoded passed the tap."""
     at_boundary: bool
@@ -78,8 +90,7 @@ class Engine(Struct):
     """Where the search for a flow to evict goes on."""
     stamp_offset: int
     """The last hardware time less its capture time."""
-    upcoming: Annotated[list[Int32], LOOK_AHEAD]
-    """The flows that the next frames probably belong to."""
+    upcoming: Annotated[list[Upcoming], LOOK_AHEAD]
     spare_address: Address
     key: Annotated[list[int], 4]
 
@@ -153,6 +164,12 @@ def keyed_hash(engine: Engine, address: Address, number: int) -> int:
     """Nobody who lacks the key can make traffic that collides in it."""
     key = engine.key
     return fold(fold(address.high ^ key[0], address.low ^ key[1]) ^ key[2], number ^ key[3])
+
+
+@kernel
+def either_way(source: int, destination: int) -> int:
+    """A flow's hash from those of its ends. With `^`, all flows from an endpoint to itself would collide."""
+    return (source >> 1) + (destination >> 1)
 
 
 @kernel

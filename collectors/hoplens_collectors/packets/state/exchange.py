@@ -65,15 +65,18 @@ class Ends(Struct):
 
 
 class Summary(Entry):
-    """The part of an exchange that is reported."""
+    """The part of an exchange that is reported. What each piece changes comes before `status`."""
 
     end: int
     response_bytes: int
+    request_end: int
     first_byte: int
     first_content: int
     last_content: int
     gap_squares: float
     gap_max: int
+    moved: int
+    """The data of a storage operation."""
     chunks: Int32
     protocol: Int8
     kind: Int8
@@ -94,12 +97,9 @@ class Summary(Entry):
     ends: Ends
     seq: int
     start: int
-    request_end: int
     reported: int
     content_offset: int
     request_bytes: int
-    moved: int
-    """The data of a storage operation."""
     client_rtt: int
     server_rtt: int
     request_id: int
@@ -110,7 +110,9 @@ class Summary(Entry):
     agent: Annotated[list[Int8], AGENT_BYTES]
 
 
-class Exchange(Summary):
+class Exchange(Summary, whole_lines=True):
+    """Each piece of a response also needs the fields up to `flow`."""
+
     logged: Int32
     framing: Int8
     by_turns: bool
@@ -120,6 +122,9 @@ class Exchange(Summary):
     first_byte_missed: bool
     terminated: bool
     """The response's end was seen."""
+    pieces: Int32
+    spaced_pieces: Int32
+    full_pieces: Int32
     scan: Scan
     flow: Int32
     previous: Int32
@@ -134,9 +139,6 @@ class Exchange(Summary):
     lost_offset: Int32
     """Where the first piece that the tap missed ends."""
     last_request_piece: Int32
-    pieces: Int32
-    spaced_pieces: Int32
-    full_pieces: Int32
     token_size: Int32
     cadence: int
     resent: int

@@ -20,7 +20,7 @@ class Share(Struct):
     bytes: int
 
 
-class Port(Entry):
+class Port(Entry, whole_lines=True):
     """Where traffic to an address goes. The site's own ports are the first rows, in its order."""
 
     address: Address

@@ -83,8 +83,11 @@ class RoundTrip(Struct):
     timed: Annotated[list[Timed], TIMED_SEGMENTS]
 
 
-class Side(Struct):
-    """One sender. Positions are sequence numbers that do not wrap."""
+class Side(Struct, whole_lines=True):
+    """One sender. Positions are sequence numbers that do not wrap.
+
+    What every packet needs comes first, then what one with a payload needs, up to `repeats`.
+    """
 
     address: Address
     port: Int32
@@ -103,12 +106,12 @@ class Side(Struct):
     held: Int32
     """The first block of its segments that wait for a hole to be filled."""
     held_last: Int32
-    round_trip: RoundTrip
-    reader: Reader
     acked_time: int
     """When `acked` first went beyond `delivered`."""
     initial_seq: int
     fin: int
+    round_trip: RoundTrip
+    reader: Reader
     repeats: Int32
     refills: Int32
     needless: Int32
@@ -136,6 +139,8 @@ class Tls(Struct):
     orphaned: bool
     """The server has sent data before any request was seen."""
     tickets_due: bool
+    suspected: bool
+    """The open request may be a handshake that was not captured, so its start is not yet reported."""
     ticket_size: Int32
     ignored_size: Int32
     """The last client record that was taken for a control frame, in case it was a request after all."""
@@ -143,7 +148,9 @@ class Tls(Struct):
     ignored_position: int
 
 
-class Flow(Entry):
+class Flow(Entry, whole_lines=True):
+    """What follows `sides` is seldom needed."""
+
     last: int
     packets: int
     wake_tick: int
@@ -165,19 +172,19 @@ class Flow(Entry):
     last_open: Int32
     open_count: Int32
     retransmits: Int32
-    tls: Tls
-    sides: Annotated[list[Side], 2]
     earlier: Int32
     later: Int32
     """Its neighbours in its timer slot."""
-    start: int
-    reported: int
-    asked: int
-    """When the round trips' `recent` were last restarted."""
     client_closed: bool
     small_answers: bool
     """An answer no larger than bare headers has proved to be whole."""
     admin_queue: bool
+    tls: Tls
+    reported: int
+    sides: Annotated[list[Side], 2]
+    start: int
+    asked: int
+    """When the round trips' `recent` were last restarted."""
     forwarded: Address
     vlan: Int32
     reordered: Int32

@@ -1,7 +1,7 @@
 """NFS 3 and 4 over TCP: each call to its reply, by transaction id."""
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
+from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be32
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -50,12 +50,10 @@ def _is_known_reply(engine: Engine, flow: Flow, data: Bytes) -> bool:
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
     reader = side.reader
-    if reader.phase == ADRIFT:
-        if not engine.at_boundary or not (
-            is_call(data) if direction == CLIENT else _is_known_reply(engine, flow, data)
-        ):
-            return span
-        reader.phase = AT_START
+    if reader.phase == ADRIFT and not resume(
+        engine, reader, is_call(data) if direction == CLIENT else _is_known_reply(engine, flow, data)
+    ):
+        return span
     if reader.phase == _REST:
         used = min(reader.remaining, span)
         reader.remaining -= used

@@ -1,7 +1,7 @@
 """NVMe/TCP: each command from its capsule to its completion, by command id."""
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
+from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, le16, le32, u8
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -37,10 +37,8 @@ def is_pdu(data: Bytes, direction: int) -> bool:
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
     reader = side.reader
-    if reader.phase == ADRIFT:
-        if not (engine.at_boundary and is_pdu(data, direction)):
-            return span
-        reader.phase = AT_START
+    if reader.phase == ADRIFT and not resume(engine, reader, is_pdu(data, direction)):
+        return span
     if reader.phase == _DATA:
         used = min(reader.remaining, span)
         reader.remaining -= used

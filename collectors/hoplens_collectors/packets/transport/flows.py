@@ -2,16 +2,23 @@
 
 from hoplens_collectors.packets.app.purpose import assign_purpose
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, take
-from hoplens_collectors.packets.state.engine import Engine, keyed_hash, look_up, same_address, set_address
+from hoplens_collectors.packets.state.engine import (
+    Engine,
+    either_way,
+    keyed_hash,
+    look_up,
+    same_address,
+    set_address,
+)
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, OPEN, OTHER, SERVER, Flow, Side, flow_at
 from hoplens_collectors.packets.state.packet import ACK, SYN, TCP, Address, Packet
 from hoplens_collectors.packets.transport.lifecycle import retire
 from hoplens_collectors.packets.transport.timers import schedule
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _EVICTION_SAMPLE = 16
 # So many VLANs or tunnels may use one pair of endpoints. Further ones count as the last of them.
-_MAX_NETWORKS = 256
+MAX_NETWORKS = 256
 _FIRST_EPHEMERAL_PORT = 32768
 _FIRST_UNUSUAL_SERVICE_PORT = 10_000
 _FIRST_UNPRIVILEGED_PORT = 1024
@@ -21,7 +28,7 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 def _flow_hash(engine: Engine) -> int:
     packet = engine.packet
     source = keyed_hash(engine, packet.source, packet.source_port)
-    return source ^ keyed_hash(engine, packet.destination, packet.destination_port) ^ packet.transport
+    return either_way(source, keyed_hash(engine, packet.destination, packet.destination_port))
 
 
 @kernel
@@ -34,7 +41,7 @@ def direction_of(flow: Flow, packet: Packet) -> int:
     return CLIENT if _is_at(flow.sides[CLIENT], packet.source, packet.source_port) else SERVER
 
 
-@kernel
+@inlined
 def find_flow(engine: Engine) -> int:
     """Each direction keeps to one network, but the two may differ, as when a mirror tags only one."""
     packet, hash = engine.packet, _flow_hash(engine)
@@ -50,7 +57,7 @@ def find_flow(engine: Engine) -> int:
                 networks += 1
                 if (
                     side.network if side.seen else peer.network
-                ) == packet.network or networks == _MAX_NETWORKS:
+                ) == packet.network or networks == MAX_NETWORKS:
                     return index
                 if not side.seen:
                     adoptive = index

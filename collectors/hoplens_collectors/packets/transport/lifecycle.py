@@ -8,6 +8,7 @@ from hoplens_collectors.packets.state.engine import Engine, emit
 from hoplens_collectors.packets.state.exchange import CAPTURE_END, CLIENT_LEFT, EVICTED, LOST, SERVER_CLOSED
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, IDLE, OPEN, SERVER, Flow, flow_at
 from hoplens_collectors.packets.state.packet import TCP
+from hoplens_collectors.packets.transport.prefetch import warm_flow
 from hoplens_collectors.packets.transport.reassembly import drop_held, skip_missed
 from hoplens_collectors.packets.transport.timers import schedule, unschedule
 from hoplens_schemas.clock import END, SECOND
@@ -59,6 +60,7 @@ def retire(engine: Engine, flow: Flow, state: int) -> None:
 def wake(engine: Engine, index: int) -> None:
     """Do what is due for a flow, and schedule it for whatever is due next."""
     flow, now = flow_at(engine.flows, index), engine.now
+    warm_flow(flow_at(engine.flows, flow.later))
     established = (
         flow.transport == TCP
         and flow.state == OPEN

@@ -1,55 +1,137 @@
 """Brings the state of frames to come into the CPU's cache. It changes no result.
 
-With thousands of connections, waiting for their memory is most of a packet's cost.
+With thousands of connections, waiting for their memory is most of a packet's cost. Each piece of state names
+the next, so a frame passes four steps as it comes nearer, and each step reads what the one before fetched.
 """
 
-from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, bytes_of, part, prefetch, u8
-from hoplens_collectors.packets.jit.pools import NONE, first_with
-from hoplens_collectors.packets.state.engine import LOOK_AHEAD, Engine, keyed_hash
-from hoplens_collectors.packets.state.exchange import exchange_at
+from hoplens_collectors.packets.jit.octets import (
+    LINE_BYTES,
+    Bytes,
+    be16,
+    be32,
+    be64,
+    bytes_of,
+    part,
+    prefetch,
+)
+from hoplens_collectors.packets.jit.pools import NONE, bucket_at, first_with
+from hoplens_collectors.packets.jit.structs import Table, offset_of
+from hoplens_collectors.packets.state.engine import LOOK_AHEAD, Engine, Upcoming, either_way, keyed_hash
+from hoplens_collectors.packets.state.exchange import PIECES, Exchange, exchange_at
 from hoplens_collectors.packets.state.fabric import port_at
-from hoplens_collectors.packets.state.flow import flow_at
-from hoplens_collectors.packets.state.packet import IPV4_MAPPED, TCP, frame_at
-from hoplens_collectors.packets.wire.layers import IPV4
-from hoplens_schemas.jit import kernel
+from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, RoundTrip, Side, flow_at
+from hoplens_collectors.packets.state.packet import IPV4_MAPPED, frame_at
+from hoplens_collectors.packets.wire.layers import IPV4, IPV6
+from hoplens_collectors.packets.wire.link import VLAN_TAGS
+from hoplens_schemas.jit import inlined
 
-_LINE_BYTES = 64
-# Ethernet, and IPv4 without options. Other frames go without.
-_TYPE_AT, _PROTOCOL_AT, _ADDRESSES_AT, _PORTS_AT = 12, 23, 26, 34
+# So few flows stay in the cache by themselves.
+_LEAST_FLOWS = 64
+# How many frames ahead each step is.
+_HEADERS, _BUCKETS, _FLOW, _EXCHANGE, _LOG = 24, 14, 10, 5, 2
+# A bare acknowledgement has no more after its IP header: TCP's, with a timestamp.
+_BARE_BYTES = 32
+
+_FLOW_HEAD = offset_of(Flow, "sides")
+_RECEIVER_HEAD = offset_of(Side, "round_trip") + offset_of(RoundTrip, "timed")
+_SENDER_HEAD = offset_of(Side, "repeats")
+_EXCHANGE_HEAD = offset_of(Exchange, "status")
+_PIECE_COUNTS = offset_of(Exchange, "logged")
 
 
-@kernel
-def _warm(memory: Bytes) -> None:
-    for at in range(0, memory.size, _LINE_BYTES):
+@inlined
+def look_ahead(engine: Engine, data: Bytes) -> None:
+    if engine.flows.live < _LEAST_FLOWS or engine.cursor + _HEADERS >= engine.frames.count:
+        return
+    offset = frame_at(engine.frames, engine.cursor + _HEADERS).offset
+    prefetch(data, offset)
+    prefetch(data, offset + LINE_BYTES)
+    frame = frame_at(engine.frames, engine.cursor + _BUCKETS)
+    _fetch_buckets(engine, part(data, frame.offset, frame.offset + frame.captured), frame.length)
+    _fetch_flow(engine, _upcoming(engine, _FLOW))
+    _fetch_exchange(engine, _upcoming(engine, _EXCHANGE))
+    _fetch_log(engine, _upcoming(engine, _LOG))
+
+
+@inlined
+def _upcoming(engine: Engine, ahead: int) -> Upcoming:
+    return engine.upcoming[(engine.cursor + ahead) & (LOOK_AHEAD - 1)]
+
+
+@inlined
+def _warm(memory: Bytes, size: int) -> None:
+    for at in range(0, size, LINE_BYTES):
         prefetch(memory, at)
 
 
-@kernel
-def look_ahead(engine: Engine, data: Bytes) -> None:
-    """Fetch the flow of a frame that is some way off, and the exchange of one that is nearer."""
-    nearer = engine.upcoming[(engine.cursor + LOOK_AHEAD // 2) % LOOK_AHEAD]
-    if nearer != NONE:
-        _warm(bytes_of(exchange_at(engine.exchanges, flow_at(engine.flows, nearer).first_open)))
-    index = NONE
-    if engine.cursor + 2 * LOOK_AHEAD < engine.frames.count:
-        prefetch(data, frame_at(engine.frames, engine.cursor + 2 * LOOK_AHEAD).offset + _PROTOCOL_AT)
-        frame = frame_at(engine.frames, engine.cursor + LOOK_AHEAD)
-        index = _likely_flow(engine, part(data, frame.offset, frame.offset + frame.captured))
-    if index == engine.upcoming[(engine.cursor + LOOK_AHEAD - 1) % LOOK_AHEAD]:
-        index = NONE
-    if index != NONE:
-        _warm(bytes_of(flow_at(engine.flows, index)))
-    engine.upcoming[engine.cursor % LOOK_AHEAD] = index
+@inlined
+def _warm_bucket(buckets: Table, hash: int) -> None:
+    prefetch(bytes_of(bucket_at(buckets, hash & (buckets.count - 1))), 0)
 
 
-@kernel
-def _likely_flow(engine: Engine, frame: Bytes) -> int:
-    """It fetches the frame's port on the way."""
-    if frame.size < _PORTS_AT + 4 or be16(frame, _TYPE_AT) != IPV4 or u8(frame, _PROTOCOL_AT) != TCP:
-        return NONE
-    hash, address = TCP, engine.spare_address
-    for end in range(2):
-        address.low = IPV4_MAPPED | be32(frame, _ADDRESSES_AT + 4 * end)
-        hash ^= keyed_hash(engine, address, be16(frame, _PORTS_AT + 2 * end))
-    _warm(bytes_of(port_at(engine.ports, first_with(engine.port_buckets, keyed_hash(engine, address, 0)))))
-    return first_with(engine.flow_buckets, hash)
+@inlined
+def _fetch_buckets(engine: Engine, frame: Bytes, length: int) -> None:
+    """It knows Ethernet with one tag at most, and IP without options. Other frames go without."""
+    upcoming, address = _upcoming(engine, _BUCKETS), engine.spare_address
+    upcoming.flow_hash = upcoming.port_hash = 0
+    if frame.size < 42:
+        return
+    at = 18 if be16(frame, 12) in VLAN_TAGS else 14
+    if be16(frame, at - 2) == IPV4:
+        ports = at + 20
+        address.high, address.low = 0, IPV4_MAPPED | be32(frame, at + 12)
+        source = keyed_hash(engine, address, be16(frame, ports))
+        address.low = IPV4_MAPPED | be32(frame, at + 16)
+    elif be16(frame, at - 2) == IPV6 and at + 44 <= frame.size:
+        ports = at + 40
+        address.high, address.low = be64(frame, at + 8), be64(frame, at + 16)
+        source = keyed_hash(engine, address, be16(frame, ports))
+        address.high, address.low = be64(frame, at + 24), be64(frame, at + 32)
+    else:
+        return
+    upcoming.has_payload = length > ports + _BARE_BYTES
+    upcoming.flow_hash = either_way(source, keyed_hash(engine, address, be16(frame, ports + 2)))
+    upcoming.port_hash = keyed_hash(engine, address, 0)
+    _warm_bucket(engine.flow_buckets, upcoming.flow_hash)
+    _warm_bucket(engine.port_buckets, upcoming.port_hash)
+
+
+@inlined
+def warm_flow(flow: Flow) -> None:
+    """Most payload is the server's."""
+    _warm(bytes_of(flow), _FLOW_HEAD)
+    _warm(bytes_of(flow.sides[CLIENT]), _RECEIVER_HEAD)
+    _warm(bytes_of(flow.sides[SERVER]), _SENDER_HEAD)
+
+
+@inlined
+def _fetch_flow(engine: Engine, upcoming: Upcoming) -> None:
+    upcoming.flow = first_with(engine.flow_buckets, upcoming.flow_hash)
+    warm_flow(flow_at(engine.flows, upcoming.flow))
+    port = bytes_of(port_at(engine.ports, first_with(engine.port_buckets, upcoming.port_hash)))
+    _warm(port, port.size)
+
+
+@inlined
+def _fetch_exchange(engine: Engine, upcoming: Upcoming) -> None:
+    flow = flow_at(engine.flows, upcoming.flow)
+    upcoming.exchange = NONE
+    if flow.hash != upcoming.flow_hash:
+        warm_flow(flow_at(engine.flows, flow.chain))
+    elif upcoming.has_payload:
+        upcoming.exchange = flow.first_open
+        exchange = bytes_of(exchange_at(engine.exchanges, flow.first_open))
+        _warm(exchange, _EXCHANGE_HEAD)
+        prefetch(exchange, _PIECE_COUNTS)
+
+
+@inlined
+def _fetch_log(engine: Engine, upcoming: Upcoming) -> None:
+    """The last piece and the place for the next, or all of a log that is about to be folded."""
+    exchange = exchange_at(engine.exchanges, upcoming.exchange)
+    log = bytes_of(exchange.log)
+    if exchange.logged == PIECES:
+        _warm(log, log.size)
+    else:
+        prefetch(log, (exchange.logged - 1) * (log.size // PIECES))
+        prefetch(log, exchange.logged * (log.size // PIECES))
