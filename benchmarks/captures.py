@@ -1,9 +1,9 @@
-"""Writes large captures of many streaming connections. They are synthetic, and share no code with hoplens."""
+"""Writes large captures of many connections. They are synthetic, and share no code with hoplens."""
 
 import json
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,37 +13,75 @@ TOKENS = 100
 _STEP_NS = 20_000_000
 _START_NS = 1_800_000_000 * 10**9
 _SYN, _ACK, _FIN, _PUSH = 0x02, 0x10, 0x01, 0x08
-_CLIENT_AT = {True: 42, False: 46}
+# Where the client's address and port stand in a record, by whether it sends.
+_ADDRESS_AT, _PORT_AT = {True: 42, False: 46}, {True: 50, False: 52}
+_FIRST_CLIENT = (10 << 24) + 256
 
 Packet = tuple[bool, int, bytes]
 """Whether the client sends it, its flags and its payload."""
 
+_OPENING = [(True, _SYN, b""), (False, _SYN | _ACK, b""), (True, _ACK, b"")]
+_CLOSING = [(True, _FIN | _ACK, b""), (False, _FIN | _ACK, b""), (True, _ACK, b"")]
 
-def write_capture(path: Path, connections: int, packets: int, tls: bool) -> int:
-    """Every connection streams one answer after another, a token each 20 ms. Returns the packets written."""
+
+def write_capture(path: Path, connections: int, packets: int, tls: bool, colliding: bool = False) -> int:
+    """Every connection streams one answer after another, a token each 20 ms. Returns the packets written.
+
+    With `colliding`, address and port have one sum and one exclusive or in all of them.
+    """
+    numbers = np.arange(connections)
+    ports = 0xFFFF - (_FIRST_CLIENT + numbers) % 0x10000 if colliding else np.full(connections, 40000)
+    return _write(path, [(_FIRST_CLIENT + numbers, ports, _conversation(tls, -(-packets // connections)))])
+
+
+def write_short(path: Path, connections: int, at_once: int, close: bool = True) -> int:
+    """Each connection carries one small request in clear text. Clients have 5,000 addresses among them."""
+    steps = [_OPENING, _exchange(), *([_CLOSING] if close else [])]
+    waves = np.arange(connections).reshape(-1, at_once)
+    return _write(path, ((_FIRST_CLIENT + wave % 5000, 32768 + wave // 5000, steps) for wave in waves))
+
+
+def _write(path: Path, waves: Iterable[tuple[np.ndarray, np.ndarray, Iterable[list[Packet]]]]) -> int:
+    """A wave is clients' addresses and ports, and the steps that each of them takes."""
     rng = np.random.default_rng(1)
-    clients = (np.arange(connections) + (10 << 24) + 256).astype(">u4").view(np.uint8).reshape(-1, 4)
-    sent, written = {True: 1000, False: 5000}, 0
+    written = number = 0
     with path.open("wb") as file:
         file.write(struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1))
-        for number, step in enumerate(_conversation(tls, -(-packets // connections)) if packets else ()):
-            # Connections take their turns in a new order each time, as they would not be in step on a wire.
-            order = rng.permutation(connections)
-            times = _START_NS + number * _STEP_NS + np.arange(connections) * (_STEP_NS // connections)
-            stamps = np.column_stack([times // 10**9, times % 10**9 // 1000]).astype("<u4").view(np.uint8)
-            columns = []
-            for from_client, flags, payload in step:
-                record = np.tile(
-                    np.frombuffer(_record(from_client, flags, payload, sent, number), np.uint8),
-                    (connections, 1),
-                )
-                record[:, :8] = stamps
-                record[:, _CLIENT_AT[from_client] :][:, :4] = clients[order]
-                columns.append(record)
-                sent[from_client] += len(payload) + bool(flags & (_SYN | _FIN))
-            file.write(np.hstack(columns).tobytes() if columns else b"")
-            written += len(step) * connections
+        for addresses, ports, steps in waves:
+            sent, count = {True: 1000, False: 5000}, len(addresses)
+            for step in steps:
+                # Connections take their turns in a new order each time, as they are not in step on a wire.
+                order = rng.permutation(count)
+                times = _START_NS + number * _STEP_NS + np.arange(count) * (_STEP_NS // count)
+                stamps = np.column_stack([times // 10**9, times % 10**9 // 1000]).astype("<u4").view(np.uint8)
+                columns = []
+                for from_client, flags, payload in step:
+                    one = np.frombuffer(_record(from_client, flags, payload, sent, number), np.uint8)
+                    record = np.tile(one, (count, 1))
+                    record[:, :8] = stamps
+                    record[:, _ADDRESS_AT[from_client] :][:, :4] = (
+                        addresses[order, None].astype(">u4").view(np.uint8)
+                    )
+                    record[:, _PORT_AT[from_client] :][:, :2] = (
+                        ports[order, None].astype(">u2").view(np.uint8)
+                    )
+                    columns.append(record)
+                    sent[from_client] += len(payload) + bool(flags & (_SYN | _FIN))
+                file.write(np.hstack(columns).data if columns else b"")
+                written += len(step) * count
+                number += 1
     return written
+
+
+def _exchange() -> list[Packet]:
+    request = b'POST /v1/embeddings HTTP/1.1\r\nHost: llm\r\nContent-Length: 16\r\n\r\n{"input":"word"}'
+    answer = b'HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 14\r\n\r\n{"data":[0.5]}'
+    return [
+        (True, _ACK | _PUSH, request),
+        (False, _ACK, b""),
+        (False, _ACK | _PUSH, answer),
+        (True, _ACK, b""),
+    ]
 
 
 def _record(from_client: bool, flags: int, payload: bytes, sent: dict[bool, int], number: int) -> bytes:
@@ -73,7 +111,7 @@ def _conversation(tls: bool, packets: int) -> Iterator[list[Packet]]:
     def chunk(text: bytes) -> list[Packet]:
         return data(False, b"%x\r\n%s\r\n" % (len(text), text))
 
-    yield [(True, _SYN, b""), (False, _SYN | _ACK, b""), (True, _ACK, b"")]
+    yield _OPENING
     if tls:
         hello = record(22, b"\2" + bytes(121)) + record(20, b"\1") + record(23, rng.randbytes(1200))
         finished = record(20, b"\1") + record(23, rng.randbytes(53))
@@ -89,7 +127,7 @@ def _conversation(tls: bool, packets: int) -> Iterator[list[Packet]]:
             yield chunk(_EVENT % (b"x" * rng.randint(1, 9)))
         yield chunk(_EVENT % b"end") + chunk(b"data: [DONE]\n\n") + chunk(b"")
         left -= 2 * tokens + 8
-    yield [(True, _FIN | _ACK, b""), (False, _FIN | _ACK, b""), (True, _ACK, b"")]
+    yield _CLOSING
 
 
 _RESPONSE_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"

@@ -1,6 +1,8 @@
-"""`hoplens analyze` beside tcptrace on the same files, its memory as a file grows, and its start-up.
+"""`hoplens collect packets` beside its peers on the same files; the memory and start-up of `hoplens analyze`.
 
-Run: python -m benchmarks.packets [--packets N] [--rounds N]
+It needs tcptrace, tcpdump, tshark, NFStream and 4 GB in the temporary folder.
+
+Run: python -m benchmarks.packets [--scale X] [--rounds N] [--only WORD] [--all-peers]
 """
 
 import argparse
@@ -12,17 +14,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.captures import SERVER, write_capture
+from benchmarks.captures import SERVER, write_capture, write_short
 
 CONNECTIONS = 5000
-_COLLECT = (
-    "import sys; from hoplens_collectors.packets.collector import collect_frames;"
-    "from hoplens_collectors.packets.files import read_capture; from hoplens_schemas.site import Site;"
-    "sum(1 for _ in collect_frames('edge', read_capture(sys.argv[1]), Site(link_rate=1e11)))"
-)
+TSHARK_PACKETS = 300_000
+_SITE = ("--server", SERVER, "--link-rate", "100Gbit")
+# Each of its meters reads the whole file, so one costs the least.
+_NFSTREAM = "import sys, nfstream; assert sum(1 for _ in nfstream.NFStreamer(sys.argv[1], n_meters=1, {}))"
 
 
 @dataclass(frozen=True)
@@ -44,53 +46,108 @@ def run(command: list[str], environment: dict[str, str] | None = None) -> Cost:
 
 def analyze(capture: Path, environment: dict[str, str] | None = None) -> Cost:
     with tempfile.TemporaryDirectory() as db:
-        options = ["--server", SERVER, "--link-rate", "100Gbit", "--db", db]
-        return run([sys.executable, "-m", "hoplens", "analyze", str(capture), *options], environment)
+        return run(
+            [sys.executable, "-m", "hoplens", "analyze", str(capture), *_SITE, "--db", db], environment
+        )
 
 
-TOOLS: dict[str, Callable[[Path], Cost]] = {
-    "tcptrace -n -l -r": lambda capture: run(["tcptrace", "-n", "-l", "-r", str(capture)]),
-    "hoplens analyze": analyze,
-    "its packet collector alone": lambda capture: run([sys.executable, "-c", _COLLECT, str(capture)]),
+def collect(capture: Path) -> Cost:
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--tap", f"edge={capture}", *_SITE, "--out", f"{folder}/rows", "--listen", "0"]
+        return run([sys.executable, "-m", "hoplens", "collect", "packets", *options])
+
+
+def peer(command: str) -> Callable[[Path], Cost]:
+    return lambda capture: run([*command.split(), str(capture)])
+
+
+def nfstream(options: str) -> Callable[[Path], Cost]:
+    return lambda capture: run([sys.executable, "-c", _NFSTREAM.format(options), str(capture)])
+
+
+OURS, TSHARK = "`hoplens collect packets`", f"`tshark -q -z conv,tcp`, first {TSHARK_PACKETS:,} packets"
+ALWAYS: dict[str, Callable[[Path], Cost]] = {
+    OURS: collect,
+    "`tcptrace -n -l -r`": peer("tcptrace -n -l -r"),
+    "`tcpdump --count`, a bare read": peer("tcpdump --count -r"),
+}
+SLOW: dict[str, Callable[[Path], Cost]] = {
+    "`hoplens analyze`": analyze,
+    "NFStream, its defaults": nfstream(""),
+    "NFStream with statistics": nfstream("statistical_analysis=True"),
+    TSHARK: peer(f"tshark -n -q -z conv,tcp -c {TSHARK_PACKETS} -r"),
+}
+WORKLOADS: dict[str, Callable[[Path, float], int]] = {
+    "5,000 TLS streams": lambda path, scale: write_capture(path, CONNECTIONS, int(6e6 * scale), tls=True),
+    "5,000 clear-text SSE streams": lambda path, scale: write_capture(
+        path, CONNECTIONS, int(4e6 * scale), False
+    ),
+    "Short connections": lambda path, scale: write_short(path, int(40 * scale) * CONNECTIONS, CONNECTIONS),
+    "A million open connections": lambda path, scale: write_short(path, 10**6, 10**5, close=False),
+    "5,000 TLS streams, colliding tuples": lambda path, scale: write_capture(
+        path, CONNECTIONS, int(3e6 * scale), tls=True, colliding=True
+    ),
 }
 
 
-def speed(capture: Path, packets: int, tiny: Path, rounds: int) -> None:
-    """Start-up is the cost of a file of one connection, and is taken off."""
-    seconds: dict[str, list[float]] = {name: [] for name in TOOLS}
-    for _ in range(rounds):
-        for name, tool in TOOLS.items():
-            # Each finds the file in the page cache, and its own memory as warm as the start-up run does.
-            run(["cat", str(capture)])
-            tool(tiny)
-            seconds[name].append(tool(capture).cpu_s - tool(tiny).cpu_s)
-    rates = {name: packets / statistics.median(values) for name, values in seconds.items()}
-    for name, rate in rates.items():
-        ratio = rate / rates["tcptrace -n -l -r"]
-        print(f"  {name:28} {rate / 1e6:5.2f} M packets per CPU-second  {ratio:4.1f}x")
+def speed(workload: str, tools: list[str], capture: Path, packets: int, tiny: Path, rounds: int) -> None:
+    """Start-up is the cost of a file of one connection, and is taken off. The slow tools run once."""
+    rates: dict[str, list[float]] = {name: [] for name in tools}
+    peaks: dict[str, float] = {}
+    for number in range(rounds):
+        for name in tools if number == rounds // 2 else ALWAYS:
+            tool = (ALWAYS | SLOW)[name]
+            before, cost, after = tool(tiny), tool(capture), tool(tiny)
+            read = min(packets, TSHARK_PACKETS) if name == TSHARK else packets
+            # The lesser start-up never flatters a tool.
+            rates[name].append(read / (cost.cpu_s - min(before.cpu_s, after.cpu_s)) / 1e6)
+            peaks[name] = cost.peak_mb
+    for name, values in rates.items():
+        rate = statistics.median(values)
+        spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+        ratio = f"{statistics.median(rates[OURS]) / rate:.2f}x" if name != OURS else ""
+        label = f"{workload}, {packets:,} packets" if name == OURS else ""
+        print(f"| {label} | {name} | {rate:.3f}{spread} | {ratio} | {peaks[name]:,.0f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--packets", type=int, default=8_000_000)
+    parser.add_argument("--scale", type=float, default=1, help="of the captures' length")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help="the first workload with this in its name, and nothing else")
+    parser.add_argument("--all-peers", action="store_true", help="run the slow ones on every workload")
     args = parser.parse_args()
-    if not shutil.which("tcptrace"):
-        raise SystemExit("this benchmark needs tcptrace on PATH")
-    with tempfile.TemporaryDirectory() as folder:
+    if missing := [name for name in ("tcptrace", "tcpdump", "tshark") if not shutil.which(name)]:
+        raise SystemExit(f"this benchmark needs {' and '.join(missing)} on PATH")
+    chosen = [name for name in WORKLOADS if (args.only or "") in name][: 1 if args.only else None]
+    # A child's peak memory counts from its parent's, so captures are written by another process.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as writer:
         tiny, large = Path(folder, "tiny.pcap"), Path(folder, "large.pcap")
         write_capture(tiny, 1, 200, tls=True)
-        print(f"First run, compiling: {analyze(tiny, {'NUMBA_CACHE_DIR': folder}).wall_s:.1f} s")
-        analyze(tiny)
-        print(f"Small file, new database: {statistics.median(analyze(tiny).wall_s for _ in range(3)):.1f} s")
-        for tls in (False, True):
-            packets = write_capture(large, CONNECTIONS, args.packets, tls)
-            print(f"{packets:,} packets, {CONNECTIONS:,} connections, {'TLS' if tls else 'clear-text SSE'}:")
-            speed(large, packets, tiny, args.rounds)
-        print("Peak memory of analyze:")
-        for share in (0.25, 2.5):
-            packets = write_capture(large, CONNECTIONS, int(share * args.packets), tls=True)
-            print(f"  {packets:>12,} packets  {analyze(large).peak_mb:5.0f} MB")
+        print("| Capture | Tool | Million packets per CPU-second | The collector's lead | Peak MB |")
+        print("|---|---|---|---|---|")
+        for name in chosen:
+            packets = writer.submit(write, name, large, args.scale).result()
+            tools = [*ALWAYS, *(SLOW if args.all_peers or name == next(iter(WORKLOADS)) else ())]
+            speed(name, tools, large, packets, tiny, args.rounds)
+        if args.only:
+            return
+        print("\n| `hoplens analyze` | Result |\n|---|---|")
+        small = statistics.median(analyze(tiny).wall_s for _ in range(3))
+        print(f"| A small file into a new database | {small:.1f} s |")
+        first = analyze(tiny, {"NUMBA_CACHE_DIR": folder})
+        print(f"| The same on a first run, which compiles | {first.wall_s:.0f} s |")
+        for scale in (0.25, 2.5):
+            packets = writer.submit(write, chosen[0], large, scale * args.scale).result()
+            print(f"| Peak memory for {packets:,} packets | {analyze(large).peak_mb:.0f} MB |")
+
+
+def write(workload: str, path: Path, scale: float) -> int:
+    packets = WORKLOADS[workload](path, scale)
+    # Else the first tool would share the machine with the write-back.
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return packets
 
 
 if __name__ == "__main__":

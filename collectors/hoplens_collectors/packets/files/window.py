@@ -49,7 +49,7 @@ class _Xz:
 
 
 def _open_zstd(file: Any) -> Any:
-    limit = {zstd.DecompressionParameter.window_log_max: MAX_WINDOW_BYTES.bit_length() - 1}
+    limit: dict[int, int] = {zstd.DecompressionParameter.window_log_max: MAX_WINDOW_BYTES.bit_length() - 1}
     return zstd.open(file, options=limit)
 
 
