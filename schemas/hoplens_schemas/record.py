@@ -77,14 +77,15 @@ class Record:
         return pa.Table.from_arrays(columns, schema=self.arrow)
 
     def _cast(self, field: Field, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if column.type != field.type.arrow:
+            try:
+                column = column.cast(field.type.arrow)
+            except pa.ArrowException as error:
+                raise SchemaError(f"{self.name}.{field.name} is {column.type}: {error}") from error
+        # Only now, since a dictionary's column does not count the NULLs among its values.
         if column.null_count and not field.nullable:
             raise SchemaError(f"{self.name}.{field.name} may not be NULL")
-        if column.type == field.type.arrow:
-            return column
-        try:
-            return column.cast(field.type.arrow)
-        except pa.ArrowException as error:
-            raise SchemaError(f"{self.name}.{field.name} is {column.type}: {error}") from error
+        return column
 
     def _fill(self, field: Field, rows: int) -> pa.Array:
         if field.nullable:

@@ -12,7 +12,10 @@ from hoplens_schemas.records import all_records
 
 FORMAT_VERSION = 1
 MAX_UNPACKED_BYTES = 16 << 20
+MAX_ROWS = 125_000
+"""As many times as fit a message uncompressed. Each row is filled up with the columns that it lacks."""
 _HEADER_KEY = b"hoplens"
+_OTHER_PLAIN_TYPES = (pa.null(), pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 class WireError(ValueError):
@@ -68,6 +71,7 @@ def decode(data: bytes) -> Message:
         TypeError,
         AttributeError,
         OverflowError,
+        RecursionError,
     ) as error:
         raise WireError(f"not a hoplens message: {type(error).__name__}: {error}") from error
 
@@ -78,4 +82,31 @@ def _batch(name: str, version: int, table: pa.Table) -> Batch:
         raise WireError(f"record {name!r} is unknown")
     if version != record.version:
         raise WireError(f"{name} version {version!r} is unknown; this reads {record.version}")
+    if len(table) > MAX_ROWS:
+        raise WireError(f"oversized: {len(table):,} rows, and the limit is {MAX_ROWS:,}")
+    if not table.schema.equals(record.arrow):
+        size = sum(
+            _spelled_out_size(table[name]) for name in record.arrow.names if name in table.schema.names
+        )
+        if size > MAX_UNPACKED_BYTES:
+            raise WireError(f"oversized: its rows take {size:,} bytes when unpacked")
     return Batch(record, record.conform(table))
+
+
+def _spelled_out_size(column: pa.ChunkedArray) -> int:
+    """In some of Arrow's layouts rows share a value, and the cast to the record's type gives each a copy."""
+    if _is_plain(column.type):
+        return 0
+    if pa.types.is_dictionary(column.type) and pa.types.is_string(column.type.value_type):
+        # Only other producers send these, and the module takes memory.
+        import pyarrow.compute as pc
+
+        lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
+        return sum(pc.sum(some).as_py() or 0 for some in lengths)
+    raise WireError(f"a column of type {column.type!s:.80} is not one that hoplens reads")
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return _is_plain(kind.value_type)
+    return bool(pa.types.is_primitive(kind) or kind in _OTHER_PLAIN_TYPES)
