@@ -2,15 +2,18 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 from prometheus_client import REGISTRY
 
-from hoplens_collectors.publish import open_publisher
+from hoplens_collectors.publish import open_publisher, recording
 from hoplens_collectors.publish.outlet import Letter
 from hoplens_collectors.publish.spool import Spool
 from hoplens_schemas import topics, wire
+from tests.support.needs import ROOT
 from tests.support.stack import wait_for
 from tests.support.traffic import reports
 
@@ -60,6 +63,55 @@ def test_full_spool_drops_its_oldest_rows_and_counts_them(monkeypatch, tmp_path)
     assert dropped("spool_full") - before == 20
     assert spool.oldest()[1] == [letters[2]]
     spool.close()
+
+
+def test_full_spool_keeps_the_segment_that_is_being_sent(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOPLENS_SPOOL_DIR", str(tmp_path))
+    monkeypatch.setenv("HOPLENS_SPOOL_MB", "1")
+    spool, before = Spool("a:1"), dropped("spool_full")
+    spool.add([letter(0)])
+    in_hand, _ = spool.oldest()
+    for number in range(1, 5):
+        spool.add([letter(number)])
+    assert dropped("spool_full") - before == 20
+    assert [int(path.name[:20]) for path in sorted(spooled())] == [0, 3, 4]
+    assert in_hand in spooled()
+    spool.close()
+
+
+def test_foreign_files_in_a_spool_stop_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOPLENS_SPOOL_DIR", str(tmp_path))
+    (spool := Spool("a:1")).close()
+    (spool.folder / "0-1-2 (copy).spool").touch()
+    (spool.folder / "1-1-7.spool").write_bytes(recording.SIGNATURE + recording.frame(b"short"))
+    spool, before = Spool("a:1"), dropped("spool_failed")
+    assert spool.oldest() == (spool.folder / "1-1-7.spool", [])
+    assert dropped("spool_failed") - before == 7
+    spool.close()
+
+
+def test_rows_that_a_killed_collector_held_are_counted_by_the_next(stack):
+    """Its sender is stopped in mid-delivery, so the count does not depend on when the kill comes."""
+    code = f"""if True:
+        import os, threading
+        from hoplens_collectors.publish import open_publisher
+        from hoplens_collectors.publish.sender import Sender
+        from tests.support.traffic import reports
+
+        first, second = reports("edge", 30, steps=2)
+        Sender._deliver = lambda *_: threading.Event().wait()
+        with open_publisher("killed", kafka={stack.kafka!r}, out=None) as publisher:
+            publisher.publish(first)
+            publisher.publish(second)
+            os.kill(os.getpid(), 9)
+    """
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == -signal.SIGKILL
+    before = dropped("killed")
+    for _ in range(2):
+        with open_publisher("next", kafka=stack.kafka, out=None) as publisher:
+            publisher.publish(reports("edge", 7, steps=1)[0])
+    Spool(stack.kafka).close()
+    assert dropped("killed") - before == 30
 
 
 def test_spools_of_running_collectors_and_of_other_clusters_are_left_alone(monkeypatch, tmp_path):

@@ -19,7 +19,8 @@ from hoplens_schemas.wire import Message
 _NAME = b"\x89hoplens"
 SIGNATURE = _NAME + b"\x01\r\n\x1a"
 _FRAME = struct.Struct("<III")
-_MAX_FRAME_BYTES = 16 << 20
+MAX_FRAME_BYTES = 2 << 20
+"""Twice a message, which the spool puts its topic and source before."""
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def read_frames(path: Path | str) -> Iterator[bytes]:
             while head := file.read(_FRAME.size):
                 place = file.tell() - len(head)
                 size, plain_size, checksum = _FRAME.unpack(head.ljust(_FRAME.size, b"\0"))
-                if max(size, plain_size) > _MAX_FRAME_BYTES:
+                if max(size, plain_size) > MAX_FRAME_BYTES:
                     raise InputError(f"{path}: damaged at byte {place}")
                 stored = file.read(size)
                 # After a power cut, a file can end in zeros.

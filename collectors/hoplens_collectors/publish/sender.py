@@ -41,6 +41,7 @@ class Sender:
         self._changed = threading.Condition()
         self._waiting: list[Letter] = []
         self._waiting_bytes = 0
+        self._rows_in_memory = 0
         self._closing = self._abandoned = self._has_topics = False
         self._unsent = False
         self._problem: str | None = None
@@ -77,8 +78,9 @@ class Sender:
                 raise self._gave_up()
             self._waiting += letters
             self._waiting_bytes += sum(len(letter.value) for letter in letters)
+            self._tally(_rows(letters))
             if self._spools and self._waiting_bytes > _MEMORY_BYTES:
-                self._spool.add(self._take())
+                self._to_spool(self._take())
             self._changed.notify_all()
 
     def problem(self) -> str | None:
@@ -126,7 +128,9 @@ class Sender:
                 segment, letters = self._next()
                 if segment is None and not letters:
                     return
-            letters = self._deliver(letters)
+            tried, letters = letters, self._deliver(letters)
+            if segment is None:
+                self._tally(_rows(letters) - _rows(tried))
             if letters and self._spools:
                 self._spill([] if segment else letters)
                 letters = letters if segment else []
@@ -150,7 +154,18 @@ class Sender:
         with self._changed:
             waiting = self._take()
         for letters in filter(None, (failed, waiting)):
-            self._spool.add(letters)
+            self._to_spool(letters)
+
+    def _to_spool(self, letters: list[Letter]) -> None:
+        self._spool.add(letters)
+        self._tally(-_rows(letters))
+
+    def _tally(self, rows: int) -> None:
+        # A source that does not spool reads files, and its next run sends them again.
+        if self._spools and rows:
+            with self._changed:
+                self._rows_in_memory += rows
+                self._spool.note_in_memory(self._rows_in_memory)
 
     def _deliver(self, letters: list[Letter]) -> list[Letter]:
         """Try once, and return what Kafka has not confirmed."""
@@ -201,6 +216,10 @@ class Sender:
         if self._problem is None:
             log.warning("%s. %s", problem, f"Spooling to {self._spool.folder}" if self._spools else "Waiting")
         self._problem = problem
+
+
+def _rows(letters: list[Letter]) -> int:
+    return sum(letter.rows for letter in letters)
 
 
 def _note_outcome(

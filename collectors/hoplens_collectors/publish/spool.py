@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from hoplens_schemas.errors import InputError
 
 DEFAULT_CAP_MB = 1024
 _HEAD = struct.Struct("<qIHH")  # created_ns, rows, and the sizes of topic and source
+_SEGMENT = re.compile(r"[0-9]+-[0-9]+-[0-9]{1,18}\.spool")
+_TALLY = "in-memory"
+"""A slot's file with the number of rows that its collector holds in memory alone."""
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,9 @@ class Spool:
         self._root = _base() / hashlib.sha256(address.encode()).hexdigest()[:16]
         self._guard = threading.Lock()
         self._sizes: dict[Path, int] = {}
+        self._in_hand: Path | None = None
         self._slot: int | None = None
+        self._tally: int | None = None
         self.folder = self._root
         try:
             self._claim()
@@ -48,13 +54,22 @@ class Spool:
         with contextlib.suppress(OSError):
             (self._root / "reached").touch()
 
+    def note_in_memory(self, rows: int) -> None:
+        """If this collector is killed, the next one counts these rows as dropped."""
+        if self._tally is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._tally, rows.to_bytes(8, "little"), 0)
+
     def add(self, letters: list[Letter]) -> None:
         rows = sum(letter.rows for letter in letters)
         path = self.folder / f"{letters[0].created_ns:020d}-{os.getpid()}-{rows}.spool"
         data = recording.SIGNATURE + b"".join(recording.frame(_pack(letter)) for letter in letters)
         with self._guard:
-            while self._sizes and sum(self._sizes.values()) + len(data) > self._cap_bytes:
-                oldest = min(self._sizes)
+            while sum(self._sizes.values()) + len(data) > self._cap_bytes:
+                # The segment that is being sent will arrive, so dropping it would only miscount.
+                oldest = min(self._sizes.keys() - {self._in_hand}, default=None)
+                if oldest is None:
+                    break
                 log.warning("the spool is full (HOPLENS_SPOOL_MB); dropped its oldest %d rows", _rows(oldest))
                 metrics.DROPPED.labels("spool_full").inc(_rows(oldest))
                 self._remove(oldest)
@@ -69,7 +84,7 @@ class Spool:
 
     def oldest(self) -> tuple[Path, list[Letter]] | None:
         with self._guard:
-            path = min(self._sizes, default=None)
+            path = self._in_hand = min(self._sizes, default=None)
             if path is None:
                 return None
             letters = []
@@ -78,7 +93,9 @@ class Spool:
                     letters.append(_unpack(data))
             except InputError as error:
                 log.warning("%s", error)
-        if lost := _rows(path) - sum(letter.rows for letter in letters):
+            except (struct.error, UnicodeDecodeError):
+                log.warning("%s: not a file that a spool wrote", path)
+        if (lost := _rows(path) - sum(letter.rows for letter in letters)) > 0:
             metrics.DROPPED.labels("spool_failed").inc(lost)
         return path, letters
 
@@ -90,8 +107,10 @@ class Spool:
         return bool(self._sizes)
 
     def close(self) -> None:
-        if self._slot is not None:
-            os.close(self._slot)
+        for opened in (self._tally, self._slot):
+            if opened is not None:
+                os.close(opened)
+        self._tally = self._slot = None
 
     def _remove(self, path: Path) -> None:
         self._sizes.pop(path, None)
@@ -102,14 +121,17 @@ class Spool:
     def _claim(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder, lock in self._free_slots():
+            _count_killed(folder / _TALLY)
             if self._slot is None:
                 self.folder, self._slot = folder, lock
                 continue
             for path in folder.glob("*.spool"):
                 path.rename(self.folder / path.name)
             os.close(lock)
-        self._sizes = {path: path.stat().st_size for path in self.folder.glob("[0-9]*-*-[0-9]*.spool")}
+        segments = (path for path in self.folder.iterdir() if _SEGMENT.fullmatch(path.name))
+        self._sizes = {path: path.stat().st_size for path in segments}
         metrics.SPOOL_BYTES.set(sum(self._sizes.values()))
+        self._tally = os.open(self.folder / _TALLY, os.O_CREAT | os.O_WRONLY, 0o600)
 
     def _free_slots(self) -> Iterator[tuple[Path, int]]:
         number = 0
@@ -124,6 +146,16 @@ class Spool:
                 os.close(lock)
             else:
                 yield folder, lock
+
+
+def _count_killed(tally: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        with tally.open("rb") as file:
+            rows = int.from_bytes(file.read(8), "little")
+        tally.unlink()
+        if rows:
+            log.warning("a collector was killed with %d rows that Kafka had not confirmed", rows)
+            metrics.DROPPED.labels("killed").inc(rows)
 
 
 def _why(error: OSError) -> tuple[str, str | None]:
