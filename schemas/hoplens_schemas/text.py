@@ -1,6 +1,9 @@
 """Reading text files as editors and Windows tools save them."""
 
 import codecs
+import io
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -11,10 +14,24 @@ _MARKS = (
 
 
 def decode_text(data: bytes) -> str:
-    """Decode by the byte order mark, else as UTF-8, else as Windows-1252. Line ends become LF."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    return "".join(decode_blocks([data], encoding_of([data])))
+
+
+def encoding_of(blocks: Iterable[bytes]) -> str:
+    """By the byte order mark, else UTF-8, else Windows-1252."""
+    blocks = iter(blocks)
+    first = next(blocks, b"")
+    encoding = next((name for mark, name in _MARKS if first.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        for _ in codecs.iterdecode(chain([first], blocks), encoding):
+            pass
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return "cp1252"
+    return encoding
+
+
+def decode_blocks(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    """Line ends become LF."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
+    yield from map(decoder.decode, blocks)
+    yield decoder.decode(b"", final=True)

@@ -81,6 +81,7 @@ class Dcgm(Exporter):
                 parts = ("memory_used_bytes", "free", "reserved")
                 row["memory_total_bytes"] = whole(total(map(values.get, parts)))
             row |= throttling(whole(values.get("reasons")))
+            row["jobs"] = sorted(row["jobs"])
             row["interval_s"] = change.seconds
             row["pcie_replays"] = change.count("replays")
             row["nvlink_errors"] = total(change.count(kind) for kind in _NVLINK_ERRORS if kind in values)
@@ -103,8 +104,8 @@ class Dcgm(Exporter):
                 if key not in gpus:
                     gpus[key] = self._identity(key, labels), {}
                 row, values = gpus[key]
-                if (job := _job(labels)) and job not in row["jobs"]:
-                    row["jobs"] = sorted([*row["jobs"], job])
+                if job := _job(labels):
+                    row["jobs"].add(job)
                 if value is not None and not _is_blank(name, value, scale):
                     values[name] = max(value * scale, values.get(name, 0.0))
         return dict(sorted(gpus.items()))
@@ -118,7 +119,7 @@ class Dcgm(Exporter):
             "model": labels.get("modelName") or None,
             "pci_address": pci_address(labels.get("pci_bus_id")),
             "source": self._source,
-            "jobs": [],
+            "jobs": set(),
         }
 
     def _events(self, xids: dict[str, int | None]) -> Rows:

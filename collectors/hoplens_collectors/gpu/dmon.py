@@ -1,6 +1,5 @@
 """The output of `dcgmi dmon`."""
 
-import logging
 import re
 from collections.abc import Iterator
 
@@ -44,8 +43,9 @@ _FIELDS = {
 }
 _HEADER = re.compile(r"#\s*(Entity|GPU)\s+(\S.*)")
 # `ts` or a shell loop may have put a time in front. DCGM 1 prints a bare index.
-_ROW = re.compile(r"(?:(?P<time>.*?)\s*\b(?P<entity>GPU(?:-C?I)?)\s+|\s*)(?P<id>\d{1,4})\s+(?P<values>\S.*)")
-_log = logging.getLogger(__name__)
+_ROW = re.compile(
+    r"(?:(?P<time>.{0,80}?)\s*+\b(?P<entity>GPU(?:-C?I)?)\s+|\s*)(?P<id>\d{1,4})\s+(?P<values>\S.*)"
+)
 
 
 def recognises(file: TextFile) -> bool:
@@ -108,7 +108,7 @@ def _values(file: TextFile, number: int, names: list[str], text: str) -> dict[st
         # A product's name holds single spaces.
         cells = re.split(r"\s{2,}", text.strip())
     if len(cells) < len(names) and file.is_cut(number):
-        _log.warning("%s: line %d is cut short and was left out", file.path, number)
+        file.leave_out(number)
         return {}
     if len(cells) != len(names):
         raise file.error(number, f"{len(cells)} values under a header of {len(names)}")

@@ -1,5 +1,6 @@
 """XID errors in the kernel's log, which holds codes that DCGM's one field misses."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -16,15 +17,17 @@ _STAMP = re.compile(r"\[([^\]]*)\]|(\S*)")
 
 
 def recognises(file: TextFile) -> bool:
-    return any("NVRM: Xid" in line for line in file.lines)
+    return any("NVRM: Xid" in line for line in file.lines())
 
 
 def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
     """`dmesg -T`, `dmesg --time-format iso` and `journalctl -o short-iso` give times; bare dmesg none."""
-    uuids = {parts[1]: parts[2] for parts in map(_GPU.search, file.lines) if parts}
+    uuids = {parts[1]: parts[2] for parts in map(_GPU.search, file.lines()) if parts}
     times = Times(file, ())
-    for number, line in file.numbered():
+    counts = itertools.count(1)
+    for number, line in file.numbered(all_samples=False):
         if (parts := _XID.search(line)) and (lead := _STAMP.match(line)):
+            file.check_count(number, next(counts))
             stamp = lead[1] or lead[2] or ""
             uuid = uuids.get(parts[1]) or pci_address(parts[1]) or parts[1]
             row = xid_event(uuid, int(parts[2]), "kernel-log", onset_known=is_time(stamp))

@@ -1,9 +1,10 @@
 """The output of `nvidia-smi --query-gpu=... --format=csv`."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from functools import cache
 
 from hoplens_collectors.gpu.facts import MIB, REASON_BITS, pci_address, throttling
 from hoplens_collectors.sampling.rows import Row, share, whole
@@ -57,16 +58,12 @@ _FLAGS = {
 _MEASURES = {_MASK, *_FLAGS, *(name for _, names in _NUMBERS.values() for name in names)} - {"index"}
 _ALIASES = {"gpu_uuid": "uuid", "gpu_name": "name", "gpu_bus_id": "pci.bus_id"}
 _UNKNOWN = re.compile(r"|\[.*\]|#?N/?A|NaN|null|none|-+|Not Supported|Unknown Error|ERR!", re.IGNORECASE)
-_VALUE = re.compile(r"(.*?\d[.,]?)\s*(?:°\s*)?([A-Za-z%]*)")
+_VALUE = re.compile(r"(.*?\d[.,]?)\s*+(?:°\s*+)?([A-Za-z%]*)")
 _SWEEP_GAP_NS = 50 * MILLISECOND
 """The GPUs of one query are stamped up to some 25 ms apart."""
 
-
-class _Line(NamedTuple):
-    number: int
-    stamp: str | None
-    row: Row
-    after_header: bool
+_Cells = Mapping[str, tuple[str, str]]
+"""The text and the unit under each heading."""
 
 
 def recognises(file: TextFile) -> bool:
@@ -74,23 +71,18 @@ def recognises(file: TextFile) -> bool:
 
 
 def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
-    lines = list(_lines(file))
-    times = Times(file, {line.stamp for line in lines if line.stamp})
-    for line in lines:
-        try:
-            line.row["time"] = None if line.stamp is None else times.parse(line.stamp, rising=True)
-        except ValueError as error:
-            raise file.error(line.number, error) from None
-    _name_gpus(file, lines)
-    counts = Counter(line.row["uuid"] for line in lines)
-    left = counts.copy()
+    """It goes over the file twice or more, and holds no rows."""
+    times = Times(file, (cells["timestamp"][0] for _, cells, _ in _cells(file) if "timestamp" in cells))
+    counts: Counter[str] = Counter()
+    seen: Counter[str] = Counter()
     last: dict[str, Row] = {}
     repeats: Counter[str] = Counter()
-    for _, stamp, row, _ in lines:
+    for row in _rows(file, times):
         uuid = row["uuid"]
-        if stamp is None:
-            row["time"] = file.assumed_time(counts[uuid] - left[uuid], counts[uuid])
-            left[uuid] -= 1
+        if row["time"] is None:
+            counts = counts or Counter(other["uuid"] for other in _rows(file, copy.copy(times)))
+            row["time"] = file.assumed_time(seen[uuid], counts[uuid])
+            seen[uuid] += 1
         # Where the fractions of seconds were lost, several samples share a time. They keep their order.
         if row != last.get(uuid):
             repeats[uuid] = repeats[uuid] + 1 if row["time"] == last.get(uuid, {}).get("time") else 0
@@ -108,7 +100,8 @@ def _is_header(cells: list[str]) -> bool:
     return any(_heading(cell)[0] in _MEASURES for cell in cells)
 
 
-def _lines(file: TextFile) -> Iterator[_Line]:
+def _cells(file: TextFile) -> Iterator[tuple[int, _Cells, bool]]:
+    """Each line's number and cells, and whether it follows a header."""
     table = Table.find(file, _is_header)
     known: list[str] = []
     places: dict[str, tuple[int, str]] = {}
@@ -116,15 +109,38 @@ def _lines(file: TextFile) -> Iterator[_Line]:
         if after_header := header is not known:
             known = header
             places = {name: (at, unit) for at, (name, unit) in enumerate(map(_heading, header)) if name}
-        given = {name: (cells[at], unit) for name, (at, unit) in places.items()}
+        yield number, {name: (cells[at], unit) for name, (at, unit) in places.items()}, after_header
+
+
+def _rows(file: TextFile, times: Times) -> Iterator[Row]:
+    """A GPU without UUID, index or address is named by its position within a query."""
+    several_queries = cache(lambda: sum(after_header for _, _, after_header in _cells(file)) > 1)
+    position, before_ns = 0, None
+    for number, cells, after_header in _cells(file):
         try:
-            row = _row(given)
+            row = _row(cells)
+            time_ns = times.parse(cells["timestamp"][0], rising=True) if "timestamp" in cells else None
         except ValueError as error:
             raise file.error(number, error) from None
-        yield _Line(number, given["timestamp"][0] if "timestamp" in given else None, row, after_header)
+        index = row.get("gpu_index")
+        name = row["uuid"] or (row["pci_address"] if index is None else f"gpu{index}")
+        if name:
+            pass
+        elif after_header:
+            position = 0
+        elif time_ns is not None and before_ns is not None:
+            position = position + 1 if abs(time_ns - before_ns) < _SWEEP_GAP_NS else 0
+        elif several_queries():
+            position += 1
+        else:
+            raise file.error(
+                number, "this row may be another GPU or a later sample: add timestamp,index to --query-gpu"
+            )
+        before_ns = time_ns
+        yield row | {"uuid": name or f"gpu{position}", "time": time_ns}
 
 
-def _row(cells: Mapping[str, tuple[str, str]]) -> Row:
+def _row(cells: _Cells) -> Row:
     def text(name: str) -> str | None:
         return cells[name][0] if name in cells and not _UNKNOWN.fullmatch(cells[name][0]) else None
 
@@ -159,28 +175,3 @@ def _number(name: str, cell: str, heading_unit: str, units: Mapping[str, float])
         return parse_number(parts[1] if parts else cell, is_whole=is_whole) * units[unit]
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-
-
-def _name_gpus(file: TextFile, lines: list[_Line]) -> None:
-    """Give a name to the GPUs without a UUID. Without index or address they are counted within a query."""
-    position = 0
-    several_queries = sum(line.after_header for line in lines) > 1
-    for at, line in enumerate(lines):
-        row = line.row
-        if not row["uuid"] and row.get("gpu_index") is not None:
-            row["uuid"] = f"gpu{row['gpu_index']}"
-        row["uuid"] = row["uuid"] or row["pci_address"]
-        if row["uuid"]:
-            continue
-        if line.after_header:
-            position = 0
-        elif row["time"] is not None and lines[at - 1].row["time"] is not None:
-            position = position + 1 if abs(row["time"] - lines[at - 1].row["time"]) < _SWEEP_GAP_NS else 0
-        elif several_queries:
-            position += 1
-        else:
-            raise file.error(
-                line.number,
-                "this row may be another GPU or a later sample: add timestamp,index to --query-gpu",
-            )
-        row["uuid"] = f"gpu{position}"

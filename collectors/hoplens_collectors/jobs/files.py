@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, pairwise
 
 from hoplens_collectors.jobs import kubernetes, slurm
 from hoplens_collectors.sampling.rows import Row
@@ -11,11 +12,14 @@ from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.engines import JOBS
 
+MAX_JSON_CHARACTERS = 256 << 20
 _JOB_LIST = re.compile(r'"jobs"\s*:\s*\[|"kind"\s*:\s*"(?:Pod|PodList)"')
 
 
 def recognises(file: TextFile) -> bool:
-    return any(map(_JOB_LIST.search, file.lines)) if _is_json(file) else slurm.recognises(file)
+    if not _is_json(file):
+        return slurm.recognises(file)
+    return any(_JOB_LIST.search(one + other) for one, other in pairwise(chain([""], file.blocks())))
 
 
 def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
@@ -27,16 +31,20 @@ def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
 
 
 def _is_json(file: TextFile) -> bool:
-    return next((line.lstrip().startswith("{") for _, line in file.numbered()), False)
+    return next(filter(None, map(str.lstrip, file.blocks())), "").startswith("{")
 
 
 def _read_json(file: TextFile) -> list[Row]:
+    if sum(map(len, file.blocks())) > MAX_JSON_CHARACTERS:
+        raise InputError(
+            f"{file.path}: over {MAX_JSON_CHARACTERS >> 20} MiB of JSON; list fewer jobs in each file"
+        )
     try:
-        document = json.loads("\n".join(file.lines))
+        document = json.loads("".join(file.blocks()))
         return list(slurm.read_json(file, document) if "jobs" in document else kubernetes.pods(document))
     except json.JSONDecodeError as error:
         raise file.error(error.lineno, f"not valid JSON: {error.msg}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{file.path}: not a list of jobs as squeue, sacct or kubectl give it: {error!r:.120}"
         ) from None

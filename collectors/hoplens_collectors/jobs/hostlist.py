@@ -4,7 +4,8 @@ import itertools
 import math
 import re
 
-_MAX_NODES = 100_000
+MAX_NODES = 100_000
+MAX_NAME = 255
 _HOST = re.compile(r"(?:[\w.-]++|\[\d++(?:[-,]\d++)*+\])++", re.ASCII)
 _HOSTS = re.compile(rf"{_HOST.pattern}(?:,{_HOST.pattern})*+", re.ASCII)
 
@@ -17,9 +18,17 @@ def expand(text: str) -> list[str]:
     nodes: list[str] = []
     for host in _HOST.findall(text):
         pieces = re.split(r"[\[\]]", host)
-        choices = [_numbers(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
-        if len(nodes) + math.prod(map(len, choices)) > _MAX_NODES:
-            raise ValueError(f"{text!r:.60} names over {_MAX_NODES} nodes")
+        if (
+            sum(max(map(len, re.split("[-,]", p))) if at % 2 else len(p) for at, p in enumerate(pieces))
+            > MAX_NAME
+        ):
+            raise ValueError(f"{text!r:.60} has a name of over {MAX_NAME} characters")
+        choices: list[list[str]] = []
+        for at, piece in enumerate(pieces):
+            choices.append(_numbers(piece) if at % 2 else [piece])
+            if not choices[-1] or len(nodes) + math.prod(map(len, choices)) > MAX_NODES:
+                cause = f"names over {MAX_NODES} nodes" if choices[-1] else "has a range that runs backwards"
+                raise ValueError(f"{text!r:.60} {cause}")
         nodes += map("".join, itertools.product(*choices))
     return nodes
 
@@ -28,4 +37,4 @@ def _numbers(ranges: str) -> list[str]:
     """Cut off just past the most that are allowed."""
     bounds = (part.split("-") for part in ranges.split(","))
     numbers = (str(n).zfill(len(ends[0])) for ends in bounds for n in range(int(ends[0]), int(ends[-1]) + 1))
-    return list(itertools.islice(numbers, _MAX_NODES + 1))
+    return list(itertools.islice(numbers, MAX_NODES + 1))

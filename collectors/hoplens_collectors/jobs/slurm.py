@@ -1,5 +1,6 @@
 """Slurm's jobs, from what sacct and squeue print."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,9 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
 
 Cells = Mapping[str, str]
+
+MAX_ROWS = 1_000_000
+"""One for each job and node. A line of a few bytes can name 100,000 nodes."""
 
 # The headings of sacct and squeue, in lower case, under sacct's names.
 _ALIASES = {
@@ -42,6 +46,7 @@ def read(file: TextFile) -> list[Row]:
     times = Times(file, {cells.get(name, "") for _, cells in lines for name in ("start", "end")})
     jobs: dict[tuple[str, str, int], Row] = {}
     from_steps: dict[tuple[str, str], Row] = {}
+    made = itertools.count(1)
     for number, cells in lines:
         if "nodelist" not in cells or not cells.keys() & {"start", "elapsed"}:
             raise InputError(
@@ -49,7 +54,7 @@ def read(file: TextFile) -> list[Row]:
                 "use sacct -P -o JobID,JobName,User,Partition,State,Start,End,NodeList,AllocTRES"
             )
         try:
-            for job in _rows(file, times, cells):
+            for job in _rows(file, times, cells, made):
                 if "." in cells["jobid"]:
                     _add_step(from_steps.setdefault((job["id"], job["node"]), job), job)
                 else:
@@ -62,7 +67,7 @@ def read(file: TextFile) -> list[Row]:
 
 def read_json(file: TextFile, document: Mapping[str, Any]) -> Iterator[Row]:
     """`squeue --json` or `sacct --json`. Since Slurm 23.02 a number may be a table and a state a list."""
-    times = Times(file, ())
+    times, made = Times(file, ()), itertools.count(1)
     for job in document["jobs"]:
         span = job.get("time") if isinstance(job.get("time"), dict) else {}
         state = job.get("job_state") or job.get("state", {}).get("current") or ""
@@ -84,7 +89,7 @@ def read_json(file: TextFile, document: Mapping[str, Any]) -> Iterator[Row]:
             "tres_per_node": job.get("tres_per_node"),
             "tres_per_job": job.get("tres_per_job"),
         }
-        yield from _rows(file, times, {name: str(value or "") for name, value in cells.items()})
+        yield from _rows(file, times, {name: str(value or "") for name, value in cells.items()}, made)
 
 
 def _number(value: Any) -> Any:
@@ -121,7 +126,7 @@ def _aligned(file: TextFile) -> Iterator[tuple[int, list[str], list[str]]]:
             yield number, header, cells
 
 
-def _rows(file: TextFile, times: Times, cells: Cells) -> list[Row]:
+def _rows(file: TextFile, times: Times, cells: Cells, made: Iterator[int]) -> list[Row]:
     state = cells.get("state", "").partition(" ")[0].rstrip("+").lower()
     state = _STATES.get(state, state)
     nodelist = cells["nodelist"]
@@ -140,6 +145,10 @@ def _rows(file: TextFile, times: Times, cells: Cells) -> list[Row]:
     if end is None and elapsed is not None and state and state not in (*_NOT_ENDED, "completing"):
         end = start + elapsed
     nodes = expand(nodelist)
+    if any(next(made) > MAX_ROWS for _ in nodes):
+        raise ValueError(
+            f"over {MAX_ROWS:,} pairs of job and node; list fewer jobs in each file, or use sacct -X"
+        )
     job = {
         "start": start,
         "end": end,

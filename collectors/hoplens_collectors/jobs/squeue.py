@@ -34,11 +34,11 @@ _log = logging.getLogger(__name__)
 
 def slurm_jobs(node: str, settings: Telemetry) -> JobTracker:
     def ask(columns: Collection[str], *command: str) -> list[Row]:
-        lines = ["|".join(columns), *_run(command, settings.timeout_s).splitlines(), ""]
+        lines = ["|".join(columns), *_run(command, settings.timeout_s).splitlines()]
         # What a user puts after a line break in a job's name must not spoil the list.
-        whole = [line for line in lines if line.count("|") >= len(columns) - 1]
+        whole = [f"{line}\n" for line in lines if line.count("|") >= len(columns) - 1]
         try:
-            rows = slurm.read(TextFile(Path(command[0]), [*whole, ""], time.time_ns(), settings))
+            rows = slurm.read(TextFile(Path(command[0]), lambda: whole, time.time_ns(), settings))
         except InputError as error:
             raise OSError(str(error)) from error
         jobs = {(row["id"], row["start"]): row for row in rows}

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from hoplens_schemas.site.telemetry import Server
 
-_MAX_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 
 
 def fetch(server: Server, timeout_s: float, path: str = "") -> str:
@@ -34,8 +34,8 @@ def fetch(server: Server, timeout_s: float, path: str = "") -> str:
             raise OSError(f"{url.netloc} answered {response.status} {response.reason}")
         while block := response.read1(1 << 18):
             body += block
-            if len(body) > _MAX_BYTES:
-                raise OSError(f"{url.netloc} sent over {_MAX_BYTES >> 20} MiB")
+            if len(body) > MAX_BYTES:
+                raise OSError(f"{url.netloc} sent over {MAX_BYTES >> 20} MiB")
             if time.monotonic() > deadline:
                 raise TimeoutError
         if response.length:

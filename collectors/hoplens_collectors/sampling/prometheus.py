@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,9 +16,12 @@ from hoplens_schemas.site.telemetry import Metric
 Labels = Mapping[str, str]
 Series = tuple[Labels, float | None]
 
+MAX_LABEL_CHARACTERS = 8192
+"""Of all the labels of one series."""
+
 _NAME = re.compile(r"\s*([A-Za-z_:][A-Za-z0-9_:]*)")
 _REST = re.compile(
-    r'\s*(?:\{((?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+)\})?\s*([^\s{]+)(?:\s+([0-9][0-9.e+]*))?\s*(?:#.*)?'
+    r'\s*+(?:\{((?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+)\})?\s*+([^\s{]+)(?:\s++([0-9][0-9.e+]*))?\s*+(?:#.*)?'
 )
 
 
@@ -66,7 +70,7 @@ def parse_line(line: str, wanted: Container[str]) -> tuple[str, Labels, float | 
         value = math.nan if rest[2] == "N/A" or rest[2].startswith("<<<") else float(rest[2])
     except ValueError:
         raise ValueError(f"expected a number for {name[1]}, got {rest[2]!r:.40}") from None
-    return name[1], _labels(rest[1] or ""), value if 0 <= value < 2**64 else None, rest[3]
+    return sys.intern(name[1]), _labels(rest[1] or ""), value if 0 <= value < 2**64 else None, rest[3]
 
 
 def is_sample(line: str) -> bool:
@@ -82,6 +86,8 @@ def is_sample(line: str) -> bool:
 
 @lru_cache(maxsize=8192)
 def _labels(text: str) -> Labels:
+    if len(text) > MAX_LABEL_CHARACTERS:
+        raise ValueError(f"a series has over {MAX_LABEL_CHARACTERS:,} characters of labels: {text!r:.60}")
     try:
         return parse_labels(text)
     except (ValueError, IndexError):

@@ -1,7 +1,6 @@
 """Delimited tables, as a tool wrote them or as a spreadsheet saved them."""
 
 import csv
-import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from hoplens_collectors.sampling.text_file import TextFile
 
 _DELIMITERS = (",", ";", "\t", "|#", "|")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Table:
             if self.is_header(cells[:8]) or not header or cells == header:
                 header = cells
             elif len(cells) < len(header) and any(header[len(cells) :]) and self.file.is_cut(number):
-                _log.warning("%s: line %d is cut short and was left out", self.file.path, number)
+                self.file.leave_out(number)
             elif any(header[len(cells) :]) or any(cells[len(header) :]):
                 hint = ", as decimal commas without quotes would give" * (
                     self.delimiter == "," and len(cells) > len(header)
@@ -73,7 +71,7 @@ def parse_number(text: str, *, is_whole: bool) -> float:
         digits = digits.replace(",", "").replace(".", "")
     elif "," in digits and "." in digits:
         digits = digits.replace(min(",.", key=digits.rindex), "")
-    if not re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", digits):
+    if not re.fullmatch(r"[+-]?(\d++[.,]?\d*+|[.,]\d+)([eE][+-]?\d{1,2})?", digits):
         raise ValueError(f"expected a number, got {text!r:.40}")
     return float(digits.replace(",", "."))
 

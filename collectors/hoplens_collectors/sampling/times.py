@@ -30,6 +30,7 @@ _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?", re.ASCII)
 _SERIAL = re.compile(r"\d{5}[.,]\d{5,}", re.ASCII)
 _SERIAL_ZERO = datetime(1899, 12, 30)
 _LAST_YEAR = 2200
+_LONGEST = 100
 _log = logging.getLogger(__name__)
 
 
@@ -57,11 +58,11 @@ class Times:
         self._path = file.path
         self._zone_in_doubt = not file.settings.timezone and time.localtime().tm_gmtoff != 0
         self._latest = 0
-        dates = [
+        dates = {
             (int(parts["a"]), int(parts["b"]))
             for parts in map(_match, map(str.strip, texts))
             if parts and len(parts["a"]) <= 2 and parts["b"].isdigit() and parts["mark"] != "."
-        ]
+        }
         self._day_first: bool | None = None
         if any(a > 12 for a, _ in dates) or any(b > 12 for _, b in dates):
             self._day_first = any(a > 12 for a, _ in dates)
@@ -129,6 +130,8 @@ class Times:
 
 
 def _match(text: str) -> re.Match[str] | None:
+    if len(text) > _LONGEST:
+        return None
     return next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)
 
 

@@ -1,6 +1,5 @@
 """The output of `iostat -x`, in the layouts of sysstat 9 to 12."""
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,13 +12,12 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.host import HOST_SAMPLES, STORAGE_SAMPLES
 
-_BANNER = re.compile(r"Linux \S+ \(([^)]+)\)")
+_BANNER = re.compile(r"Linux \S+ \(([^)]{1,255})\)")
 _NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)?)([kMGTP%]?)|-?(?:nan|inf)|N/A")
 _UNITS = {"sec/s": SECTOR_BYTES, "kB/s": 1 << 10, "MB/s": 1 << 20, "GB/s": 1 << 30}
 _SUFFIXES = "kMGTP"
 _DEVICE = "Device"
 _CPU = "avg-cpu"
-_log = logging.getLogger(__name__)
 
 _Values = dict[str, float | None]
 
@@ -101,7 +99,7 @@ def _reports(file: TextFile) -> list[_Report]:
 
 def _values(file: TextFile, number: int, header: list[str], cells: list[str]) -> _Values:
     if len(cells) < len(header) and file.is_cut(number):
-        _log.warning("%s: line %d is cut short and was left out", file.path, number)
+        file.leave_out(number)
         return {}
     if len(cells) != len(header):
         raise file.error(number, f"{len(cells)} values under a header of {len(header)}")

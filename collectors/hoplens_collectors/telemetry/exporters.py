@@ -1,5 +1,6 @@
 """The kinds of Prometheus endpoint, and scraping one."""
 
+import re
 import time
 from urllib.parse import urlsplit
 
@@ -12,6 +13,9 @@ from hoplens_collectors.sampling.prometheus import Exporter, Scrape, parse_line
 from hoplens_collectors.sampling.rows import Rows
 from hoplens_collectors.switch.metrics import switch_exporters
 from hoplens_schemas.site import telemetry
+
+MAX_SERIES = 100_000
+_NOT_COMMENT = re.compile(r"^[^#\n].*", re.MULTILINE)
 
 
 class Exporters:
@@ -48,9 +52,11 @@ class Endpoint:
     def __call__(self) -> Rows:
         text = fetch(self._server, self._timeout_s)
         scrape = Scrape(time.monotonic())
-        for line in text.split("\n"):
-            if sample := parse_line(line, self._exporters.wanted):
-                scrape.add(*sample[:3])
+        samples = (parse_line(line[0], self._exporters.wanted) for line in _NOT_COMMENT.finditer(text))
+        for count, sample in enumerate(filter(None, samples), 1):
+            if count > MAX_SERIES:
+                raise OSError(f"it has over {MAX_SERIES:,} series of the metrics that are read")
+            scrape.add(*sample[:3])
         present = [e for e in self._exporters.each if not e.names.isdisjoint(scrape.metrics)]
         if not present:
             raise OSError("it has no metric that is known or that the site file maps")

@@ -1,13 +1,9 @@
 """`--telemetry [NODE=]PATH`: finding the files, telling their kinds, and handing their rows out in order."""
 
-import gzip
 import itertools
 import logging
 import os
 import re
-import stat
-import time
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,27 +16,28 @@ from hoplens_collectors.gpu import dmon, kernel_log, smi
 from hoplens_collectors.jobs import files as jobs
 from hoplens_collectors.publish.recording import is_recording, read_recording
 from hoplens_collectors.sampling.rows import Row, merge, to_table
-from hoplens_collectors.sampling.text_file import TextFile
+from hoplens_collectors.sampling.text_file import LongLineError, TextFile
 from hoplens_collectors.storage import iostat
 from hoplens_collectors.telemetry import scrapes
+from hoplens_collectors.telemetry.loading import NotTextError, load_text
 from hoplens_collectors.telemetry.nodes import NodeNames, stem
-from hoplens_schemas.clock import END
+from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch, Record, Report
 from hoplens_schemas.records.engines import JOBS
 from hoplens_schemas.records.host import TELEMETRY_SOURCES
 from hoplens_schemas.records.ports import SWITCH_SAMPLES
 from hoplens_schemas.site import Site
-from hoplens_schemas.text import decode_text
 
-_READERS = (dmon, iostat, smi, jobs, kernel_log)
+_READERS = (jobs, dmon, iostat, smi, kernel_log)
+"""Jobs come first, since their JSON may be one line that is too long for the others."""
 _KINDS = (
     "what --out wrote, Prometheus text, nvidia-smi --query-gpu CSV, dcgmi dmon, iostat -x, sacct or squeue "
     "(each with its header), kubectl's JSON of pods, or a kernel log with XIDs"
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_MAX_TEXT_BYTES = 1 << 30
 _ROWS_AT_ONCE = 10_000
+_BYTES_AT_ONCE = 64 << 20
+_COLUMN_OVERHEAD_BYTES = 512
 _log = logging.getLogger(__name__)
 
 
@@ -82,14 +79,11 @@ class _Reader:
         if path.is_file() and is_recording(path):
             self._recordings.append(_replay(path, given and self._nodes.resolve(given), self._nodes))
             return
-        file = self._load(path)
-        if reader := next((reader for reader in _READERS if reader.recognises(file)), None):
-            self._add_rows(file, given, reader.read(file))
-        elif scrapes.recognises(file):
-            self._scrapes.add(file, given)
-        else:
-            cause = "its kind is not known" if any(map(str.strip, file.lines)) else "it is empty"
-            raise _UnknownKindError(f"{path}: {cause}; expected {_KINDS}")
+        try:
+            with load_text(path, self._settings) as file:
+                self._add_text(file, given)
+        except (NotTextError, LongLineError) as error:
+            raise _UnknownKindError(f"{error}; expected {_KINDS}") from None
 
     def sources(self) -> list[Iterator[Report]]:
         for path, node in self._stored:
@@ -98,6 +92,15 @@ class _Reader:
             self._tables[record].append(table)
         tables = {record: _settle(record, pa.concat_tables(parts)) for record, parts in self._tables.items()}
         return self._recordings + ([_in_order(tables)] if tables else [])
+
+    def _add_text(self, file: TextFile, given: str | None) -> None:
+        if reader := next((reader for reader in _READERS if reader.recognises(file)), None):
+            self._add_rows(file, given, reader.read(file))
+        elif scrapes.recognises(file):
+            self._scrapes.add(file, given)
+        else:
+            cause = "its kind is not known" if any(map(str.strip, file.blocks())) else "it is empty"
+            raise _UnknownKindError(f"{file.path}: {cause}; expected {_KINDS}")
 
     def _add_rows(self, file: TextFile, given: str | None, rows: Iterable[tuple[Record, Row]]) -> None:
         placed = ((record, row | {"node": row.get("node") or ""}) for record, row in rows)
@@ -111,26 +114,6 @@ class _Reader:
             places = pc.index_in(table["node"], pa.array(list(named)))
             self._tables[record].append(_with_node(table, pa.array(nodes).take(places)))
             self._stored.append((file.path, min(nodes)))
-
-    def _load(self, path: Path) -> TextFile:
-        try:
-            with path.open("rb") as raw:
-                status = os.fstat(raw.fileno())
-                stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-                start = stream.read(4096)
-                if "\0" in decode_text(start):
-                    raise _UnknownKindError(f"{path}: not text; expected {_KINDS}")
-                blocks = iter(lambda: stream.read(1 << 20), b"")
-                data = b"".join([start, *itertools.islice(blocks, _MAX_TEXT_BYTES >> 20)])
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-        if len(data) > _MAX_TEXT_BYTES:
-            raise InputError(
-                f"{path}: over {_MAX_TEXT_BYTES >> 30} GiB of text; split it into a folder of files"
-            )
-        text = _COLOUR.sub("", decode_text(data)).replace("\N{NO-BREAK SPACE}", " ")
-        time_ns = status.st_mtime_ns if stat.S_ISREG(status.st_mode) else time.time_ns()
-        return TextFile(path, text.split("\n"), time_ns, self._settings)
 
 
 def _parse_spec(spec: str) -> tuple[str | None, Path]:
@@ -188,7 +171,8 @@ def _in_order(tables: dict[Record, pa.Table]) -> Iterator[Report]:
 def _replay(path: Path, node: str | None, nodes: NodeNames) -> Iterator[Report]:
     """A recording holds a few rows a message. They are handed over in larger batches."""
     waiting: dict[Record, list[pa.Table]] = defaultdict(list)
-    rows = 0
+    rows = size = 0
+    promised_ns = BEGINNING
 
     def report(watermark_ns: int) -> Report:
         batches = []
@@ -205,7 +189,11 @@ def _replay(path: Path, node: str | None, nodes: NodeNames) -> Iterator[Report]:
         if message.batch is not None:
             waiting[message.batch.record].append(message.batch.table)
             rows += len(message.batch.table)
-        if rows >= _ROWS_AT_ONCE and message.watermark_ns != END:
-            yield report(message.watermark_ns)
-            rows = 0
+            size += message.batch.table.get_total_buffer_size()
+            size += message.batch.table.num_columns * _COLUMN_OVERHEAD_BYTES
+        if promised_ns < message.watermark_ns < END:
+            promised_ns = message.watermark_ns
+        if rows >= _ROWS_AT_ONCE or size >= _BYTES_AT_ONCE:
+            yield report(promised_ns)
+            rows = size = 0
     yield report(END)

@@ -12,6 +12,7 @@ from hoplens_collectors.sampling.prometheus import Exporter, Labels, Scrape, is_
 from hoplens_collectors.sampling.rows import BASELINE, Row
 from hoplens_collectors.sampling.text_file import TextFile
 from hoplens_collectors.sampling.times import Times, epoch_ns, is_time
+from hoplens_collectors.switch.metrics import SwitchPorts
 from hoplens_collectors.telemetry.exporters import Exporters
 from hoplens_collectors.telemetry.nodes import NodeNames, stem
 from hoplens_schemas.clock import SECOND
@@ -98,7 +99,8 @@ class ScrapeFiles:
                     for record, row in exporter.rows(scrape):
                         if len(stream.scrapes) == 1 or not row.get(BASELINE):
                             yield record, {"node": name, "time": time_ns} | row
-                self._nodes.note(stream.path, name)
+                if not isinstance(exporter, SwitchPorts):
+                    self._nodes.note(stream.path, name)
 
     def _chain(self, streams: list[_Stream]) -> list[_Stream]:
         """Files that follow each other are one endpoint's. Those that overlap in time are several's."""
@@ -129,8 +131,8 @@ def _samples(file: TextFile, wanted: frozenset[str]) -> list[_Sample]:
     samples: list[_Sample] = []
     pages: list[tuple[int | None, list[tuple[str, Labels, float | None]]]] = [(None, [])]
     seen: set[tuple[str, frozenset[tuple[str, str]]]] = set()
-    stamp_digits = 0
-    for number, line in file.numbered():
+    stamp_digits = count = 0
+    for number, line in file.numbered(all_samples=False):
         try:
             if (sample := parse_line(line, wanted)) is None:
                 if len(line) < 48 and is_time(line.lstrip("# ")):
@@ -150,7 +152,10 @@ def _samples(file: TextFile, wanted: frozenset[str]) -> list[_Sample]:
         except ValueError as error:
             if not (file.is_cut(number) and (samples or seen)):
                 raise file.error(number, error) from None
-            _log.warning("%s: line %d is cut short and was left out", file.path, number)
+            file.leave_out(number)
+            break
+        count += sample is not None
+        file.check_count(number, count + len(pages))
     pages = [page for page in pages if page[1]]
     for index, (stated, lines) in enumerate(pages):
         clock = next((value for name, _, value in lines if name == _CLOCK and value and value < 2**32), None)

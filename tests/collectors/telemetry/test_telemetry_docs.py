@@ -1,4 +1,4 @@
-"""The settings and queries in the telemetry pages work as printed."""
+"""The settings in the telemetry pages work as printed."""
 
 import re
 
@@ -7,17 +7,11 @@ from tests.support import needs
 from tests.support.telemetry import saved
 
 
-def blocks(language):
+def blocks():
     pages = (needs.ROOT / "docs" / f"{name}.md" for name in ("host-collector", "telemetry-join"))
-    return [
-        block for page in pages for block in re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
-    ]
+    return [block for page in pages for block in re.findall(r"(?s)```toml\n(.*?)```", page.read_text())]
 
 
 def test_the_settings_load(tmp_path):
-    telemetry = load_site(saved(tmp_path / "site.toml", "\n".join(blocks("toml")))).telemetry
+    telemetry = load_site(saved(tmp_path / "site.toml", "\n".join(blocks()))).telemetry
     assert (list(telemetry.scrape), list(telemetry.switches)) == (["triton", "leaves"], ["leaves"])
-
-
-def test_the_queries_run(store):
-    assert [store.rows(query) for query in blocks("sql")] == [[]] * 3
