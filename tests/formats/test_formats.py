@@ -1,0 +1,147 @@
+"""What earlier releases stored and sent still opens, whole. `sets.py` says how to keep another set."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hoplens.mitigate.incident import Incident
+from hoplens_collectors.publish.spool import Spool
+from hoplens_collectors.telemetry import read_telemetry
+from hoplens_schemas import wire
+from hoplens_schemas.site import Site, load_site
+from hoplens_sql.store import Store
+from hoplens_streams.worker.effects import INTERNAL, TICKS, Entry, Place
+from hoplens_streams.worker.sink import Sink
+from tests.formats import sets
+from tests.streams.worker.chain import Chain
+from tests.support.needs import ROOT
+
+PICKLING = {"pickle", "_pickle", "cloudpickle", "dill", "marshal", "shelve", "joblib"}
+
+
+@pytest.fixture(scope="module", params=sets.SETS, ids=lambda path: path.name)
+def folder(request, tmp_path_factory):
+    return sets.unpack(request.param, tmp_path_factory.mktemp("set"))
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def assert_whole(tables, expected):
+    """Later releases may have more columns."""
+    assert tables.keys() == expected.keys()
+    for name, columns in expected.items():
+        assert len(tables[name])
+        assert sets.digests(tables[name].select(list(columns))) == columns, name
+
+
+def test_database_is_migrated_with_every_value_kept(folder, expected):
+    with Store(folder / "database") as store:
+        assert_whole({name: sets.stored(store, name) for name in expected["database"]}, expected["database"])
+        assert store.rows("SELECT sum(requests) AS n FROM request_minutes") == [{"n": expected["minutes"]}]
+    with Store(folder / "database") as store:
+        assert store.applied == []
+
+
+def test_workers_go_on_from_the_checkpoints_and_the_unread_messages(folder, expected):
+    chain = Chain(load_site(folder / "site.toml"))
+    with Store(folder / "database") as store:
+        sink = Sink(store, sets.PIPELINE)
+        for place, unit in ({TICKS: chain.router} | chain.units).items():
+            unit.restore(sink.load(str(place)))
+    chain.ticks = [None] * chain.router.offset
+    for place, unit in chain.units.items():
+        chain.logs[place] = [None] * unit.offset
+    for path in sorted(folder.glob("messages/*/*/*"), key=lambda path: int(path.name)):
+        place = Place(path.parent.parent.name, int(path.parent.name))
+        if place.topic.startswith(INTERNAL):
+            chain.logs[place].append(path.read_bytes())
+        else:
+            chain.unread.append(Entry(place, int(path.name), chain.now_ns, path.read_bytes()))
+    chain.run()
+    assert chain.dead_letters == []
+    assert all(expected["resumed"].values())
+    assert sets.identities(chain) == expected["resumed"]
+
+
+def test_recording_is_read(folder, expected):
+    [reports] = read_telemetry([str(folder / "rows.hoplens")], Site())
+    assert_whole({b.record.name: b.table for r in reports for b in r.batches}, expected["collected"])
+
+
+def test_spool_is_taken_over(folder, expected, monkeypatch):
+    monkeypatch.setenv("HOPLENS_SPOOL_DIR", str(folder / "spool"))
+    spool = Spool(sets.KAFKA)
+    batches = {letter: wire.decode(letter.value).batch for letter in spool.oldest()[1]}
+    spool.close()
+    assert all(letter.topic == batch.record.topic for letter, batch in batches.items())
+    assert_whole({batch.record.name: batch.table for batch in batches.values()}, expected["collected"])
+
+
+def test_incident_messages_are_read(folder):
+    incidents = [Incident.parse(path.read_bytes()) for path in folder.glob("incidents/*")]
+    assert ("opened", "sim-gpu-1") in {(incident.state, incident.node) for incident in incidents}
+
+
+def test_set_names_no_folder_of_the_machine_that_made_it(folder, request):
+    fresh = sets.unpack(request.node.callspec.params["folder"], folder / "fresh")
+    for path in fresh.rglob("*"):
+        data = os.fsencode(path.readlink()) if path.is_symlink() else path.is_file() and path.read_bytes()
+        assert not any(root in (data or b"") for root in (b"/tmp/", b"/home/", b"/root/", b"/Users/")), path
+
+
+def test_no_module_imports_pickle_or_its_like():
+    def pickles(node):
+        if isinstance(node, ast.Import):
+            return any(PICKLING & set(alias.name.split(".")) for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            return PICKLING & {*(node.module or "").split("."), *(alias.name for alias in node.names)}
+        if isinstance(node, ast.keyword):
+            return node.arg == "allow_pickle" and ast.unparse(node.value) != "False"
+        return isinstance(node, ast.Attribute) and node.attr in ("to_pickle", "read_pickle")
+
+    files = [
+        f
+        for top in ("schemas", "collectors", "sql", "streams", "hoplens")
+        for f in (ROOT / top).rglob("*.py")
+    ]
+    assert len(files) > 100
+    assert [file for file in files if any(map(pickles, ast.walk(ast.parse(file.read_text()))))] == []
+
+
+def test_no_library_unpickles_while_a_set_is_read(tmp_path):
+    """Python reports each class that a pickle names. Numba pickles in memory as it compiles."""
+    code = """if True:
+        import pickle, sys, traceback
+
+        def audit(event, what):
+            if event == "pickle.find_class":
+                frames = traceback.walk_stack(sys._getframe())
+                if not any("/numba/" in frame.f_code.co_filename for frame, _ in frames):
+                    seen.append(what)
+
+        seen = []
+        sys.addaudithook(audit)
+        pickle.loads(pickle.dumps(range(1)))
+        assert seen.pop()
+        from tests.formats import sets, test_formats
+        test_formats.read_everything(sets.unpack(sets.SETS[-1], sys.argv[1]))
+        assert not seen, set(seen)
+    """
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def read_everything(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    test_workers_go_on_from_the_checkpoints_and_the_unread_messages(folder, expected)
+    test_recording_is_read(folder, expected)
+    test_incident_messages_are_read(folder)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        test_spool_is_taken_over(folder, expected, monkeypatch)
