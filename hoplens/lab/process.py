@@ -44,7 +44,11 @@ class Child:
                 process_group=0,
                 preexec_fn=_end_with_parent() if sys.platform == "linux" else None,
             )
-        self.log.with_suffix(".pid").write_text(f"{self._process.pid}\n")
+        self.log.with_suffix(".pid").write_text(f"{self.pid}\n")
+
+    @property
+    def pid(self) -> int | None:
+        return None if self._process is None else self._process.pid
 
     @property
     def running(self) -> bool:
