@@ -60,10 +60,12 @@ def line(name: str, colour: str, period: Period, values: Mapping[int, float | No
         if points and step - points[-1][0] > 3 * usual:
             points.append((points[-1][0] + period.step_s, None))
         points.append((step, values[step]))
+    runs = "".join(" " if value is None else "x" for _, value in points).split()
     return {
         "type": "scatter",
         "name": name,
-        "mode": "lines+markers",
+        # A point by itself makes no line.
+        "mode": "lines+markers" if "x" in runs else "lines",
         "x": [at(step + period.step_s / 2) for step, _ in points],
         "y": rounded(value for _, value in points),
         "line": {"color": colour, "width": 1.5},

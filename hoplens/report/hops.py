@@ -35,14 +35,8 @@ def _view(subject: Subject, service: Service) -> View:
     notes = [
         f"Each bar is the mean of the {service.noun}s that began in {words.duration(service.period.step_s)}."
     ]
-    # A gateway takes the switch's place, and most sites have none.
-    unknown = [hop for hop in HOPS if hop not in known and HOPS[hop].needs]
-    unknown = [hop for hop in unknown if (hop, "gateway" in known) != ("switch", True)]
-    notes += [
-        f"{HOPS[hop].label} time is unknown, and any that there was counts in another hop. "
-        f"It needs {HOPS[hop].needs}."
-        for hop in unknown
-    ]
+    unknown = service.unknown_hops
+    notes += [f"{HOPS[hop].label} time needs {HOPS[hop].needs}." for hop in unknown]
     table = Table(
         "The wait by hop",
         ("Hop", "Share", "Median", "p95", "Known for"),
@@ -54,7 +48,7 @@ def _view(subject: Subject, service: Service) -> View:
         if one.row["service"] in (service.name, None) and one.within(service.period)
     ]
     figure = _figure(service, steps, known, own)
-    finding += charts.caption(own)
+    finding += service.blind_spots + charts.caption(own)
     return View(service.name, finding, figure, table, notes, service.simulated, service.period.times_ns)
 
 

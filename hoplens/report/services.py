@@ -40,6 +40,17 @@ class Service:
         known = f"{'ttft_ms' if self.streams else 'wait_ms'} IS NOT NULL AND kind != 'probe'"
         return f"{self.period.holds('start')} AND service = {{name:String}} AND {known}"
 
+    @property
+    def unknown_hops(self) -> list[str]:
+        """A gateway takes the switch's place, and most sites have none."""
+        absent = "switch" if self.totals["gateway_known"] else "gateway"
+        return [hop for hop in words.HOPS if hop != absent and not self.totals[f"{hop}_known"]]
+
+    @property
+    def blind_spots(self) -> str:
+        names = " and ".join(words.HOPS[hop].label.lower() for hop in self.unknown_hops)
+        return f" The {names} time is unknown, and counts in the other hops." if names else ""
+
     def wait(self, percentile: int) -> str:
         prefix = "ttft" if self.streams else "wait"
         return words.ms(self.totals[f"{prefix}_p{percentile}"], self.totals["estimated_share"] > 0.5)
@@ -53,6 +64,7 @@ def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], 
         for name in ("ttft", "wait")
         for p in (50, 95)
     )
+    known = ", ".join(f"count({hop}_ms) AS {hop}_known" for hop in words.HOPS)
     found, total = [], 0
     for period in extent.periods:
         rows = extent.rows(
@@ -61,7 +73,7 @@ def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], 
                 uniqExact(node) AS nodes, count(gpu_utilization + ttft_ms) AS with_gpu, {quantiles},
                 avg({FAILED}) AS failed_share, count(status) + count(grpc_status) AS with_status,
                 countIf(has(estimated, 'wait_ms')) / greatest(answered, 1) AS estimated_share,
-                count() OVER () AS total
+                {known}, count() OVER () AS total
             FROM requests WHERE {extent.served} AND {period.holds("start")} GROUP BY service
             ORDER BY nullIf(indexOf({{named:Array(String)}}, service), 0), requests DESC, service
             LIMIT {MOST_SERVICES}

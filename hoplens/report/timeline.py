@@ -86,14 +86,15 @@ def _read(extent: Extent, period: Period, nodes: list[str]) -> dict[str, dict[tu
 
 def _view(subject: Subject, period: Period, node: str, found: dict[tuple[str, Series], Values]) -> View:
     drawn, flat, notes = [], [], []
+    idle = not any(any(values.values()) for values in found.values())
     for layer in LAYERS:
         if not any(view == layer.view for view, _ in found):
             notes.append(f"{layer.name}: unknown. It needs {layer.needs}.")
         for strip in layer.strips:
             known = [(one, values) for one in strip.series if (values := found.get((layer.view, one)))]
-            if moving := [(one, values) for one, values in known if any(values.values())]:
+            if moving := [(one, values) for one, values in known if idle or any(values.values())]:
                 drawn.append(_Drawn(strip, moving))
-            if zero := [one.name for one, values in known if not any(values.values())]:
+            if zero := [one.name for one, values in known if (one, values) not in moving]:
                 flat.append(f"{strip.title} ({', '.join(zero)})")
     if flat:
         notes.insert(0, f"Zero throughout, so not drawn: {'; '.join(flat)}.")

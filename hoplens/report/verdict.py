@@ -63,13 +63,15 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
         f"and the p95 {lead_service.wait(95)}."
     )
     if _has_baseline(subject):
-        text += " Nothing strayed far from what was usual here. A fault that lasts throughout looks usual."
+        text += (
+            f" Its {words.count(lead_service.totals['requests'], 'request')} showed no clear change, "
+            "though a small one can hide in their spread, and a fault that lasts throughout looks usual."
+            f"{lead_service.blind_spots}"
+        )
         return Verdict("good", "No incident", "No incident was found", text, simulated=lead_service.simulated)
-    text += " There were too few requests to learn what is usual, so a fault could have gone unnoticed."
-    step = "Capture for longer, beginning before the trouble if you can."
-    return Verdict(
-        "unknown", "Cannot tell", "Too little traffic to judge", text, step, lead_service.simulated
-    )
+    text += " No baseline is stored for this time, so a fault could have gone unnoticed."
+    step = "Capture for longer, from before the trouble. A worker stores its first baselines in 15 minutes."
+    return Verdict("unknown", "Cannot tell", "Too little data to judge", text, step, lead_service.simulated)
 
 
 def _has_baseline(subject: Subject) -> bool:

@@ -29,14 +29,18 @@ def _choices(subject: Subject, wanted: int | None) -> Iterator[tuple[str, Row, i
         if not (row := _first(extent, f"id = {wanted:d}", "start")):
             raise InputError(f"--request: no request has the id {wanted}; see the column id of requests")
         yield f"Request {wanted}", row, row["start_ns"]
-    felt = [one for one in subject.incidents.listed if one.row["hop"] in HOPS and one.row["service"]]
+    felt = [
+        one for one in subject.incidents.listed if one.row["hop"] in HOPS and one.row["affected_requests"]
+    ]
     for incident in felt[:_INCIDENTS_SHOWN]:
         facts = incident.row
         end_ns = extent.end_ns if facts["resolution"] is None else facts["end_ns"] + 1
         during = f"{extent.served} AND {between('start', facts['start_ns'], end_ns)}"
         place = "service = {name:String} AND has({nodes:Array(String)}, node)"
         order = f"ttft_ms IS NULL, {facts['hop']}_ms DESC"
-        if row := _first(extent, f"{during} AND {place}", order, name=facts["service"], nodes=facts["nodes"]):
+        if row := _first(
+            extent, f"{during} AND {place}", order, name=facts["service"] or "", nodes=facts["nodes"]
+        ):
             yield f"Worst in incident #{incident.number}", row, facts["start_ns"]
     for service in subject.answering[:_SERVICES_SHOWN]:
         if row := _first(extent, service.timed, "wait_ms DESC", name=service.name):
@@ -108,10 +112,9 @@ def _finding(row: Row, usual: Row) -> str:
         largest = max(known, key=lambda hop: row[f"{hop}_ms"])
         return f"{text}, of which {_own(row, largest)} was the {HOPS[largest].label.lower()} hop."
     text += f", where {words.ms(usual['wait'])} is usual."
-    longer = row["wait_ms"] - usual["wait"]
-    most = sorted((hop for hop in added if added[hop] > longer / 5), key=added.__getitem__, reverse=True)
-    parts = (f" The {HOPS[hop].label.lower()} hop added {words.ms(added[hop])}." for hop in most)
-    return text + "".join(parts) if longer > usual["wait"] / 5 else text
+    notable = max((row["wait_ms"] - usual["wait"]) / 5, usual["wait"] / 10)
+    most = sorted((hop for hop in added if added[hop] > notable), key=added.__getitem__, reverse=True)
+    return text + "".join(f" The {HOPS[hop].label.lower()} hop added {words.ms(added[hop])}." for hop in most)
 
 
 def _figure(row: Row, hops: list[str]) -> Figure:
