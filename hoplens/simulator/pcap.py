@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from hoplens.simulator.calls import TAPS, Call
 from hoplens.simulator.framing import DOWN, FILLER_BYTES, NOISE, SYN, UP, Framer
-from hoplens.simulator.tcp import FLOW, PACKET, compiled, transmit
+from hoplens.simulator.tcp import FLOW, PACKET, transmit
+from hoplens_schemas.jit import entry, kernel
 
 _CALLS_AT_ONCE = 256
 _RECORD_HEADER: Final = 16
@@ -113,7 +114,7 @@ def _packets(calls: Sequence[Call], framer: Framer) -> NDArray[Any]:
     return transmit(np.array(flows, FLOW), _join(writes))
 
 
-@compiled
+@kernel
 def _put(data: NDArray[np.uint8], at: int, value: int, size: int) -> int:
     """Write a number, most significant byte first; a negative size is least significant first."""
     for index in range(abs(size)):
@@ -121,7 +122,7 @@ def _put(data: NDArray[np.uint8], at: int, value: int, size: int) -> int:
     return at + abs(size)
 
 
-@compiled
+@kernel
 def _checksum(data: NDArray[np.uint8], begin: int, end: int, total: int) -> int:
     for at in range(begin, end, 2):
         total += np.int64(data[at]) << 8 | (data[at + 1] if at + 1 < end else 0)  # type: ignore[assignment]
@@ -130,7 +131,7 @@ def _checksum(data: NDArray[np.uint8], begin: int, end: int, total: int) -> int:
     return total ^ 0xFFFF
 
 
-@compiled
+@kernel
 def _headers(packet: Any, options: int, data: NDArray[np.uint8], at: int) -> int:
     """Everything but the two checksums."""
     at = _put(data, at, _LOCAL_MAC | packet.destination, 6)
@@ -148,7 +149,7 @@ def _headers(packet: Any, options: int, data: NDArray[np.uint8], at: int) -> int
     return _put(data, at, _SYN_OPTIONS, options)
 
 
-@compiled
+@kernel
 def _body(packet: Any, pool: NDArray[np.uint8], data: NDArray[np.uint8]) -> None:
     tail_at = packet.length - packet.tail_bytes
     turn = packet.sequence if packet.filler == NOISE else 0
@@ -162,7 +163,7 @@ def _body(packet: Any, pool: NDArray[np.uint8], data: NDArray[np.uint8]) -> None
             data[index] = pool[packet.tail + place - tail_at]
 
 
-@compiled
+@entry
 def _encode(
     packets: NDArray[Any],
     order: NDArray[np.int64],

@@ -1,15 +1,13 @@
 """TCP: writes become segments, acknowledgements and retransmissions, each with its time at two taps."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Final, TypeVar, cast
+from typing import Any, Final
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from hoplens.simulator.calls import RETRANSMIT_S
 from hoplens.simulator.framing import DOWN, FIN, SYN, UP, WRITE
+from hoplens_schemas.jit import entry, kernel
 
 PSH: Final = 0x08
 ACK: Final = 0x10
@@ -43,23 +41,14 @@ _SEGMENT: Final = np.dtype(
     ]
 )
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(function: Function) -> Function:
-    dispatcher = numba.njit(boundscheck=True, _nrt=False)(function)
-    with suppress(RuntimeError):  # No folder can be written to.
-        dispatcher.enable_caching()
-    return cast(Function, dispatcher)
-
-
-@compiled
+@kernel
 def _chance(flow: Any, share: float) -> bool:
     flow.seed = (flow.seed * 48_271 + 1) % 2_147_483_647
     return bool(flow.seed < share * 2_147_483_647)
 
 
-@compiled
+@kernel
 def _cut(flow: Any, side: int, writes: NDArray[Any], segments: NDArray[Any]) -> int:
     """Cut one side's writes into segments, paced at the path's rate, and return their number."""
     count, free_s, sequence = 0, -np.inf, flow.sequence[side]
@@ -94,7 +83,7 @@ def _cut(flow: Any, side: int, writes: NDArray[Any], segments: NDArray[Any]) -> 
     return count
 
 
-@compiled
+@kernel
 def _passed(segments: NDArray[Any], time_s: float, delivered: bool, initial: int) -> int:
     """The sequence number after what had been sent by then, or had been delivered in order."""
     low, high = 0, len(segments)
@@ -107,7 +96,7 @@ def _passed(segments: NDArray[Any], time_s: float, delivered: bool, initial: int
     return int(segments[low - 1].next) if low else initial
 
 
-@compiled
+@kernel
 def _show(flow: Any, side: int, sent_s: float, lost: bool, packets: NDArray[Any], count: int) -> int:
     """Put the packet that was begun at `count` at each tap that sees it, and return the new count."""
     packet = packets[count]
@@ -127,7 +116,7 @@ def _show(flow: Any, side: int, sent_s: float, lost: bool, packets: NDArray[Any]
     return count
 
 
-@compiled
+@kernel
 def _send(
     flow: Any,
     side: int,
@@ -161,7 +150,7 @@ def _send(
     return count
 
 
-@compiled
+@entry
 def _transmit(
     flows: NDArray[Any], writes: NDArray[Any], segments: NDArray[Any], packets: NDArray[Any]
 ) -> int:

@@ -98,7 +98,7 @@ def test_every_kind_of_fault_changes_what_the_sources_write(tmp_path):
 def test_simulator_imports_nothing_that_it_tests():
     code = "import sys, hoplens.simulator; print({name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "numba" in loaded
+    assert "numpy" in loaded
     assert "hoplens_collectors" not in loaded
     assert "hoplens_streams" not in loaded
 
