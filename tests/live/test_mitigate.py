@@ -12,16 +12,20 @@ from datetime import UTC, datetime, timedelta
 
 import jsonschema
 import pytest
+import yaml
 from confluent_kafka import Consumer, TopicPartition
 
+from hoplens.mitigate.policy import Policy
 from hoplens.simulator import Fault, Scenario, simulate
 from hoplens_schemas import incident_json, topics
 from hoplens_schemas.kafka import Kafka, create_topics
+from hoplens_schemas.site.load import load_toml
 from hoplens_schemas.site.worker import Worker
+from tests.support.cli import parse
 from tests.support.incidents import RESOLVED, SECRET, Bench, Receiver, incident_message
 from tests.support.needs import ROOT
 from tests.support.stack import PATIENCE_S, wait_for
-from tests.support.targets import Alertmanager, Kubernetes, Servers
+from tests.support.targets import MITIGATE, Alertmanager, Kubernetes, Servers
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +75,34 @@ def committed(stack):
 
 def until(command, condition, what):
     return wait_for(lambda: command.alive() and condition(), what)
+
+
+def test_the_shipped_account_can_cordon_and_nothing_else(kubernetes):
+    node = f"/api/v1/nodes/{kubernetes.add('guarded')}"
+
+    def patched(**parts):
+        return kubernetes.refusal(f"{node}?dryRun=All", "PATCH", parts)
+
+    # The server takes a moment to enforce a new policy.
+    wait_for(lambda: "only cordon" in patched(metadata={"labels": {"gpu": "yes"}}), "the admission policy")
+    assert "only cordon" in patched(spec={"taints": [{"key": "k", "effect": "NoExecute"}]})
+    assert "own annotations" in patched(metadata={"annotations": {"other": "x"}})
+    assert patched(metadata={"annotations": {"hoplens/action": "1"}}, spec={"unschedulable": True}) == ""
+    for path, method in ((node, "DELETE"), ("/api/v1/nodes", "GET"), ("/api/v1/secrets", "GET")):
+        assert "forbidden" in kubernetes.refusal(path, method)
+
+
+def test_the_shipped_deployment_and_policies_are_valid_and_dry_runs(kubernetes, tmp_path):
+    deployment = yaml.safe_load((MITIGATE / "deployment.yaml").read_text())
+    kubernetes.create(deployment)
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert parse(container["args"])["listen"] == f"0.0.0.0:{container['ports'][0]['containerPort']}"
+    text, mounted = (MITIGATE / "policy.toml").read_text(), "/var/run/secrets/kubernetes.io/serviceaccount"
+    for name, path in (("token", kubernetes.token_file), ("ca.crt", kubernetes.ca_file)):
+        text = text.replace(f"{mounted}/{name}", str(path))
+    (tmp_path / "policy.toml").write_text(text)
+    for path in (tmp_path / "policy.toml", ROOT / "deploy/mitigate-policy.toml"):
+        assert load_toml(Policy, path).dry_run
 
 
 def test_a_persons_change_to_a_node_is_never_undone(cordons, kubernetes):

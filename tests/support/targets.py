@@ -3,15 +3,21 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import signal
 import ssl
 import subprocess
+import urllib.error
 import urllib.request
+
+import yaml
 
 from hoplens.lab.process import Child, ports
 from tests.support import needs
 from tests.support.stack import PATIENCE_S, wait_for
+
+MITIGATE = needs.ROOT / "deploy/kubernetes/mitigate"
 
 
 def _ask(url, method="GET", body=None, headers=None, context=None):
@@ -59,17 +65,16 @@ class Alertmanager(Servers):
 
 
 class Kubernetes(Servers):
-    """The account in `token_file` may only get and patch nodes."""
+    """The account in `token_file` is the one that deploy/kubernetes/mitigate makes, with its rights."""
 
     def launch(self, certificates):
         etcd, apiserver = needs.program("etcd"), needs.program("kube-apiserver")
         client, peer, port = ports(self.folder / "ports", 3)
         client, peer = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
         self.url, self.ca_file = f"https://127.0.0.1:{port}", certificates / "server.crt"
-        self._admin, token = secrets.token_hex(), secrets.token_hex()
+        self._admin = secrets.token_hex()
         self.token_file = self.folder / "token"
-        self.token_file.write_text(token + "\n")
-        (self.folder / "tokens.csv").write_text(f"{self._admin},admin,1,system:masters\n{token},hoplens,2\n")
+        (self.folder / "tokens.csv").write_text(f"{self._admin},admin,1,system:masters\n")
         flags = [f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync", f"--initial-cluster=default={peer}"]
         flags += [f"--listen-client-urls={client}", f"--advertise-client-urls={client}"]
         flags += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
@@ -84,12 +89,12 @@ class Kubernetes(Servers):
         flags += [f"--service-account-issuer={self.url}", f"--token-auth-file={self.folder}/tokens.csv"]
         self.start("kube-apiserver", [apiserver, "--authorization-mode=RBAC", *flags])
         self.wait(lambda: self._call("/readyz"))
-        rbac, named = "/apis/rbac.authorization.k8s.io/v1", {"metadata": {"name": "hoplens"}}
-        rules = [{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "patch"]}]
-        self._call(f"{rbac}/clusterroles", "POST", named | {"rules": rules})
-        binding = {"roleRef": {"kind": "ClusterRole", "name": "hoplens"}}
-        binding["subjects"] = [{"kind": "User", "name": "hoplens"}]
-        self._call(f"{rbac}/clusterrolebindings", "POST", named | binding)
+        self.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "hoplens"}})
+        for document in yaml.safe_load_all((MITIGATE / "rights.yaml").read_text()):
+            self.create(document)
+        account = "/api/v1/namespaces/hoplens/serviceaccounts/hoplens-mitigate"
+        self._token = token = json.loads(self._call(f"{account}/token", "POST", {}))["status"]["token"]
+        self.token_file.write_text(token + "\n")
         self.add("probe")
         self.wait(lambda: self._call("/api/v1/nodes/probe", token=token))
         return self
@@ -97,6 +102,22 @@ class Kubernetes(Servers):
     @property
     def login(self):
         return {"url": self.url, "token_file": str(self.token_file), "ca_file": str(self.ca_file)}
+
+    def create(self, document):
+        """The server refuses a field that it does not know."""
+        version, kind = document["apiVersion"], document["kind"].lower()
+        inside = "/namespaces/hoplens" * (kind in ("serviceaccount", "deployment"))
+        path = f"{'/apis' if '/' in version else '/api'}/{version}{inside}/{re.sub('y$', 'ie', kind)}s"
+        self._call(f"{path}?fieldValidation=Strict", "POST", document)
+
+    def refusal(self, path, method="GET", body=None):
+        """What the server tells the mitigator's account, if it refuses."""
+        try:
+            self._call(path, method, body, "application/merge-patch+json", self._token)
+        except urllib.error.HTTPError as error:
+            with error:
+                return json.load(error)["message"]
+        return ""
 
     def add(self, name):
         # As a kubelet's are, it must be made with some field, or the server never tracks who sets which.
