@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
-from benchmarks.incident_cases import STRETCH_HOURS, faulty, healthy, stored_rows
+from benchmarks.incident_cases import STRETCH_HOURS, detected, faulty, healthy, stored_rows
 from hoplens.simulator import FAULT_KINDS, Scenario
-from hoplens_schemas.clock import END, SECOND
-from hoplens_schemas.records.incidents import INCIDENTS
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.requests import REQUESTS
-from hoplens_streams.detect.stage import DetectStage
-from hoplens_streams.sessions.stage import SessionStage
+from hoplens_streams.columns import equals, floats, integers
 
 Row = dict[str, Any]
 _CAUSE_OF = {
@@ -40,20 +38,18 @@ class Score:
 
 
 def incidents_of(scenario: Scenario, cache: Path) -> list[Row]:
-    site, batches = stored_rows(scenario, cache)
-    sessions, stage = SessionStage(site), DetectStage(site)
-    for batch in batches:
-        if batch.record is REQUESTS:
-            sessions.feed(batch)
-    for batch in batches + sessions.advance(END):
-        if batch.record in stage.inputs:
-            stage.feed(batch)
-    results = (batch.table for batch in stage.advance(END) if batch.record is INCIDENTS)
-    table = pa.concat_tables([INCIDENTS.empty(), *results])
-    opened = table["opened"].cast(pa.int64()).to_pylist()
-    rows = table.drop_columns(["start", "end", "opened", "time"]).to_pylist()
-    after = (row | {"at_s": (ns - scenario.start_ns) / SECOND} for row, ns in zip(rows, opened, strict=True))
-    return list({row["id"]: row for row in after}.values())
+    rows = detected(*stored_rows(scenario, cache))
+    return [row | {"at_s": (row["opened_ns"] - scenario.start_ns) / SECOND} for row in rows]
+
+
+def _wait_ratio(scenario: Scenario, cache: Path) -> float:
+    """The median TTFT on the fault's nodes while it lasted, over that before."""
+    (fault,), (_, batches) = scenario.faults, stored_rows(scenario, cache)
+    requests = next(batch.table for batch in batches if batch.record is REQUESTS)
+    waits, at_s = floats(requests, "ttft_ms"), (integers(requests, "start") - scenario.start_ns) / SECOND
+    own = equals(requests, "node", *([fault.node] if fault.node else scenario.nodes)) & (at_s < fault.end_s)
+    during = at_s >= fault.start_s
+    return float(np.nanmedian(waits[own & during]) / np.nanmedian(waits[own & ~during]))
 
 
 def score(scenario: Scenario, incidents: list[Row]) -> Score:
@@ -87,12 +83,15 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="keep the simulations' rows here")
     parser.add_argument("--verbose", action="store_true", help="show every wrong answer")
     options = parser.parse_args()
+    ratios: list[float] = []
     scores, false, stretches = [], 0, options.healthy_hours // STRETCH_HOURS
     with tempfile.TemporaryDirectory(prefix="hoplens-") as scratch:
         cache = options.cache or Path(scratch)
         for scenario in map(faulty, range(options.seed, options.seed + options.faults)):
             incidents = incidents_of(scenario, cache)
             scores.append(score(scenario, incidents))
+            if scores[-1].delay_s is None:
+                ratios.append(_wait_ratio(scenario, cache))
             if options.verbose and (not scores[-1].cause or scores[-1].others):
                 print(scenario.seed, *scenario.faults)
                 _show(incidents)
@@ -106,6 +105,7 @@ def main() -> None:
         for kind in dict.fromkeys(s.kind for s in scores):
             print(_line(f"`{kind}`", [s for s in scores if s.kind == kind]))
         print(_line("All", scores))
+        print("Median TTFT in each missed fault, over that before:", *(f"{r:.2f}" for r in sorted(ratios)))
     print(f"{false} false incidents in {stretches * STRETCH_HOURS} simulated healthy hours")
 
 

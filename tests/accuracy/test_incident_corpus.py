@@ -2,10 +2,12 @@
 
 import pytest
 
-from benchmarks.incident_cases import faulty
+from benchmarks.incident_cases import faulty, stored_from
 from benchmarks.incidents import incidents_of, score
+from benchmarks.recorded_incidents import PHASES_S, found_inside
 from hoplens import demo
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import load_site
 from tests.support.cli import hoplens, query
 from tests.support.corpus import SCENARIOS, folder_of, recording, run_stages
@@ -30,6 +32,13 @@ def test_a_faulty_recording_gives_one_incident_on_its_hop_and_a_healthy_one_none
         [(fault["hop"], CAUSES[scenario])] if fault else []
     )
     assert all(fault["start_ns"] - SECOND <= row["start"] <= fault["end_ns"] + SECOND for row in found)
+
+
+@pytest.mark.parametrize("scenario", ["stream-tls", "slow-client"])
+def test_real_timings_give_a_cluster_incident_only_with_a_delay_added(scenario):
+    _, taps, site = recording(folder_of(scenario))
+    requests = next(batch.table for batch in stored_from(taps, site) if batch.record is REQUESTS)
+    assert [found_inside(site, requests, ms) for ms in (0, 900)] == [0, len(PHASES_S)]
 
 
 @pytest.mark.parametrize("seed", [4, 20, 24])

@@ -30,4 +30,4 @@ class Detect(Section):
     warning_minutes: float = Field(default=30, ge=0, le=1440)
     """Warn when a trend would break an objective within this time. 0 turns the warning off."""
     max_series: int = Field(default=200_000, ge=100, le=10**7)
-    """Series that are watched at once. Readings of further ones are counted and dropped."""
+    """The most baselines, of about 2 KB each, and the most nodes. Readings beyond are counted and dropped."""

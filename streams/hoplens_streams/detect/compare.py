@@ -1,7 +1,7 @@
 """Sets all latencies and levels of a step against their baselines at once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ _LEAST_HEADROOM = 0.1
 _LEARNED_PER_STEP = 6
 """So that a busy series, too, remembers minutes and not seconds."""
 _LEVEL_EVERY = 3
+_NEAR = 0.6
+"""The share of the way from the usual to the limit, beyond which a sample is near it."""
 
 
 def _table(of: Callable[[Signal], Any], kind: type | None = None) -> Any:
@@ -25,6 +27,24 @@ _RISE, _SPREAD = _table(lambda signal: signal.rise), _table(lambda signal: signa
 _LEVEL, _RATIO = _table(lambda signal: signal.mode == "level"), _table(lambda signal: signal.unit == "ratio")
 _POOLED = _table(lambda signal: signal.pooled)
 _PREFIX = _table(lambda signal: signal.name + SEPARATOR * 2, object)
+
+
+class Tally(NamedTuple):
+    """A step's samples of one series. One far larger than those learned may be in no count."""
+
+    abnormal: int
+    normal: int
+    near: int
+    """The normal ones that are near the limit."""
+    latest: int
+    """The abnormal ones since the last normal one."""
+
+
+class Verdicts(NamedTuple):
+    abnormal: Mask
+    """For each sample."""
+    tallies: Ints
+    """For each series, a row with the counts of a `Tally`."""
 
 
 class Keys:
@@ -78,12 +98,18 @@ class Comparison:
         level = usual + np.maximum(np.maximum(rise, sigmas * baselines["jitter"][used]), usual)
         self.limit: Floats = np.where(self._level, np.where(_RATIO[signal], ratio, level), latency)
 
-    def verdicts(self) -> tuple[Mask, Mask]:
-        """The abnormal and the normal samples. One far larger than those learned may be neither."""
+    def verdicts(self) -> "Verdicts":
         samples, large = self.readings.samples, self._baselines["large"][self._used]
         oversize = np.divide(samples.size, large, out=np.ones(len(large)), where=large > 0)
-        abnormal = samples.value > self.limit * np.maximum(oversize, 1)
-        return self.known & abnormal, self.known & (samples.value <= self.limit)
+        abnormal = self.known & (samples.value > self.limit * np.maximum(oversize, 1))
+        normal = self.known & (samples.value <= self.limit)
+        near = normal & (samples.value - self.usual > _NEAR * (self.limit - self.usual))
+        series_of, count = self.keys.series_of, len(self.readings)
+        last_normal = np.full(count, -1)
+        np.maximum.at(last_normal, series_of[normal], np.flatnonzero(normal))
+        latest = abnormal & (np.arange(len(normal)) > last_normal[series_of])
+        tallies = [np.bincount(series_of[own], minlength=count) for own in (abnormal, normal, near, latest)]
+        return Verdicts(abnormal, np.column_stack(tallies))
 
     def lessons(self) -> Mask:
         """The samples that are learned, unless something is wrong with their series."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from hoplens_streams.detect.memory import MAX_SERVICES, Node
+from hoplens_streams.detect.memory import MAX_DEVICES, MAX_SERVICES, Node
 from hoplens_streams.detect.readings import Readings
 
 _LEAST_BYTES = 1_000_000
@@ -51,6 +51,9 @@ def note_facts(
         if name not in placed:
             node.numa, node.rnics = {"gpu": [], "rnic": []}, []
             placed.add(name)
+        if len(node.numa[kind]) >= MAX_DEVICES:
+            counters["devices_dropped"] += 1
+            continue
         node.numa[kind].append(int(numa_node))
         node.rnics += [device] * (kind == "rnic")
     traffic: defaultdict[str, dict[str, float]] = defaultdict(dict)

@@ -117,8 +117,12 @@ class Incident:
     def measure(self, memory: Memory, baselines: Baselines) -> None:
         """Find the service whose wait rose most. Without new requests the last figures stand."""
         best = 0.0
-        for service in sorted({s for n in self.nodes if n in memory.nodes for s in memory.nodes[n].services}):
-            watches = (memory.watches.get(key_of("wait", node, service)) for node in self.nodes)
+        nodes_of: dict[str, list[str]] = {}
+        for node in self.nodes:
+            for service in memory.nodes[node].services if node in memory.nodes else ():
+                nodes_of.setdefault(service, []).append(node)
+        for service, nodes in sorted(nodes_of.items()):
+            watches = (memory.watches.get(key_of("wait", node, service)) for node in nodes)
             recent = [entry for w in watches if w for entry in w.recent if entry[0] >= self.start_ns]
             self.service = self.service or service
             if recent:

@@ -10,7 +10,7 @@ import numpy as np
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.site.detect import Detect
 from hoplens_streams.detect.baseline import LEAST_SAMPLES, NONE, Baselines
-from hoplens_streams.detect.compare import Comparison
+from hoplens_streams.detect.compare import Comparison, Tally
 from hoplens_streams.detect.facts import note_facts
 from hoplens_streams.detect.learning import Frozen, Lessons
 from hoplens_streams.detect.loss import MAX_FLOWS, losses
@@ -144,12 +144,9 @@ class Judge:
 
     def _measures(self, comparison: Comparison, lessons: Lessons) -> None:
         """Latencies and levels. A series that is in a run, or begins one, has its lessons held back."""
-        readings, (abnormal, normal) = comparison.readings, comparison.verdicts()
-        series, series_of = readings.series, comparison.keys.series_of
-        against, for_it = (
-            np.bincount(series_of[which], minlength=len(readings)) for which in (abnormal, normal)
-        )
-        wanted = (against > for_it) | self._watched(series.key)
+        readings, (abnormal, tallies) = comparison.readings, comparison.verdicts()
+        series, (against, normal, near, latest) = readings.series, tallies.T
+        wanted = (against > normal - near) | (latest >= 2) | self._watched(series.key)
         wanted[readings.where("wait")] = False
         # The kinds of request under one key vote together.
         keys = set(series.key[wanted].tolist())
@@ -161,12 +158,12 @@ class Judge:
             span = slice(readings.bounds[own[0]], readings.bounds[own[-1] + 1])
             if watch.signal.mode == "latency":
                 slow = span.start + np.flatnonzero(abnormal[span])
-                self._latency(watch, comparison, slow, int(for_it[own].sum()))
+                self._latency(watch, comparison, slow, Tally(*tallies[own].sum(axis=0).tolist()))
             elif comparison.known[span.start]:
                 self._level(watch, comparison, span.start, bool(abnormal[span.start]))
             lessons.hold(watch, span)
 
-    def _latency(self, watch: Watch, comparison: Comparison, slow: Ints, normal: int) -> None:
+    def _latency(self, watch: Watch, comparison: Comparison, slow: Ints, tally: Tally) -> None:
         signal, series, samples = watch.signal, comparison.readings.series, comparison.readings.samples
         rows = comparison.keys.series_of[slow]
         columns = (c[slow].tolist() for c in (samples.at, samples.value, comparison.usual, samples.note))
@@ -178,9 +175,13 @@ class Judge:
         # One client's bad connection is not the network's fault, unless there is hardly another.
         widespread = signal.name != "client_rtt" or len(watch.hit) > 1 or len(self.memory.clients) < 3
         node = self.memory.nodes.get(watch.node) if signal.hop == "cluster" else None
-        votes = len(slow) - normal
-        # A passing queue spares some requests, and a fault hardly any.
-        votes = min(votes, 1) if node and _SPARED * normal > len(slow) else votes
+        # Until it fires, samples just under the limit do not speak against those over it.
+        normal = tally.normal - tally.near * (tally.abnormal > 0 and not watch.firing)
+        votes = tally.abnormal - normal
+        if node and _SPARED * normal > tally.abnormal:
+            votes = min(votes, 1)  # A passing queue spares some requests, and a fault hardly any.
+        if not watch.score and tally.latest >= 2:
+            votes = max(votes, tally.latest)  # It may have begun in the middle of the step.
         watch.vote(votes, widespread, excused=node is not None and node.demand.surging(self._tick))
 
     def _level(self, watch: Watch, comparison: Comparison, sample: int, high: bool) -> None:

@@ -10,7 +10,8 @@ from hoplens_streams.detect.watch import Watch
 MAX_WATCHES: Final = 50_000
 MAX_CLIENT_RTTS: Final = 50_000
 MAX_SERVICES: Final = 256
-"""Of one node."""
+MAX_DEVICES: Final = 256
+"""Of one node: its services, its GPUs and its RNICs."""
 
 
 @dataclass(slots=True)

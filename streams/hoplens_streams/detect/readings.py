@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,6 +90,11 @@ def _join(parts: Sequence[Columns]) -> Columns:
     return type(parts[0])(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
 
+@cache
+def _chosen(names: tuple[str, ...]) -> Mask:
+    return np.array([signal.name in names for signal in IN_ORDER])
+
+
 class Readings:
     """The samples of each series follow those of the last, in the order of their times."""
 
@@ -123,9 +129,7 @@ class Readings:
 
     def where(self, *names: str) -> Ints:
         """The series of these signals."""
-        chosen = np.zeros(len(IN_ORDER), bool)
-        chosen[[RANKS[name] for name in names]] = True
-        return np.flatnonzero(chosen[self.series.signal])
+        return _chosen(names)[self.series.signal].nonzero()[0]
 
     def one(self, row: int) -> Reading:
         series, samples, own = self.series, self.samples, slice(self.bounds[row], self.bounds[row + 1])

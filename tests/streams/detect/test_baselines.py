@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
-from hoplens_schemas.records.host import HOST_SAMPLES
+from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers
 from hoplens_streams.detect.stage import DetectStage
@@ -193,6 +193,21 @@ def test_what_collectors_send_straight_to_the_stage_is_stored_once():
         if record.topic and record not in earlier:
             stored = Pipeline(Site()).step([batch(record, [{"time": 1}])], END)
             assert len(rows_of(record.name, stored)) == 1, record.name
+
+
+def test_runs_and_a_node_s_services_and_devices_beyond_their_limits_are_counted(monkeypatch):
+    monkeypatch.setattr("hoplens_streams.detect.judge.MAX_WATCHES", 5)
+    stage, many = DetectStage(Site()), [str(n) for n in range(300)]
+    stage.feed(requests(1, lambda t, name: {"node": "a", "service": name}, nodes=many))
+    stage.feed(
+        batch(
+            PCIE_LINKS, [{"time": 1, "node": "a", "kind": "gpu", "address": n, "numa_node": 0} for n in many]
+        )
+    )
+    xid = {"time": 6, "action": "reset_gpu", "onset_known": True}
+    stage.feed(batch(GPU_EVENTS, [xid | {"node": name} for name in many[:8]]))
+    stage.advance(at(10))
+    assert stage.counters == {"services_dropped": 44, "devices_dropped": 44, "watches_dropped": 3}
 
 
 def test_late_rows_and_series_beyond_the_limit_are_counted():

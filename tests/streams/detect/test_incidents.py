@@ -80,6 +80,12 @@ def test_no_incident_for(change):
     assert verdicts(requests(200, change)) == []
 
 
+@pytest.mark.parametrize("onset_s", [100, 101, 102, 103, 104])
+def test_eight_slow_requests_are_enough_wherever_the_step_falls(onset_s):
+    given = requests(onset_s + 8, during(onset_s, 200, {"switch_ms": 80}))
+    assert verdicts(given) == [("switch", "switch_delay", ["a"])]
+
+
 def test_a_surge_of_requests_excuses_slowness_only_for_a_while():
     def surge(until_s):
         return requests(1200), requests(until_s, lambda t, node: SLOW, every_s=0.25, since_s=1200)

@@ -1,0 +1,68 @@
+"""Incidents on real recordings, and how small a delay inside the node is found among their timings.
+
+python -m benchmarks.recorded_incidents FOLDER...
+
+Each FOLDER holds recordings, each a folder with its taps' captures and a truth.json.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.incident_cases import detected, stored_from
+from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.site import Site, load_site
+from hoplens_streams.columns import equals, floats, integers, with_columns
+
+DELAYS_MS = (0, 200, 300, 450, 900)
+PHASES_S = (0, 1.7, 3.4)
+"""Where the steps of 5 seconds fall is chance, so each recording is also moved in time."""
+
+
+def delayed(requests: pa.Table, delay_ms: float, phase_s: float) -> Batch:
+    """The second half of the requests take longer inside the node. They come one at a time, so later too."""
+    requests = requests.sort_by("start")
+    added = delay_ms * (np.arange(len(requests)) >= len(requests) // 2) * ~equals(requests, "kind", "probe")
+    after = (added.cumsum() * MILLISECOND + phase_s * SECOND).astype(np.int64)
+    columns: dict[str, Any] = {name: floats(requests, name) + added for name in ("cluster_ms", "wait_ms")}
+    columns |= {name: integers(requests, name) + after for name in ("time", "end")}
+    columns["start"] = integers(requests, "start") + after - (added * MILLISECOND).astype(np.int64)
+    return Batch(REQUESTS, with_columns(requests, **columns))
+
+
+def found_inside(site: Site, requests: pa.Table, delay_ms: float) -> int:
+    """In how many of the phases the cluster hop has an incident."""
+    runs = (detected(site, [delayed(requests, delay_ms, phase_s)]) for phase_s in PHASES_S)
+    return sum(any(row["hop"] == "cluster" for row in rows) for rows in runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path)
+    found, runs = dict.fromkeys(DELAYS_MS, 0), 0
+    print("| Recording | Fault | Incidents | Seconds to open |\n|---|---|---|---|")
+    for file in (f for folder in parser.parse_args().folders for f in sorted(folder.glob("*/truth.json"))):
+        truth = json.loads(file.read_text())
+        site, fault = load_site(None, truth["servers"], truth["storage"]), truth["fault"]
+        batches = stored_from({tap: next(file.parent.glob(f"{tap}.pcap*")) for tap in truth["tcpdump"]}, site)
+        rows = detected(site, batches)
+        verdicts = ", ".join(f"{row['hop']}: {row['cause']}" for row in rows) or "none"
+        seconds = f"{(rows[0]['opened_ns'] - fault['start_ns']) / SECOND:.0f}" if rows and fault else ""
+        print(f"| {file.parent.name} | {fault['hop'] if fault else 'none'} | {verdicts} | {seconds} |")
+        if not fault or fault["hop"] != "cluster":
+            requests = pa.concat_tables(batch.table for batch in batches if batch.record is REQUESTS)
+            found = {ms: count + found_inside(site, requests, ms) for ms, count in found.items()}
+            runs += len(PHASES_S)
+    print(f"\n| Added inside the node | Found, of {runs} |\n|---|---|")
+    for ms, count in found.items():
+        print(f"| {ms} ms | {count} |")
+
+
+if __name__ == "__main__":
+    main()
