@@ -146,7 +146,7 @@ class Judge:
         """Latencies and levels. A series that is in a run, or begins one, has its lessons held back."""
         readings, (abnormal, tallies) = comparison.readings, comparison.verdicts()
         series, (against, normal, near, latest) = readings.series, tallies.T
-        wanted = (against > normal - near) | (latest >= 2) | self._watched(series.key)
+        wanted = (against > normal - np.minimum(near, against)) | (latest >= 2) | self._watched(series.key)
         wanted[readings.where("wait")] = False
         # The kinds of request under one key vote together.
         keys = set(series.key[wanted].tolist())
@@ -175,8 +175,8 @@ class Judge:
         # One client's bad connection is not the network's fault, unless there is hardly another.
         widespread = signal.name != "client_rtt" or len(watch.hit) > 1 or len(self.memory.clients) < 3
         node = self.memory.nodes.get(watch.node) if signal.hop == "cluster" else None
-        # Until it fires, samples just under the limit do not speak against those over it.
-        normal = tally.normal - tally.near * (tally.abnormal > 0 and not watch.firing)
+        # Each sample over the limit keeps one that is just under it from speaking against the others.
+        normal = tally.normal - min(tally.near, tally.abnormal)
         votes = tally.abnormal - normal
         if node and _SPARED * normal > tally.abnormal:
             votes = min(votes, 1)  # A passing queue spares some requests, and a fault hardly any.

@@ -65,6 +65,10 @@ def test_requests_alone_give_the_hop_and_only_the_node_that_suffers(fields, hop,
     "change",
     [
         pytest.param(during(100, 200, {"switch_ms": 5}), id="a delay that hardly adds to the wait"),
+        pytest.param(
+            lambda t, _: {"switch_ms": 15 if t % 5 == 0 else 11} if t > 100 else {},
+            id="a delay that is over the limit only now and then",
+        ),
         pytest.param(during(100, 108, SLOW), id="a short queue"),
         pytest.param(during(100, 200, {"request_bytes": 9000, "cluster_ms": 2500}), id="longer prompts"),
         pytest.param(
