@@ -51,6 +51,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
         "header_tables": (HeaderState, MAX_HEADER_TABLES),
         "ports": (fabric.Port, MAX_PORTS + len(site.ports)),
         "bursts": (fabric.Burst, MAX_BURSTS),
+        "senders": (fabric.Senders, MAX_BURSTS),
         "pairs": (fabric.QueuePair, MAX_QUEUE_PAIRS),
         "pauses": (fabric.Pause, MAX_PAUSERS),
         "request_rows": (Summary, OUTPUT_ROWS + _STEP_ROWS),

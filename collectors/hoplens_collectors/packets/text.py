@@ -16,7 +16,7 @@ from hoplens_collectors.packets.state.exchange import ROUTE_BYTES
 MAX_ROUTES = 10_000
 OTHER_ROUTES = "(other)"
 
-_IPV4_PREFIX = bytes(10) + b"\xff\xff"
+_IPV4_PREFIX = np.frombuffer(bytes(10) + b"\xff\xff", np.uint8)
 _WORD = re.compile(r"[A-Za-z0-9._:+-]{0,48}")
 _SERVICE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9.]{0,80}")
 _ID = re.compile(r"[0-9]{4}|^[0-9]+$|[0-9a-fA-F]{12}|(?:[A-Za-z]+[0-9]+){4}")
@@ -30,22 +30,33 @@ _PROBE_AGENTS = ("kube-probe", "Prometheus", "ELB-HealthChecker", "GoogleHC", "v
 
 def texts(raw: NDArray[Any], convert: Callable[[bytes], str | None]) -> pa.Array:
     """`convert` of each row's bytes, called once per distinct value."""
-    raw = np.ascontiguousarray(raw)
-    values = pa.FixedSizeBinaryArray.from_buffers(
-        pa.binary(raw.nbytes // len(raw)), len(raw), [None, pa.py_buffer(raw.tobytes())]
-    )
-    encoded = values.dictionary_encode()
+    encoded = _distinct(raw)
     return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
 def addresses(raw: NDArray[np.void]) -> pa.Array:
-    return texts(np.column_stack([raw["high"], raw["low"]]).astype(">i8"), _address)
+    encoded = _distinct(np.column_stack([raw["high"], raw["low"]]).astype(">i8"))
+    packed = np.frombuffer(encoded.dictionary.buffers()[1], np.uint8, 16 * len(encoded.dictionary)).reshape(
+        -1, 16
+    )
+    # Short connections bring thousands of addresses at once, so IPv4's are written without a loop.
+    numbers = pa.array(np.arange(256)).cast(pa.string())
+    written = pc.binary_join_element_wise(*(numbers.take(packed[:, at].copy()) for at in range(12, 16)), ".")
+    is_ipv6 = (packed[:, :12] != _IPV4_PREFIX).any(axis=1)
+    if is_ipv6.any():
+        written = pc.replace_with_mask(written, pa.array(is_ipv6), texts(packed[is_ipv6], _ipv6))
+    return written.take(encoded.indices)
+
+
+def _distinct(raw: NDArray[Any]) -> pa.DictionaryArray:
+    kind = pa.binary(raw.nbytes // len(raw))
+    return pa.Array.from_buffers(
+        kind, len(raw), [None, pa.py_buffer(np.ascontiguousarray(raw))]
+    ).dictionary_encode()
 
 
 @lru_cache(maxsize=65_536)
-def _address(packed: bytes) -> str:
-    if packed.startswith(_IPV4_PREFIX):
-        return socket.inet_ntoa(packed[12:])
+def _ipv6(packed: bytes) -> str:
     return socket.inet_ntop(socket.AF_INET6, packed)
 
 

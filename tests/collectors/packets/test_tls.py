@@ -106,6 +106,12 @@ def test_handshake_is_no_request_where_record_headers_are_cut_off(version, paylo
     assert [row["start"] for row in collect(c, snaplen=54 + payload_bytes)["request_starts"]] == [at(0)]
 
 
+def test_answer_to_nothing_on_another_connection_does_not_end_a_cut_handshake():
+    stray = Connection("10.0.1.10").say(-200, bytes(100))
+    c = Secure().request().down(2, 160).tokens(300).ending()
+    assert first_content(stray, c, snaplen=58) == [("stream", 0, 300)]
+
+
 @pytest.mark.parametrize("payload_bytes", [0, 2])
 @pytest.mark.parametrize("second", [500, 5000])
 def test_first_request_in_clear_text_is_not_taken_for_a_handshake(payload_bytes, second):

@@ -7,6 +7,7 @@ second flight begins as one does or, where nothing of it was captured, has the s
 from hoplens_collectors.packets.app import tls, turns
 from hoplens_collectors.packets.app.exchanges import announce, discard
 from hoplens_collectors.packets.jit.octets import Bytes, u8
+from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import ADRIFT, CLIENT, INFERENCE, SERVER, TLS, Flow
 from hoplens_schemas.jit import kernel
@@ -35,7 +36,7 @@ def may_be_hello(flow: Flow, data: Bytes, span: int) -> bool:
 def second_flight(engine: Engine, flow: Flow, data: Bytes, span: int) -> int:
     """How many of the client's bytes end a handshake. With 0 they are a request's, or more of the hello."""
     exchange = turns.current(engine, flow)
-    if not turns.was_answered(flow, exchange):
+    if exchange.index == NONE or not turns.was_answered(flow, exchange):
         return 0
     if exchange.response_bytes in _RETRIES and span >= _LEAST_HELLO:
         turns.forget_response(exchange)

@@ -17,9 +17,11 @@ from hoplens_collectors.packets.state.fabric import (
     TOP_FLOWS,
     Burst,
     Port,
+    Senders,
     Share,
     burst_at,
     port_at,
+    senders_at,
 )
 from hoplens_collectors.packets.state.flow import Side
 from hoplens_schemas.clock import SECOND
@@ -93,7 +95,7 @@ def _enqueue(engine: Engine, port: Port) -> None:
     if burst.index == NONE:
         return
     _describe(engine, port.opener)
-    _add(burst, port.opener, packet.time)
+    _add(engine, burst, port.opener, packet.time)
     burst.peak_queue = max(burst.peak_queue, int(port.queue))
     if backlog + min(packet.length, _WIRE_FRAME_BYTES) > port.threshold:
         burst.over = True
@@ -118,31 +120,37 @@ def _begin(engine: Engine, port: Port) -> None:
     burst = burst_at(engine.bursts, port.burst)
     set_address(burst.address, port.address)
     burst.named, burst.bytes_per_ns, burst.start = port.named, port.bytes_per_ns, port.last
-    _add(burst, port.opener, port.last)
+    _add(engine, burst, port.opener, port.last)
 
 
 @kernel
-def _add(burst: Burst, packet: Share, time: int) -> None:
+def _add(engine: Engine, burst: Burst, packet: Share, time: int) -> None:
     burst.packets += 1
     burst.bytes += packet.bytes
     bin = (time - burst.start) // RATE_BIN_NS
     burst.bin_bytes = (burst.bin_bytes if bin == burst.bin else 0) + packet.bytes
     burst.bin, burst.peak_bin_bytes = bin, max(burst.peak_bin_bytes, burst.bin_bytes)
-    _add_sender(burst, packet)
+    _add_sender(burst, senders_at(engine.senders, burst.index), packet)
     _add_flow(burst, packet)
 
 
 @kernel
-def _add_sender(burst: Burst, packet: Share) -> None:
+def _in_use(burst: Burst, place: int) -> bool:
+    return burst.in_use[place // 64] >> place % 64 & 1 != 0
+
+
+@kernel
+def _add_sender(burst: Burst, senders: Senders, packet: Share) -> None:
     name = digest(packet.ends.client.high, packet.ends.client.low)
     tag, place = name >> 33 | 1, name % SENDER_SLOTS
-    while burst.slots[place].tag not in (0, tag):
+    while _in_use(burst, place) and senders.slots[place].tag != tag:
         place = (place + 1) % SENDER_SLOTS
-    sender = burst.slots[place]
-    if sender.tag == 0:
+    sender = senders.slots[place]
+    if not _in_use(burst, place):
         if burst.senders == MAX_SENDERS:
             return
-        sender.tag = tag
+        burst.in_use[place // 64] |= 1 << place % 64
+        sender.tag, sender.bytes = tag, 0
         burst.senders += 1
     sender.bytes = min(sender.bytes + (packet.bytes + 15) // 16, 0x7FFFFFFF)
     burst.largest_sender = max(burst.largest_sender, sender.bytes * 16)

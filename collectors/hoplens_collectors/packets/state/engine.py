@@ -118,6 +118,7 @@ class Engine(Struct):
     ports: Table
     port_buckets: Table
     bursts: Table
+    senders: Table
     pairs: Table
     pair_buckets: Table
     pauses: Table

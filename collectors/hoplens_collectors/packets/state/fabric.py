@@ -72,6 +72,13 @@ class Burst(BurstSummary):
     drained: bool
     bin: int
     bin_bytes: int
+    in_use: Annotated[list[int], SENDER_SLOTS // 64]
+    """A bit for each of the slots in its row of `senders`."""
+
+
+class Senders(Struct):
+    """Apart from its burst and never cleared, since any two frames close together begin a burst."""
+
     slots: Annotated[list[Sender], SENDER_SLOTS]
 
 
@@ -153,6 +160,7 @@ class Pause(Entry):
 
 port_at = accessor(Port)
 burst_at = accessor(Burst)
+senders_at = accessor(Senders)
 pair_at = accessor(QueuePair)
 remembered_at = accessor(Remembered)
 pause_at = accessor(Pause)
