@@ -47,12 +47,15 @@ def create_table(record: Record) -> str:
     )
 
 
+def view_columns(record: Record) -> str:
+    return ", ".join(f"`{f.name}` {f.sql_type} COMMENT {quote(f.comment)}" for f in record.fields)
+
+
 def create_view(record: Record) -> str:
     """The public view of a stored record: no duplicates, and a comment on every column."""
-    columns = ", ".join(f"`{f.name}` {f.sql_type} COMMENT {quote(f.comment)}" for f in record.fields)
     names = ", ".join(f"`{field.name}`" for field in record.fields)
     return (
-        f"CREATE OR REPLACE VIEW {DATABASE}.{record.name} ({columns}) "
+        f"CREATE OR REPLACE VIEW {DATABASE}.{record.name} ({view_columns(record)}) "
         f"AS SELECT {names} FROM {table_of(record)} FINAL"
     )
 

@@ -9,7 +9,9 @@ from clickhouse_connect.driver.client import Client
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.records import all_records
-from hoplens_sql import ddl, replicated
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_sql import ddl, replicated, sketches
+from hoplens_sql.rollup import Rollup
 
 _HISTORY = f"{ddl.DATABASE}.schema_history"
 CREATE_HISTORY = (
@@ -17,6 +19,7 @@ CREATE_HISTORY = (
     "`applied` DateTime64(6, 'UTC') DEFAULT now64(6)) ENGINE = ReplacingMergeTree(applied) ORDER BY step"
 )
 _VIEWS_STEP = "views"
+_REQUEST_COLUMNS = "/* the columns of requests */"
 _RETENTION = re.compile(r"TTL ingested \+ toIntervalDay\((\d+)\)")
 
 
@@ -32,9 +35,14 @@ def sql_files(folder: str) -> dict[str, list[str]]:
 
 
 def view_statements() -> list[str]:
-    """One view per stored record, then the views in `views/`, which may read those."""
+    """One view per stored record, the rollups, then the views in `views/`, which may read those."""
     plain = [ddl.create_view(record) for record in all_records().values() if record.stored]
-    return plain + [statement for statements in sql_files("views").values() for statement in statements]
+    derived = [
+        statement.replace(_REQUEST_COLUMNS, ddl.view_columns(REQUESTS))
+        for statements in sql_files("views").values()
+        for statement in statements
+    ]
+    return plain + sketches.create_views() + derived
 
 
 def migrate(client: Client, retention_days: int | None = None) -> list[str]:
@@ -63,6 +71,8 @@ def migrate(client: Client, retention_days: int | None = None) -> list[str]:
     for name, statements in steps.items():
         for statement in statements:
             client.command(adapt(statement))
+        if name == _VIEWS_STEP and done:
+            Rollup(client).fill()
         client.command(
             f"INSERT INTO {_HISTORY} (step, checksum) SELECT {ddl.quote(name)}, '{_checksum(statements)}'"
         )

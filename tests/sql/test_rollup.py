@@ -1,10 +1,14 @@
+import numpy as np
 import pyarrow as pa
+import pytest
 
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
+from hoplens_sql import migrate
 from hoplens_sql.rollup import Rollup
+from hoplens_sql.store import Store
 from hoplens_streams.columns import with_columns
 from tests.support.traffic import SWITCH_MS, reports, straight_run
 
@@ -55,3 +59,63 @@ def test_quantiles_and_errors_of_one_minute(store):
 def test_scattered_minutes_are_all_rolled_up(store):
     put(store, with_columns(requests(300, seconds=200_000), service=pa.array(["x"] * 300)))
     assert store.rows(_TOTALS) == [{"service": "x", "n": 300}]
+
+
+def waits(values, start_s, seconds):
+    table = requests(len(values), start_ns=start_s * SECOND, seconds=seconds)
+    return with_columns(table, wait_ms=values, service=pa.array(["x"] * len(values)))
+
+
+def merged(store, step):
+    (row,) = store.rows(
+        "SELECT sum(requests) AS n, quantileBFloat16Merge(0.5)(wait_sketch) AS p50, "
+        "quantileBFloat16Merge(0.99)(wait_sketch) AS p99, "
+        "isNaN(quantileBFloat16Merge(gateway_sketch)) AS no_gateway, "
+        f"sum(switch_sum_ms) / sum(answered) AS switch FROM request_{step}_sketches"
+    )
+    return row
+
+
+def stored_hours(store):
+    return store.rows("SELECT uniqExact(hour) AS n FROM request_hours_data")[0]["n"]
+
+
+def test_quantiles_merge_over_nodes_and_hours_and_follow_late_and_repeated_rows(store):
+    random = np.random.default_rng(1)
+    quick, slow, late = random.lognormal(4, 1, 901), random.lognormal(8, 0.3, 100), np.full(1000, 9e4)
+
+    def check(*parts):
+        values = np.concatenate(parts)
+        p50, p99 = np.quantile(values, [0.5, 0.99], method="inverted_cdf")
+        expected = {"n": len(values), "p50": p50, "p99": p99, "no_gateway": 1, "switch": SWITCH_MS}
+        assert merged(store, "minute") == pytest.approx(expected, rel=0.008)
+        assert merged(store, "hour") == pytest.approx(merged(store, "minute"))
+
+    put(store, waits(quick, 3600 * 1000, 7000), waits(slow, 3600 * 1002, 1800))
+    assert stored_hours(store) == 2
+    check(quick, slow)
+    put(store, waits(quick, 3600 * 1000, 7000).slice(77, 50))
+    check(quick, slow)
+    put(store, waits(late, 3600 * 1000 + 7, 100))
+    check(quick, slow, late)
+    hours = store.rows("SELECT max(wait_p99_ms) AS p99 FROM request_hours GROUP BY hour ORDER BY hour")
+    assert [row["p99"] > 8e4 for row in hours] == [True, False, False]
+
+
+def test_database_from_before_the_sketches_is_filled(tmp_path, monkeypatch):
+    real = migrate.sql_files
+    old = {name: statements for name, statements in real("migrations").items() if name < "0010"}
+    with monkeypatch.context() as patch:
+        patch.setattr(migrate, "sql_files", lambda folder: old)
+        patch.setattr(migrate, "view_statements", list)
+        with Store(tmp_path) as store:
+            store.insert(Batch(REQUESTS, waits([100.0] * 200, 3600 * 1000, 9000)))
+            store.client.command(
+                "INSERT INTO request_minutes_data (minute, service, node, kind, version, requests) "
+                "SELECT toStartOfMinute(start), service, node, kind, 1, count() "
+                "FROM requests_data GROUP BY ALL"
+            )
+    with Store(tmp_path) as store:
+        assert merged(store, "hour").items() >= {"n": 200, "p99": 100}.items()
+        assert store.rows(_TOTALS) == [{"service": "x", "n": 200}]
+        assert stored_hours(store) == 2

@@ -103,3 +103,16 @@ def test_retention_alters_existing_tables_and_stays_when_unset(tmp_path):
         assert all("ingested + toIntervalDay(7)" in row["engine_full"] for row in engines)
         store.client.command("ALTER TABLE hoplens.requests_data MATERIALIZE TTL SETTINGS mutations_sync = 1")
         assert count(store, "requests") == 0
+
+
+def test_every_column_of_every_view_has_a_comment_with_its_unit(store):
+    columns = store.rows(
+        "SELECT table, name, comment FROM system.columns WHERE database = 'hoplens' "
+        "AND table IN (SELECT name FROM system.tables WHERE database = 'hoplens' AND engine = 'View')"
+    )
+    assert {"request_hours", "request_workloads", "packet_loss"} <= {column["table"] for column in columns}
+    assert [column for column in columns if not column["comment"]] == []
+    units = {"per_s": "/s]", "ms": "[ms]", "us": "[µs]", "s": "[s]", "bytes": "[bytes]", "bps": "[bit/s]"}
+    for column in columns:
+        if ending := next((ending for ending in units if column["name"].endswith(f"_{ending}")), None):
+            assert column["comment"].endswith(units[ending]), column

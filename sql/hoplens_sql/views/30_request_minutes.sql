@@ -20,7 +20,8 @@ CREATE OR REPLACE VIEW hoplens.request_minutes
     `cluster_mean_ms` Nullable(Float32) COMMENT 'Mean of cluster_ms where it is known [ms]',
     `wait_mean_ms` Nullable(Float32) COMMENT 'Mean of wait_ms where it is known [ms]'
 )
-AS SELECT * EXCEPT (version, ingested)
+AS SELECT minute, service, node, kind, requests, errors, request_bytes, response_bytes,
+    COLUMNS('^ttft_p'), COLUMNS('_mean_ms$')
 FROM hoplens.request_minutes_data FINAL
 WHERE (minute, version) IN (SELECT minute, max(version) FROM hoplens.request_minutes_data GROUP BY minute)
 COMMENT 'The requests of one kind that one node served for one service in one minute.';

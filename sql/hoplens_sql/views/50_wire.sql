@@ -1,7 +1,21 @@
 -- Where each connection's segments were lost. A segment that passes a tap twice was lost beyond it, and one
 -- whose first copy never came was lost before it. A place is NULL if a tap that bounds it is missing.
-CREATE OR REPLACE VIEW hoplens.packet_loss AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.packet_loss
+(
+    `start` DateTime64(9, 'UTC') COMMENT 'First packet of the connection',
+    `client_ip` String COMMENT 'Address of the side that opened it',
+    `client_port` UInt16 COMMENT 'Its port',
+    `server_ip` LowCardinality(String) COMMENT 'Address of the side that accepted it',
+    `server_port` UInt16 COMMENT 'Its port',
+    `before_edge` Nullable(Int64) COMMENT 'Segments lost between the client and the edge tap',
+    `between_taps` Nullable(Int64) COMMENT 'Segments lost between the edge and cluster taps',
+    `beyond_cluster` Nullable(Int64) COMMENT 'Segments lost between the cluster tap and the server',
+    `needless` UInt64 COMMENT 'Segments sent again that the receiver had already',
+    `retransmits` UInt64 COMMENT 'Segments sent again, both ways',
+    `edge_tap_missed_bytes` Nullable(UInt64) COMMENT 'Acknowledged payload that the edge tap never saw [bytes]',
+    `cluster_tap_missed_bytes` Nullable(UInt64) COMMENT 'The same for the cluster tap [bytes]'
+)
+AS SELECT
     began AS start, client_ip, client_port, server_ip, server_port,
     if(at_edge, edge_client_refills + greatest(edge_server_repeats - server_spurious, 0), NULL) AS before_edge,
     if(at_edge AND at_cluster,
@@ -35,8 +49,17 @@ FROM
 );
 
 -- Round trip and jitter of each network hop, by minute. Jitter is the standard deviation over requests.
-CREATE OR REPLACE VIEW hoplens.hop_round_trips AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.hop_round_trips
+(
+    `time` DateTime64(9, 'UTC') COMMENT 'Start of the minute',
+    `node` LowCardinality(String) COMMENT 'The machine',
+    `hop` String COMMENT 'client_network, switch, gateway or storage_network',
+    `samples` UInt64 COMMENT 'Requests or storage operations behind it',
+    `rtt_ms` Nullable(Float64) COMMENT 'Median round trip [ms]',
+    `rtt_p99_ms` Nullable(Float64) COMMENT 'Its 99th percentile [ms]',
+    `jitter_ms` Nullable(Float64) COMMENT 'Its standard deviation [ms]'
+)
+AS SELECT
     toDateTime64(toStartOfMinute(start), 9, 'UTC') AS time,
     node,
     hop,
@@ -58,8 +81,16 @@ WHERE ms IS NOT NULL
 GROUP BY time, node, hop;
 
 -- Signs of misuse of RDMA, by minute. source_ip is who did it.
-CREATE OR REPLACE VIEW hoplens.rdma_security_signs AS
-SELECT minute AS time, tap, sign, actor AS source_ip, target AS target_ip, number AS count
+CREATE OR REPLACE VIEW hoplens.rdma_security_signs
+(
+    `time` DateTime64(9, 'UTC') COMMENT 'Start of the minute',
+    `tap` LowCardinality(String) COMMENT 'The tap that saw it',
+    `sign` String COMMENT 'access_error, second_source or scan',
+    `source_ip` LowCardinality(String) COMMENT 'Who did it',
+    `target_ip` LowCardinality(String) COMMENT 'To whom',
+    `count` UInt64 COMMENT 'NAKs, packets or queue pairs, by the sign'
+)
+AS SELECT minute AS time, tap, sign, actor AS source_ip, target AS target_ip, number AS count
 FROM
 (
     -- The NAK goes back to whoever asked for memory that it may not touch.

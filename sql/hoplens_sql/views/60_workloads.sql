@@ -1,6 +1,13 @@
 -- Each request with the label of its session. A request whose session has no row yet is unknown.
-CREATE OR REPLACE VIEW hoplens.request_workloads AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.request_workloads
+(
+    /* the columns of requests */,
+    `session_id` Nullable(UInt64) COMMENT 'The id in sessions',
+    `actor` String COMMENT 'user, agent or unknown',
+    `workload` String COMMENT 'The label of the session',
+    `shared` Bool COMMENT 'Many people are behind this one client'
+)
+AS SELECT
     r.*,
     nullIf(s.session_id, 0) AS session_id,
     if(s.actor = '', 'unknown', s.actor) AS actor,
@@ -14,8 +21,18 @@ ASOF LEFT JOIN
 WHERE r.kind != 'probe';
 
 -- The mix by minute. A session counts in each minute in which it sent a request.
-CREATE OR REPLACE VIEW hoplens.workload_mix AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.workload_mix
+(
+    `time` DateTime('UTC') COMMENT 'Start of the minute',
+    `service` LowCardinality(String) COMMENT 'The service',
+    `actor` String COMMENT 'user, agent or unknown',
+    `workload` String COMMENT 'The label of the session',
+    `sessions` UInt64 COMMENT 'Sessions that sent a request in it',
+    `requests` UInt64 COMMENT 'Their requests, probes aside',
+    `ingress_bytes` UInt64 COMMENT 'Size of those [bytes]',
+    `egress_bytes` UInt64 COMMENT 'Size of their responses [bytes]'
+)
+AS SELECT
     toStartOfMinute(start) AS time,
     service,
     actor,
@@ -28,8 +45,18 @@ FROM hoplens.request_workloads
 GROUP BY time, service, actor, workload;
 
 -- Sessions by size and by ratio, in buckets that double: from `low` up to, but not including, `high`.
-CREATE OR REPLACE VIEW hoplens.workload_histograms AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.workload_histograms
+(
+    `time` DateTime('UTC') COMMENT 'The hour in which the sessions started',
+    `service` LowCardinality(String) COMMENT 'The service',
+    `actor` LowCardinality(String) COMMENT 'user, agent or unknown',
+    `workload` LowCardinality(String) COMMENT 'The label of the session',
+    `measure` String COMMENT 'session_bytes, mean_request_bytes, mean_response_bytes or ingress_ratio',
+    `low` Nullable(Float64) COMMENT 'Lower bound of the bucket [bytes or ratio]',
+    `high` Nullable(Float64) COMMENT 'Upper bound, which is left out [bytes or ratio]',
+    `sessions` UInt64 COMMENT 'Sessions in the bucket'
+)
+AS SELECT
     toStartOfHour(start) AS time,
     service,
     actor,
@@ -49,8 +76,25 @@ WHERE pair.2 IS NOT NULL
 GROUP BY time, service, actor, workload, measure, low;
 
 -- Latency and storage traffic per type and hour.
-CREATE OR REPLACE VIEW hoplens.workload_latency AS
-SELECT
+CREATE OR REPLACE VIEW hoplens.workload_latency
+(
+    `time` DateTime('UTC') COMMENT 'Start of the hour',
+    `service` LowCardinality(String) COMMENT 'The service',
+    `actor` String COMMENT 'user, agent or unknown',
+    `workload` String COMMENT 'The label of the session',
+    `requests` UInt64 COMMENT 'Requests, probes aside',
+    `wait_p50_ms` Nullable(Float32) COMMENT 'Median of wait_ms [ms]',
+    `wait_p95_ms` Nullable(Float32) COMMENT '95th percentile of wait_ms [ms]',
+    `ttft_p50_ms` Nullable(Float32) COMMENT 'Median of ttft_ms [ms]',
+    `ttft_p95_ms` Nullable(Float32) COMMENT '95th percentile of ttft_ms [ms]',
+    `ttft_p99_ms` Nullable(Float32) COMMENT '99th percentile of ttft_ms [ms]',
+    `inter_chunk_p50_ms` Nullable(Float32) COMMENT 'Median of inter_chunk_mean_ms [ms]',
+    `duration_p95_ms` Float32 COMMENT '95th percentile of duration_ms [ms]',
+    `storage_requests` UInt64 COMMENT 'Requests that read from storage',
+    `storage_read_bytes` Nullable(UInt64) COMMENT 'What they read [bytes]',
+    `storage_mean_ms` Nullable(Float64) COMMENT 'Mean of storage_ms [ms]'
+)
+AS SELECT
     toStartOfHour(start) AS time,
     service,
     actor,
