@@ -64,11 +64,16 @@ services:
     environment:
       GF_PLUGINS_PREINSTALL_SYNC: grafana-clickhouse-datasource@4.23.4
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/hoplens-overview.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       READER_PASSWORD: ${READER_PASSWORD:-reader}
     volumes:
       - grafana:/var/lib/grafana
       - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./deploy/grafana/provisioning/alerting:/etc/grafana/provisioning/alerting:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - ./docs/runbook.md:/usr/share/grafana/public/docs/runbook.md:ro
     depends_on:
       clickhouse: {condition: service_healthy}
     healthcheck:
@@ -96,6 +101,25 @@ services:
       clickhouse: {condition: service_healthy}
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9741/healthz')"]
+      interval: 10s
+      timeout: 5s
+      retries: 12
+
+  # A dry run: it records in the view `actions` what it would have done. Set POLICY_FILE to your own.
+  mitigate:
+    <<: *hoplens
+    command: [mitigate, --policy, /etc/hoplens/policy.toml, --listen, "9744"]
+    restart: unless-stopped
+    environment:
+      HOPLENS_KAFKA: kafka:19092
+      HOPLENS_DB: http://clickhouse:8123
+      HOPLENS_DB_USERNAME: hoplens
+      HOPLENS_DB_PASSWORD: ${CLICKHOUSE_PASSWORD:-hoplens}
+    volumes: ["${POLICY_FILE:-./deploy/mitigate-policy.toml}:/etc/hoplens/policy.toml:ro"]
+    depends_on:
+      worker: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9744/healthz')"]
       interval: 10s
       timeout: 5s
       retries: 12

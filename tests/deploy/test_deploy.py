@@ -10,16 +10,14 @@ import tomllib
 from xml.etree import ElementTree
 
 import pytest
-import typer
 import yaml
 
-from hoplens.cli import build_app
 from hoplens.lab.broker import KAFKA_VERSION
 from hoplens_collectors.service import DEFAULT_PORTS
 from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.site import load_site
 from tests.support import needs
-from tests.support.cli import hoplens
+from tests.support.cli import hoplens, parse
 
 DEPLOY = needs.ROOT / "deploy"
 COMPOSE = yaml.safe_load((needs.ROOT / "docker-compose.yml").read_text())
@@ -41,13 +39,6 @@ def command_lines():
         unit = configparser.ConfigParser(interpolation=None)
         unit.read(path)
         yield shlex.split(unit["Service"]["ExecStart"])[1:]
-
-
-def parse(arguments):
-    command, arguments = typer.main.get_command(build_app()), list(arguments)
-    while hasattr(command, "commands"):
-        command = command.commands[arguments.pop(0)]
-    return command.make_context("hoplens", arguments).params
 
 
 @pytest.mark.parametrize("arguments", list(command_lines()), ids=" ".join)
@@ -117,6 +108,11 @@ def test_grafana_logs_in_as_the_account_that_clickhouse_is_given():
     assert source["secureJsonData"]["password"] == f"${variable}"
     grafana, clickhouse = (COMPOSE["services"][name]["environment"] for name in ("grafana", "clickhouse"))
     assert grafana[variable] == clickhouse[variable]
+    profile = ElementTree.parse(DEPLOY / "clickhouse/reader.xml").find(
+        f"profiles/{account.findtext('profile')}"
+    )
+    assert profile.findtext("readonly") == "2"
+    assert [grant.text for grant in account.find("grants")] == ["GRANT SELECT ON hoplens.*"]
     assert grafana["GF_PLUGINS_PREINSTALL_SYNC"].startswith(source["type"] + "@")
 
 

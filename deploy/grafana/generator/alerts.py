@@ -1,0 +1,95 @@
+"""Alert rules, in the form of Grafana's file provisioning."""
+
+from grafana_foundation_sdk.builders import alerting, expr
+from grafana_foundation_sdk.models.alerting import RelativeTimeRange
+
+from deploy.grafana.generator.panels import SOURCE, Sql
+
+# The compose file puts the runbook where Grafana serves it.
+_RUNBOOK = "{{ externalURL }}public/docs/runbook.md#"
+# An alert lasts this long after its last sign, so that someone sees it.
+_LOOK_BACK_S = 300
+
+
+def provisioning() -> dict[str, object]:
+    rules = [
+        _rule(
+            "incident",
+            "Incident",
+            "{{ $labels.cause }} on {{ $labels.nodes }}: hoplens explain {{ $labels.incident }}",
+            "{{ $labels.cause }}",
+            """SELECT toString(id) AS incident, toString(scope) AS scope, toString(cause) AS cause,
+ifNull(toString(node), 'several nodes') AS nodes, 1 AS value FROM hoplens.incidents
+WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime""",
+            0,
+        ),
+        _rule(
+            "xid",
+            "GPU error",
+            "XID {{ $labels.code }} on {{ $labels.node }}: {{ $labels.action }}",
+            "xid",
+            """SELECT node, uuid, toString(xid) AS code, action, count() AS value FROM hoplens.gpu_events
+WHERE $__timeFilter(time) AND onset_known AND action != 'none' GROUP BY ALL""",
+            0,
+        ),
+        _rule(
+            "tap-loss",
+            "A tap loses frames",
+            "The tap {{ $labels.tap }} loses over 1% of its frames",
+            "lossy_tap",
+            """SELECT tap, sum(dropped) / greatest(sum(frames + dropped), 1) AS value FROM hoplens.captures
+WHERE $__timeFilter(time) GROUP BY tap""",
+            0.01,
+        ),
+        _rule(
+            "gaps",
+            "Messages were lost",
+            "Messages of {{ $labels.place }} never reached the workers",
+            "dead_collector",
+            "SELECT place, sum(messages) AS value FROM hoplens.gaps WHERE $__timeFilter(time) GROUP BY place",
+            0,
+        ),
+        # No incident can say this: the workers, which open them, may be what stopped.
+        _rule(
+            "silence",
+            "Nothing is stored",
+            "No tap's or host's rows for five minutes: run hoplens doctor",
+            "dead_collector",
+            """SELECT toUInt8(sum(n) = 0) AS value FROM (
+SELECT count() AS n FROM hoplens.captures_data WHERE $__timeFilter(time)
+UNION ALL SELECT count() FROM hoplens.host_samples_data WHERE $__timeFilter(time))""",
+            0,
+        ),
+    ]
+    group = {"orgId": 1, "name": "hoplens", "folder": "hoplens", "interval": "30s", "rules": rules}
+    return {"apiVersion": 1, "groups": [group]}
+
+
+def _rule(uid: str, title: str, summary: str, section: str, sql: str, above: float) -> dict[str, object]:
+    """It fires for each row whose one number is over `above`. The row's text columns are its labels."""
+    evaluator = expr.ExprTypeThresholdConditionsEvaluator().type("gt").params([above])
+    threshold = expr.TypeThreshold().ref_id("B").expression("A")
+    threshold.conditions([expr.ExprTypeThresholdConditions().evaluator(evaluator)])
+    rule = (
+        (
+            alerting.Rule(title)
+            .uid(f"hoplens-{uid}")
+            .with_query(
+                alerting.Query("A")
+                .datasource_uid(SOURCE.uid)
+                .relative_time_range(RelativeTimeRange(_LOOK_BACK_S, 0))
+                .model(Sql(sql))
+            )
+            .with_query(alerting.Query("B").datasource_uid("__expr__").model(threshold))
+            .condition("B")
+            .for_val("0s")
+            .no_data_state("OK")
+            .exec_err_state("Error")
+            .annotations({"summary": summary, "runbook_url": _RUNBOOK + section})
+        )
+        .build()
+        .to_json()
+    )
+    # In a file, the group says where the rule belongs.
+    placed = ("folderUID", "orgID", "ruleGroup")
+    return {"uid": rule["uid"]} | {key: value for key, value in rule.items() if key not in placed}

@@ -1,0 +1,142 @@
+"""Panels and dashboards, as every board here has them."""
+
+from dataclasses import dataclass
+
+from grafana_foundation_sdk.builders import common, dashboard, stat, table, timeseries
+from grafana_foundation_sdk.cog.builder import Builder
+from grafana_foundation_sdk.cog.variants import Dataquery
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as models
+
+from deploy.grafana.generator.sql import NODE
+
+SOURCE = models.DataSourceRef("grafana-clickhouse-datasource", "hoplens")
+POINTS = 200
+# A table's column gets its unit from the end of its name.
+_UNITS = {"_ms": "ms", "_us": "µs", "_s": "s", "_bytes": "bytes", "_share": "percentunit"}
+_ANNOTATIONS = {
+    (
+        "Incidents",
+        "red",
+    ): """SELECT start AS time, ifNull(end, $__toTime) AS timeEnd, toString(cause) AS title,
+encodeXMLComponent(concat(summary, ' ', next_step)) AS text FROM hoplens.incidents
+WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime
+AND $__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)
+ORDER BY start DESC LIMIT 200""",
+    ("Jobs", "blue"): f"""SELECT start AS time, 'Job started' AS title,
+encodeXMLComponent(concat(id, ' ', ifNull(name, ''), ' on ', node)) AS text FROM hoplens.jobs
+WHERE $__timeFilter(start) AND {NODE} ORDER BY start DESC LIMIT 200""",
+}
+
+Panel = timeseries.Panel | table.Panel | stat.Panel
+
+
+@dataclass
+class Sql(Dataquery, Builder["Sql"]):
+    """A query of the ClickHouse plugin, for which the SDK has no builder."""
+
+    text: str
+    timed: bool = False
+
+    def build(self) -> "Sql":
+        return self
+
+    def to_json(self) -> dict[str, object]:
+        kind = {"queryType": "timeseries", "format": 0} if self.timed else {"queryType": "table", "format": 1}
+        return {"refId": "A", "datasource": SOURCE, "editorType": "sql", "rawSql": self.text} | kind
+
+
+def chart(title: str, unit: str, sql: str, about: str, empty: str, *, stacked: bool = False) -> Panel:
+    """`empty` is shown where there is no data, and says what would bring some."""
+    panel = timeseries.Panel().span(8).height(8).unit(unit).min(0).no_value(empty)
+    panel.legend(common.VizLegendOptions().show_legend(True).placement(options.LegendPlacement.BOTTOM))
+    if stacked:
+        panel.stacking(common.StackingConfig().mode(options.StackingMode.NORMAL)).fill_opacity(60)
+    if "series" in sql:
+        panel.display_name("${__field.labels.series}")
+    return _filled(panel, title, about, Sql(sql, timed=True))
+
+
+def figure(title: str, unit: str, sql: str, about: str, empty: str) -> Panel:
+    panel = (
+        stat.Panel().span(6).height(4).unit(unit).no_value(empty).color_mode(options.BigValueColorMode.NONE)
+    )
+    return _filled(panel, title, about, Sql(sql))
+
+
+def listing(title: str, sql: str, about: str, empty: str, *, drill: str = "gpu") -> Panel:
+    """With a column `node_key`, the column `node` links to the dashboard `drill` for that node."""
+    panel = table.Panel().span(24).height(8).no_value(empty)
+    # An unknown cell is not an empty table.
+    panel.override_by_regexp(".*", [models.DynamicConfigValue("noValue", "-")])
+    for ending, unit in _UNITS.items():
+        if ending in sql:
+            panel.override_by_regexp(f".*{ending}$", [models.DynamicConfigValue("unit", unit)])
+    if "node_key" in sql:
+        span = (
+            "from=${__data.fields.from_key}&to=${__data.fields.to_key}"
+            if "from_key" in sql
+            else "${__url_time_range}"
+        )
+        url = f"/d/hoplens-{drill}?{span}&var-node=${{__data.fields.node_key}}"
+        links = models.DynamicConfigValue("links", [{"title": "This node", "url": url}])
+        panel.override_by_name("node", [links])
+        panel.override_by_regexp(".*_key$", [models.DynamicConfigValue("custom.hidden", True)])
+    return _filled(panel, title, about, Sql(sql))
+
+
+def _filled(panel: Panel, title: str, about: str, query: Sql) -> Panel:
+    panel.title(title).description(about).datasource(SOURCE).max_data_points(POINTS).interval("10s")
+    return panel.with_target(query)
+
+
+def board(uid: str, title: str, *panels: Panel) -> models.Dashboard:
+    built = (
+        dashboard.Dashboard(title)
+        .uid(f"hoplens-{uid}")
+        .tags(["hoplens"])
+        .readonly()
+        .time("now-1h", "now")
+        .refresh("1m")
+        .timezone("utc")
+        .tooltip(models.DashboardCursorSync.CROSSHAIR)
+        .link(
+            dashboard.DashboardLink("hoplens")
+            .type(models.DashboardLinkType.DASHBOARDS)
+            .tags(["hoplens"])
+            .include_vars(True)
+            .keep_time(True)
+        )
+        .with_variable(_variable("service", {"request_minutes_data": "minute"}))
+        .with_variable(
+            _variable(
+                "node",
+                {"request_minutes_data": "minute", "host_samples_data": "time", "gpu_samples_data": "time"},
+            )
+        )
+    )
+    for (name, colour), sql in _ANNOTATIONS.items():
+        built.annotation(
+            dashboard.AnnotationQuery().name(name).datasource(SOURCE).icon_color(colour).target(Sql(sql))
+        )
+    for number, panel in enumerate(panels, start=1):
+        built.with_panel(panel.id(number))
+    return built.build()
+
+
+def _variable(name: str, tables: dict[str, str]) -> dashboard.QueryVariable:
+    """The plugin takes the first column as the value and the second as what is shown."""
+    names = " UNION ALL ".join(
+        f"SELECT DISTINCT {name} FROM hoplens.{source} WHERE {time} BETWEEN $__fromTime - 60 AND $__toTime"
+        for source, time in tables.items()
+    )
+    return (
+        dashboard.QueryVariable(name)
+        .datasource(SOURCE)
+        .query(f"SELECT DISTINCT hex({name}) AS value, toString({name}) AS text FROM ({names}) ORDER BY text")
+        .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .multi(True)
+        .include_all(True)
+        .allow_custom_value(False)
+        .current(models.VariableOption(selected=True, text=["All"], value=["$__all"]))
+    )

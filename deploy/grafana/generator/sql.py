@@ -1,0 +1,108 @@
+"""The pieces that panels' queries are made of."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# A variable's value is the name in hexadecimal. The plugin escapes nothing, and expands macros in names.
+SERVICE = "$__conditionalAll(hex(service) IN (${service:singlequote}), $service)"
+NODE = "$__conditionalAll(hex(node) IN (${node:singlequote}), $node)"
+BOTH = f"{SERVICE} AND {NODE}"
+LATEST = (
+    "BETWEEN greatest($__fromTime, (SELECT toDateTime(max(minute)) - 840 FROM hoplens.request_minutes_data "
+    "WHERE minute <= $__toTime)) AND $__toTime"
+)
+"""The last 15 minutes of the range that have requests: for what no rollup can hold."""
+_LINES = 20
+
+
+class Measure(NamedTuple):
+    """One aggregate, over requests and over their rollups."""
+
+    raw: str
+    rolled: str
+
+    def over(self, divisor: "Measure") -> "Measure":
+        return Measure(*(f"{top} / nullIf({bottom}, 0)" for top, bottom in zip(self, divisor, strict=True)))
+
+
+REQUESTS = Measure("count()", "sum(requests)")
+ANSWERED = Measure("count(wait_ms)", "sum(answered)")
+ERRORS = Measure("countIf(ifNull(status, 0) >= 500 OR ifNull(grpc_status, 0) > 0)", "sum(errors)")
+ABANDONED = Measure("countIf(ending = 'client_left')", "sum(abandoned)")
+RETRANSMITS = Measure("sum(retransmits)", "sum(retransmits)")
+SECONDS = Measure("$__interval_s", "$__interval_s")
+
+
+def quantile(level: float, name: str = "wait") -> Measure:
+    column = "inter_chunk_mean_ms" if name == "inter_chunk" else f"{name}_ms"
+    return Measure(
+        f"quantileExact({level})({column})",
+        f"ifNotFinite(quantileBFloat16Merge({level})({name}_sketch), NULL)",
+    )
+
+
+def hop_mean(hop: str) -> Measure:
+    """Over all answered requests, so that the hops add up to the wait."""
+    return Measure(f"sumIfOrNull({hop}_ms, isNotNull(wait_ms))", f"sum({hop}_sum_ms)").over(ANSWERED)
+
+
+def of_requests(
+    measures: Mapping[str, Measure], keys: Mapping[str, str], *, streams: bool = False, timed: bool = True
+) -> str:
+    """Steps under a minute read the requests, and longer ones a rollup. ClickHouse drops the rest."""
+    kind = "kind = 'stream'" if streams else "kind != 'probe'"
+    sources = (
+        ("requests", "start", "$__fromTime", "$__interval_s < 60"),
+        (
+            "request_minute_sketches",
+            "minute",
+            "toStartOfMinute($__fromTime)",
+            "$__interval_s BETWEEN 60 AND 3599",
+        ),
+        ("request_hour_sketches", "hour", "toStartOfHour($__fromTime)", "$__interval_s >= 3600"),
+    )
+    branches = []
+    for view, time, since, chosen in sources:
+        groups = ({"t": f"$__timeInterval({time})"} if timed else {}) | dict(keys)
+        values = {
+            name: f"toFloat64({m.raw if view == 'requests' else m.rolled})" for name, m in measures.items()
+        }
+        branches.append(
+            f"SELECT {_named(groups | values)}\nFROM hoplens.{view}\n"
+            f"WHERE {chosen} AND {time} BETWEEN {since} AND $__toTime AND {kind} AND {BOTH}\n"
+            + ("GROUP BY ALL" if groups else "HAVING count() > 0")
+        )
+    return "SELECT * FROM (\n" + "\nUNION ALL\n".join(branches) + "\n)"
+
+
+def request_lines(measures: Mapping[str, Measure], *, streams: bool = False) -> str:
+    return f"{of_requests(measures, {}, streams=streams)} ORDER BY t"
+
+
+def request_lines_by(label: str, measure: Measure, *, streams: bool = False) -> str:
+    return highest(of_requests({"value": measure}, {"series": f"toString({label})"}, streams=streams))
+
+
+def lines(view: str, values: Mapping[str, str], where: str = NODE, time: str = "time") -> str:
+    columns = {name: f"toFloat64({value})" for name, value in values.items()}
+    return (
+        f"SELECT $__timeInterval({time}) AS t, {_named(columns)}\nFROM hoplens.{view}\n"
+        f"WHERE $__timeFilter({time}) AND {where}\nGROUP BY t ORDER BY t"
+    )
+
+
+def lines_by(view: str, value: str, label: str = "node", where: str = NODE, time: str = "time") -> str:
+    return highest(
+        f"SELECT t, toString({label}) AS series, value FROM (\n"
+        f"SELECT $__timeInterval({time}) AS t, {label}, toFloat64({value}) AS value\nFROM hoplens.{view}\n"
+        f"WHERE $__timeFilter({time}) AND {where}\nGROUP BY ALL\n)"
+    )
+
+
+def highest(select: str) -> str:
+    """A large fleet would draw thousands of lines."""
+    return f"{select} WHERE value IS NOT NULL ORDER BY t, value DESC LIMIT {_LINES} BY t"
+
+
+def _named(columns: Mapping[str, str]) -> str:
+    return ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
