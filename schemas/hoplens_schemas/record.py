@@ -44,6 +44,10 @@ class Record:
     def _empty(self) -> pa.Table:
         return self.arrow.empty_table()
 
+    @cached_property
+    def _required(self) -> list[int]:
+        return [at for at, field in enumerate(self.fields) if not field.nullable]
+
     def empty(self) -> pa.Table:
         return self._empty
 
@@ -69,7 +73,9 @@ class Record:
 
     def conform(self, table: pa.Table) -> pa.Table:
         """Give `table` exactly this record's columns, in order and with their types."""
-        present = set(table.column_names)
+        if table.schema.equals(self.arrow) and not any(table.column(at).null_count for at in self._required):
+            return table.replace_schema_metadata()
+        present = set(table.schema.names)
         columns = [
             self._cast(field, table[field.name]) if field.name in present else self._fill(field, len(table))
             for field in self.fields

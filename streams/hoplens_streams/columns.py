@@ -1,6 +1,7 @@
 """Moving between Arrow columns and NumPy arrays."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, Final
 
 import numpy as np
@@ -105,8 +106,13 @@ def flags(table: pa.Table, name: str) -> NDArray[np.bool_]:
 
 def equals(table: pa.Table, name: str, *texts: str) -> NDArray[np.bool_]:
     """Which rows have one of these texts in a column."""
-    values: NDArray[np.bool_] = pc.is_in(table[name], pa.array(texts, pa.string())).to_numpy()
+    values: NDArray[np.bool_] = pc.is_in(table[name], options=_among(texts)).to_numpy()
     return values
+
+
+@lru_cache(maxsize=256)
+def _among(texts: tuple[str, ...]) -> pc.SetLookupOptions:
+    return pc.SetLookupOptions(pa.array(texts, pa.string()))
 
 
 def span_ms(table: pa.Table, start: str, end: str) -> NDArray[np.float64]:

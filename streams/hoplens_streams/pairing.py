@@ -148,6 +148,7 @@ class Pairing:
 
     def _admit(self, watermark_ns: int) -> None:
         """Move rows that the watermark has passed to `waiting`, less those that repeat an earlier one."""
+        self._fresh = self._fresh.combine_chunks()
         due = integers(self._fresh, "time") < watermark_ns
         if not due.any():
             return

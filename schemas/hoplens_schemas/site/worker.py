@@ -20,7 +20,9 @@ class Worker(Section):
     """A collector whose clock is further than this from Kafka's is kept apart from the others."""
     max_held_rows: int = Field(default=2_000_000, ge=1)
     """Rows that may pile up while results wait for a collector. Past it they stop waiting."""
+    step_mb: int = Field(default=96, ge=1, le=1000)
+    """How much of a backlog is routed in one step. Less takes less memory and more CPU time."""
     checkpoint_s: float = Field(default=5, ge=0.1, le=3600)
-    """Time between checkpoints, and so the most work that is done again after a crash."""
+    """Time between checkpoints, and so the work that is done again after a crash. Large state waits more."""
     takeover_s: float = Field(default=10, ge=2, le=300)
     """How long a worker may be silent before others take its partitions. Brokers ask for 6 or more."""

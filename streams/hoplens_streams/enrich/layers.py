@@ -17,7 +17,7 @@ from hoplens_schemas.records.host import HOST_SAMPLES, STORAGE_SAMPLES
 from hoplens_schemas.records.ports import RNIC_SAMPLES
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import Node
-from hoplens_streams.columns import NO_TIME, equals, floats, integers, with_columns
+from hoplens_streams.columns import NO_TIME, equals, floats, integers, rows_where, with_columns
 from hoplens_streams.enrich.join import Join
 from hoplens_streams.enrich.timeline import Found, Keys, Reducer, Timeline, Times
 from hoplens_streams.hashing import hash_text, mix
@@ -62,6 +62,8 @@ class Layer(Join):
 
     def join(self, requests: pa.Table) -> pa.Table:
         self._absorb()
+        if self._timeline.is_empty:
+            return requests
         starts, reported = integers(requests, "start"), integers(requests, "time")
         # A request's start is on another tap's clock than its `time`, and may even be after it.
         times = np.clip(starts, reported - self._history_ns, reported)
@@ -102,7 +104,7 @@ class Layer(Join):
         samples = self.relevant(samples)
         if len(samples):
             nodes = hash_text(samples["node"])
-            names = (hash_text(samples[name].cast(pa.string())) for name in self.inputs[0].key[2:])
+            names = (hash_text(_as_text(samples[name])) for name in self.inputs[0].key[2:])
             measured = self.measure(samples)
             values = np.column_stack([measured[name] for name in self.measures])
             devices = mix(nodes, *names, self.origins(samples))
@@ -120,8 +122,12 @@ class Layer(Join):
         nodes = hash_text(samples["node"])
         keep = ~np.isin(nodes, owners)
         for name in names:
-            keep |= np.isin(mix(nodes, hash_text(samples[name].cast(pa.string()))), mix(owners, devices))
+            keep |= np.isin(mix(nodes, hash_text(_as_text(samples[name]))), mix(owners, devices))
         return samples.filter(keep)
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return column if column.type == pa.string() else column.cast(pa.string())
 
 
 class GpuLayer(Layer):
@@ -178,7 +184,7 @@ class StorageLayer(Layer):
     measures: ClassVar[Mapping[str, Reducer]] = {"read_ms": "sum", "reads": "sum", "queue_depth": "max"}
 
     def relevant(self, samples: pa.Table) -> pa.Table:
-        return samples.filter(~equals(samples, "kind", "stacked"))
+        return rows_where(samples, ~equals(samples, "kind", "stacked"))
 
     def measure(self, samples: pa.Table) -> Columns:
         reads = floats(samples, "read_iops")

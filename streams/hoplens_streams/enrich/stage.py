@@ -47,6 +47,7 @@ class EnrichStage(Stage):
     def advance(self, watermark_ns: int) -> list[Batch]:
         watermark_ns = self._watermark.advance(watermark_ns)
         results = self._watermark.take_late()
+        self._waiting = self._waiting.combine_chunks()
         due = self._storage_time.due(self._waiting, watermark_ns)
         ready = due < watermark_ns
         if ready.any():

@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
+from hoplens_schemas.jit import entry, kernel
 from hoplens_streams.columns import NO_TIME
 from hoplens_streams.stage import State
 
@@ -29,6 +30,7 @@ MAX_STATES = 4_000_000
 MAX_DEVICES = 1_000_000
 """Beyond it those that were sampled longest ago are forgotten."""
 _MAX_PAIRS = 1 << 20
+_FREE = -1
 
 
 class Found(NamedTuple):
@@ -42,15 +44,34 @@ class Found(NamedTuple):
 
 def latest(keys: Keys, times: Times, wanted: Keys, at: Times) -> NDArray[np.intp]:
     """For each query, the last row with its key and a time up to its own, or -1. `times` is sorted."""
-    distinct, codes = np.unique(keys, return_inverse=True)
-    if not len(distinct):
-        return np.full(len(wanted), -1)
-    span = len(times) + 1
-    order = np.sort(codes * span + np.arange(1, span))
-    code = np.minimum(np.searchsorted(distinct, wanted), len(distinct) - 1)
-    place = np.searchsorted(order, code * span + np.searchsorted(times, at, "right"), "right") - 1
-    hit = (place >= 0) & (distinct[code] == wanted) & (order[place] // span == code)
-    return np.where(hit, order[place] % span - 1, -1)
+    found, slots = np.empty(len(wanted), np.int64), np.full(2 << len(wanted).bit_length(), _FREE)
+    order = np.argsort(at, kind="stable")
+    _sweep(keys.copy(), times.copy(), wanted.copy(), at.copy(), order, slots, np.full(len(slots), -1), found)
+    return found
+
+
+@kernel
+def _slot_of(key: Any, wanted: Any, slots: Any) -> Any:
+    """In a table of queries, by open addressing. Keys are hashes already."""
+    slot = np.int64(key) & (len(slots) - 1)
+    while slots[slot] != _FREE and wanted[slots[slot]] != key:
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
+
+
+@entry
+def _sweep(keys: Any, times: Any, wanted: Any, at: Any, order: Any, slots: Any, last: Any, found: Any) -> int:
+    """Go through rows and queries together in order of time, noting the last row of each wanted key."""
+    for query in range(len(wanted)):
+        slots[_slot_of(wanted[query], wanted, slots)] = query
+    row = 0
+    for step in range(len(order)):
+        query = order[step]
+        while row < len(times) and times[row] <= at[query]:
+            last[_slot_of(keys[row], wanted, slots)] = row
+            row += 1
+        found[query] = last[_slot_of(wanted[query], wanted, slots)]
+    return 0
 
 
 def pairs(keys: Keys, among: Keys) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -80,6 +101,10 @@ class Timeline:
         self._state = np.dtype([*common, ("sampled", "i8")], align=True)
         self._clear()
 
+    @property
+    def is_empty(self) -> bool:
+        return self._start == self._end and not len(self._waiting) and not len(self._current)
+
     def add(self, places: Keys, devices: Keys, times: Times, values: NDArray[np.float64]) -> None:
         """`devices` are unique across places."""
         new = np.empty(len(times), self._sample)
@@ -95,7 +120,8 @@ class Timeline:
         states = self._states[self._since(int(times.min()) - max(look_back_ns, self._max_age_ns)) : self._end]
         nothing = np.array([(0, NO_TIME, np.nan, NO_TIME)], self._state)
         rows = latest(states["place"], states["time"], places, times)
-        found = np.where(rows >= 0, states[rows], nothing) if len(states) else nothing.repeat(len(times))
+        found = states.take(rows) if len(states) else nothing.repeat(len(times))
+        found[rows < 0] = nothing
         return Found(found["values"], found["sampled"], found["time"])
 
     def advance(self, watermark_ns: int, keep_ns: int) -> None:

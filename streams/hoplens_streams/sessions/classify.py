@@ -53,11 +53,11 @@ class _Labels:
     ACTORS = (UNKNOWN, "user", "agent")
 
     @classmethod
-    def blank(cls, count: int, settings: Workloads) -> "_Labels":
+    def blank(cls, count: int, settings: Workloads, reasons: Reasons) -> "_Labels":
         names = [UNKNOWN, *WORKLOADS, *settings.types]
         workload, actor = np.zeros((2, count), np.int64)
         shared, decided = np.zeros((2, count), bool)
-        return cls(settings, names, workload, actor, shared, decided, np.zeros(count), Reasons(count))
+        return cls(settings, names, workload, actor, shared, decided, np.zeros(count), reasons)
 
     def decide(
         self, where: Mask, workload: str, confidence: Floats | float, actor: str | None = None
@@ -72,10 +72,16 @@ class _Labels:
 
 
 def classify(
-    tallies: NDArray[Any], m: Measures, tags: pa.Table, pace_odds: Floats, settings: Workloads
+    tallies: NDArray[Any],
+    m: Measures,
+    tags: pa.Table,
+    pace_odds: Floats,
+    settings: Workloads,
+    *,
+    explain: bool = True,
 ) -> dict[str, Any]:
     """The columns actor, workload, shared, confidence and reasons."""
-    labels = _Labels.blank(len(tallies), settings)
+    labels = _Labels.blank(len(tallies), settings, Reasons(len(tallies), wanted=explain))
     for index, rule in enumerate(settings.rules):
         taken = labels.decide(rules.matches(rule, m, tags), rule.workload, 1.0)
         labels.shared |= taken & rule.shared

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 class Reasons:
     """A list of sentences for each session, in the order in which they were added."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, count: int, *, wanted: bool) -> None:
+        self._count, self._wanted = count, wanted
         self._rows = [np.zeros(0, np.int64)]
         self._texts = [pa.array([], pa.string())]
 
     def add(self, where: NDArray[np.bool_], template: str, *numbers: NDArray[Any]) -> None:
         """Give the sessions in `where` a sentence, with their own numbers in place of each `{}`."""
-        rows = np.flatnonzero(where)
-        if not len(rows):
+        if not self._wanted or not len(rows := np.flatnonzero(where)):
             return
         first, *rest = template.split("{}")
         parts = [pa.repeat(first, len(rows))]

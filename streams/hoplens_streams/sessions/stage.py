@@ -98,6 +98,7 @@ class SessionStage(Stage):
 
     def _take(self, watermark_ns: int) -> tuple[pa.Table, list[Snapshot]]:
         """Add the requests before the watermark. Returns them with their workloads, and what they ended."""
+        self._waiting = self._waiting.combine_chunks()
         ready = integers(self._waiting, "time") < watermark_ns
         if not ready.any():
             return _WAITING.empty(), []
@@ -134,11 +135,11 @@ class SessionStage(Stage):
         return workloads
 
     def _judge(self, sessions: Snapshot) -> pa.Array:
-        tallies = sessions.tallies
-        measures = measure(tallies, self._workloads)
-        return classify(tallies, measures, sessions.tag_table(), pace.odds(tallies), self._workloads)[
-            "workload"
-        ]
+        tallies, tags, settings = sessions.tallies, sessions.tag_table(), self._workloads
+        labels = classify(
+            tallies, measure(tallies, settings), tags, pace.odds(tallies), settings, explain=False
+        )
+        return labels["workload"]
 
     def _turns(self, requests: pa.Table, keys: NDArray[np.uint64]) -> NDArray[Any]:
         turns = np.zeros(len(requests), TURN)

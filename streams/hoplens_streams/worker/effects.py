@@ -21,6 +21,7 @@ from hoplens_streams.worker import metrics
 INTERNAL = "hoplens.internal."
 ROUTE = "route"
 _DEAD_LETTER_BYTES = 900_000
+_SURELY_FITS_BYTES = 400_000
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +109,16 @@ def incident_parcels(batch: Batch) -> Iterator[Parcel]:
         yield Parcel(Place(topics.INCIDENTS, 0), value, key=key)
 
 
-def _part(table: pa.Table, chosen: NDArray[np.bool_]) -> pa.Table:
-    return table if chosen.all() else table.take(np.flatnonzero(chosen))
+def _pieces(table: pa.Table, targets: NDArray[np.uint16]) -> Iterator[tuple[int, pa.Table]]:
+    """Each partition's rows, in their order, in pieces that fit a message."""
+    counts, first = np.bincount(targets), 0
+    if np.count_nonzero(counts) > 1:
+        table = table.take(np.argsort(targets, kind="stable"))
+    small = table.get_total_buffer_size() < _SURELY_FITS_BYTES
+    for partition in np.flatnonzero(counts).tolist():
+        part = table.slice(first, counts[partition])
+        first += len(part)
+        yield from ((partition, piece) for piece in ([part] if small else topics.cut(part)))
 
 
 class Forwarder:
@@ -135,17 +144,14 @@ class Forwarder:
         stage = self._later[index]
         targets = stage.keys(batch) % np.uint64(self._partitions)
         parcels = effects.then if index == self._after + 1 else effects.first
-        whole = batch.table.combine_chunks()
-        for partition in np.flatnonzero(np.bincount(targets.view(np.int64))).tolist():
-            place = Place(INTERNAL + stage.name, partition)
-            for table in topics.cut(_part(whole, targets == partition)):
-                value = self._encode(BEGINNING, Batch(batch.record, table), {"timeline": timeline})
-                if len(value) > topics.MAX_MESSAGE_BYTES:
-                    effects.then.append(
-                        dead_letter(stage.name, f"a row of {batch.record.name}", value, "oversized")
-                    )
-                else:
-                    parcels.append(Parcel(place, value))
+        for partition, table in _pieces(batch.table, targets.astype(np.uint16)):
+            value = self._encode(BEGINNING, Batch(batch.record, table), {"timeline": timeline})
+            if len(value) > topics.MAX_MESSAGE_BYTES:
+                effects.then.append(
+                    dead_letter(stage.name, f"a row of {batch.record.name}", value, "oversized")
+                )
+            else:
+                parcels.append(Parcel(Place(INTERNAL + stage.name, partition), value))
         return True
 
     def mark(self, effects: Effects, timeline: str, sender: int, mark: Mark) -> None:

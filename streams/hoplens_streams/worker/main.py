@@ -1,6 +1,7 @@
 """A worker's life: the checks at its start, its tasks, and a clean stop."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ from hoplens_streams.worker.threads import in_thread
 
 _LAST_CHECKPOINT_S = 15
 _MIGRATION_TRIES = 3
+_OBJECTS_PER_COLLECTION = 100_000
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,9 @@ class Worker:
 
     def run(self, stop: threading.Event) -> None:
         """Work until `stop` is set. After any failure the state is left to the next process to replay."""
+        # A step makes many short-lived objects, which would set off scans of all that the libraries hold.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         asyncio.run(self._run(stop))
 
     async def _run(self, stop: threading.Event) -> None:

@@ -16,8 +16,6 @@ from hoplens_streams.worker import intake, metrics, snapshot
 from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Mark, Place, Skip, dead_letter
 from hoplens_streams.worker.timelines import Timelines
 
-STEP_BYTES = 48_000_000
-"""A tick that covers more than this is done in several steps."""
 _TICK_FORMAT = 1
 _SEQUENCE_BITS = 28
 

@@ -34,7 +34,7 @@ from hoplens_streams.worker.layout import START_AFRESH, Layout, stage_topics
 from hoplens_streams.worker.logs import Logs
 from hoplens_streams.worker.partition import Partition
 from hoplens_streams.worker.reader import Reader
-from hoplens_streams.worker.router import STEP_BYTES, Router, decode_tick, encode_tick
+from hoplens_streams.worker.router import Router, decode_tick, encode_tick
 from hoplens_streams.worker.sink import Sink
 from hoplens_streams.worker.threads import Outbox, in_thread
 from hoplens_streams.worker.throttle import Throttle
@@ -43,13 +43,16 @@ _TICK_S = 0.4
 _INSERT_S = 0.7
 _WATCH_S = 2
 _OUTBOX_BYTES = 32 << 20
-_MAX_TICK_S = 2
-"""While this worker's stages are busy the next tick is put off for up to this, and then covers more."""
 _MAX_DOUBTS = 50
 
 log = logging.getLogger(__name__)
 
 Commit = Callable[[Mapping[Place, int]], Awaitable[bool]]
+
+
+def _progress(unit: Router | Partition) -> int:
+    """Ticks that cover nothing do not count."""
+    return sum(unit.positions.values()) if isinstance(unit, Router) else unit.offset
 
 
 class Runner:
@@ -164,7 +167,7 @@ class Runner:
         ):
             items.append(item)
             size += len(item.value) + 100 if isinstance(item, Entry) else 0
-            if size >= STEP_BYTES:
+            if size >= self._site.worker.step_mb * 1_000_000:
                 await self._throttle.wait(tick.offset)
                 await self._step(router, tick, items, last=False)
                 items, size = [], 0
@@ -205,7 +208,7 @@ class Runner:
 
     async def _tick(self) -> None:
         """If this worker has the router, write down what it is to read next."""
-        doubts, ticked_at = 0, 0.0
+        doubts = 0
         while True:
             await asyncio.sleep(_TICK_S)
             router = self._units.get(TICKS)
@@ -214,7 +217,7 @@ class Runner:
             positions = router.positions | {TICKS: router.offset}
             own = {place: unit.offset for place, unit in self._units.items() if place != TICKS}
             ends = await in_thread(partial(self._logs.ends, [TICKS, *own], public=True))
-            busy = [place for place, offset in own.items() if ends.pop(place, 0) > offset]
+            behind = [place for place, offset in own.items() if ends.pop(place, 0) > offset]
             short = [place for place, end in ends.items() if end < positions.get(place, 0)]
             # A partition's new leader may understate its end for a moment.
             doubts = doubts + 1 if short else 0
@@ -223,17 +226,14 @@ class Runner:
             # Without every partition's end, a source in a missing one would seem to have fallen silent.
             if ends.pop(TICKS, None) != router.offset or self._logs.problem:
                 continue
-            if busy and time.monotonic() - ticked_at < _MAX_TICK_S:
-                continue
-            ticked_at = time.monotonic()
             unread = {place: end for place, end in ends.items() if end > router.positions.get(place, 0)}
-            if unread or router.timelines.busy:
+            if (unread or router.timelines.busy) and self._throttle.may_tick(stages_behind=bool(behind)):
                 self._emit(Effects(then=[Parcel(TICKS, encode_tick(unread))]))
                 await self._to_kafka.flush()
 
     async def _watch(self) -> None:
         """Measure the lag, and read whatever an agent will not deliver: Faust starts at the commit."""
-        before: dict[Place, tuple[int, int]] = {}
+        before, before_ends = dict[Place, int](), dict[Place, int]()
         async with asyncio.TaskGroup() as helpers:
             while True:
                 for place in self._assigned - self._units.keys():
@@ -242,12 +242,13 @@ class Runner:
                 ends = await in_thread(
                     partial(self._logs.ends, set(self._assigned), public=TICKS in self._assigned)
                 )
-                now = {place: (unit.offset, ends.get(place, 0)) for place, unit in self._units.items()}
-                for place, (offset, end) in before.items():
-                    stuck = place in now and now[place][0] == offset < end
+                now = {place: _progress(unit) for place, unit in self._units.items()}
+                # While any unit moves, the agents may just not have had their turn.
+                for place, end in before_ends.items() if now == before else ():
+                    stuck = place in self._units and self._units[place].offset < end
                     if stuck and place in self._assigned and not self._turns[place].locked():
                         helpers.create_task(self._read_up_to(place, end))
-                before = now
+                before, before_ends = now, ends
                 self._show_lag(ends)
                 await asyncio.sleep(
                     _WATCH_S if self._assigned <= self._units.keys() and self._assigned else 0.2
