@@ -2,7 +2,6 @@ import json
 import random
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 from hoplens_schemas.clock import END, SECOND
@@ -11,6 +10,7 @@ from hoplens_schemas.site import Site, load_site
 from hoplens_streams import pairing
 from hoplens_streams.columns import integers
 from hoplens_streams.pipeline import STAGES, Pipeline, next_stage
+from hoplens_streams.worker import snapshot
 from tests.support.corpus import by_record
 from tests.support.packets import pick
 from tests.support.rows import NODE, STORE, at, batches, exchange, read
@@ -244,15 +244,8 @@ def busy_cluster(rng):
 
 def restored(stage, site):
     fresh = type(stage)(site)
-    fresh.restore({name: pa.ipc.open_stream(_ipc(table)).read_all() for name, table in stage.save().items()})
+    fresh.restore(snapshot.unpack(snapshot.pack({}, stage.save()))[1])
     return fresh
-
-
-def _ipc(table):
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -3,12 +3,15 @@ import random
 import pytest
 
 from hoplens_schemas.clock import END
+from hoplens_schemas.record import Report
+from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site, load_site
 from hoplens_streams.enrich import history
 from hoplens_streams.pipeline import Pipeline
 from tests.support.corpus import by_record
 from tests.support.packets import pick
 from tests.support.rows import NODE, STORE, at, batches, exchange, read
+from tests.support.traffic import in_steps, latest_rows
 
 SITE = load_site(storage=[STORE])
 
@@ -102,3 +105,22 @@ def test_history_is_bounded_and_what_it_drops_is_counted(monkeypatch):
     pipeline.step(batches([], [read("cluster", n, 1, seq=n) for n in range(100)]), at(1000))
     assert pipeline.counters["history_dropped"] == 50
     assert len(pipeline.stages[1].save()["operations"]) == 50
+
+
+@pytest.mark.parametrize("offset", [0, 2000])
+def test_busy_nodes_get_the_same_storage_times_in_any_steps_and_across_restarts(offset):
+    rng, exchanges, reads = random.Random(offset), [], []
+    for n in range(900):
+        start, node = rng.uniform(0, 45_000), f"10.0.2.{n % 3}"
+        exchanges.append(exchange("edge", start, seq=n, server_ip=node))
+        reads.append(read("storage", start + 1 + offset, 20, seq=n, port=n % 5, client_ip=node))
+    sent = batches(exchanges, reads)
+    whole = latest_rows(Pipeline(SITE).step(sent, END))[REQUESTS]
+    assert sum(ms == 20 for ms in whole["storage_ms"].to_pylist()) > 700
+
+    pipeline, stored = Pipeline(SITE), []
+    for report in in_steps([Report(sent, END)], 12):
+        stored += pipeline.step(report.batches, report.watermark_ns)
+        if rng.random() < 0.5:
+            pipeline.stages[1].restore(pipeline.stages[1].save())
+    assert latest_rows(stored + pipeline.step([], END))[REQUESTS].equals(whole)

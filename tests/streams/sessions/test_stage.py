@@ -11,6 +11,7 @@ from hoplens_schemas.records.late import LATE_RECORDS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_streams.columns import integers
 from hoplens_streams.sessions.stage import ROUND, SessionStage
+from hoplens_streams.worker import snapshot
 from tests.support.turns import EPOCH, address, requests, session_table, sessions, site
 
 
@@ -144,13 +145,6 @@ def random_requests(rng, count, clients):
     ).sort_by("time")
 
 
-def through_ipc(table):
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return pa.ipc.open_stream(sink.getvalue()).read_all()
-
-
 @pytest.mark.parametrize(("seed", "max_clients"), [(0, 50_000), (1, 50_000), (2, 40)])
 def test_final_rows_do_not_depend_on_cuts_watermarks_or_restarts(seed, max_clients):
     rng = np.random.default_rng(seed)
@@ -164,7 +158,7 @@ def test_final_rows_do_not_depend_on_cuts_watermarks_or_restarts(seed, max_clien
     times, cuts = integers(turns, "time"), np.sort(rng.integers(0, len(turns), 25))
     for begin, end in zip([0, *cuts], [*cuts, len(turns)], strict=True):
         stage.feed(Batch(REQUESTS, turns[begin:end].take(rng.permutation(end - begin))))
-        state = {name: through_ipc(table) for name, table in stage.save().items()}
+        state = snapshot.unpack(snapshot.pack({}, stage.save()))[1]
         stage = SessionStage(settings)
         stage.restore(state)
         watermark = END if end == len(turns) else int(times[end] - rng.integers(0, 300 * SECOND))
