@@ -1,6 +1,6 @@
 """The live pipeline against the real broker. Needs Java and Maven, and root for the capture.
 
-python -m benchmarks.live [latency] [throughput] [takeover] [--requests 300000]
+python -m benchmarks.live [latency] [takeover]
 """
 
 import argparse
@@ -13,16 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from hoplens_schemas.site import Site
-from tests.live.checks import feeding, publish
+from tests.live.checks import publish
 from tests.support.network import SERVER, Network
 from tests.support.stack import Command, Stack, wait_for
-from tests.support.traffic import reports, straight_run
+from tests.support.traffic import reports
 
 _TAPS = ("edge", "cluster")
 
 
-def latency(stack: Stack, _: int) -> None:
+def latency(stack: Stack) -> None:
     """From a response's last byte on the wire until a query first shows its request."""
     worker = stack.run("worker").healthy()
     with Network() as network:
@@ -56,34 +55,11 @@ def latency(stack: Stack, _: int) -> None:
         share = (_cpu_s(worker) - before_s) / (time.monotonic() - began)
         collector.stop()
     median, p99, worst = np.percentile(list(delays.values()), [50, 99, 100])
-    print(f"latency of 500 requests: median {median:.1f} s, p99 {p99:.1f} s, worst {worst:.1f} s")
-    print(f"  the worker used {share:.0%} of a core meanwhile")
+    print(f"| A request's end to a query | Median {median:.1f} s, p99 {p99:.1f} s, worst {worst:.1f} s |")
+    print(f"| The worker's share of a core meanwhile | {share:.0%} |")
 
 
-def throughput(stack: Stack, count: int) -> None:
-    """One worker on a backlog, beside the same stages in one process with no Kafka and no store."""
-    taps = {tap: reports(tap, count, steps=count // 2000, seconds=count // 1000) for tap in _TAPS}
-    began_s = time.process_time()
-    straight_run(Site(), *taps.values())
-    print(f"stages alone: {2 * count / (time.process_time() - began_s):,.0f} rows per CPU-second")
-    worker = stack.run("worker").healthy()
-    worker.stop()
-    with feeding(stack, taps) as feed:
-        feed(count // 2000)
-    worker = stack.run("worker").healthy()
-    before_s, began = _cpu_s(worker), time.monotonic()
-    wait_for(
-        lambda: worker.metric("hoplens_worker_rows_stored_total", '"requests"') >= count, "the rows", 1800
-    )
-    spent_s, wall_s = _cpu_s(worker) - before_s, time.monotonic() - began
-    peak_kb = Path(f"/proc/{_pid(worker)}/status").read_text().partition("VmHWM:")[2].split()[0]
-    print(
-        f"one worker: {2 * count / spent_s:,.0f} rows per CPU-second, {2 * count / wall_s:,.0f} a second, "
-        f"peak {int(peak_kb) // 1024} MiB ({2 * count:,} made-up exchanges)"
-    )
-
-
-def takeover(stack: Stack, _: int) -> None:
+def takeover(stack: Stack) -> None:
     """From kill -9 of one of two workers until the other has stored requests that were sent afterwards."""
     workers = [stack.run("worker").healthy() for _ in range(2)]
     wait_for(lambda: all(w.metric("hoplens_worker_partitions") for w in workers), "a share")
@@ -93,11 +69,7 @@ def takeover(stack: Stack, _: int) -> None:
     for tap in _TAPS:
         publish(stack, tap, reports(tap, 1000))
     wait_for(lambda: stack.count("requests") == 1000, "the requests")
-    print(f"takeover: {time.monotonic() - began:.1f} s")
-
-
-def _pid(command: Command) -> int:
-    return int(command.log.with_suffix(".pid").read_text())
+    print(f"| Takeover after `kill -9` | {time.monotonic() - began:.1f} s |")
 
 
 def _cpu_s(command: Command) -> float:
@@ -105,18 +77,18 @@ def _cpu_s(command: Command) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (latency, throughput, takeover)}
+    parts = {part.__name__: part for part in (latency, takeover)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
-    parser.add_argument("--requests", type=int, default=300_000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HOPLENS_SPOOL_DIR"] = f"{folder}/spool"
         stack = Stack(Path(folder))
+        print("| What | Result |\n| --- | --- |")
         try:
             for name in arguments.parts or parts:
                 stack.reset()
-                parts[name](stack, arguments.requests)
+                parts[name](stack)
         finally:
             stack.close()
 

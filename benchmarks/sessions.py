@@ -49,18 +49,16 @@ def _stage(count: int, clients: int) -> str:
     stage = SessionStage(Site())
     stage.feed(next(_batches(1, 10)))
     stage.advance(END)
-    base_mb, spent_s, written = _peak_mb(), 0.0, 0
+    base_mb, spent_s = _peak_mb(), 0.0
     for batch in _batches(count, clients):
         began_s = time.process_time()
         stage.feed(batch)
-        outputs = stage.advance(batch.table["time"][-1].value + 1)
+        stage.advance(batch.table["time"][-1].value + 1)
         spent_s += time.process_time() - began_s
-        written += sum(output.table["state"].to_pylist().count("evicted") for output in outputs)
     grown_mb = _peak_mb() - base_mb
     state_mb = sum(table.nbytes for table in stage.save().values()) / 2**20
     return (
-        f"{count / spent_s:9,.0f} requests per CPU-second, peak memory +{grown_mb:.0f} MB, "
-        f"saved state {state_mb:.1f} MB, {written:,} evicted sessions written"
+        f"{count / spent_s:,.0f} | {grown_mb:.0f} | {state_mb:.1f} | {stage.counters['sessions_evicted']:,}"
     )
 
 
@@ -76,22 +74,23 @@ def _plain_loop(count: int, clients: int) -> str:
             total = totals.setdefault((row["client_id"], row["service"]), [0, 0, 0])
             total[:] = total[0] + 1, total[1] + row["request_bytes"], total[2] + row["response_bytes"]
         spent_s += time.process_time() - began_s
-    return f"{count / spent_s:9,.0f} requests per CPU-second, peak memory +{_peak_mb() - base_mb:.0f} MB"
+    return f"{count / spent_s:,.0f} | {_peak_mb() - base_mb:.0f} | |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
     count = parser.parse_args().requests
+    print(f"| {count:,} requests | Run | Per CPU-second | Memory grew, MB | State, MB | Sessions evicted |")
+    print("| --- " * 6 + "|")
     for title, clients in (
         ("one endless session", 1),
         ("2,000 clients", 2000),
         ("one request a client", count),
     ):
-        print(f"{count:,} requests, {title}")
         for name, run in (("stage", _stage), ("plain loop", _plain_loop)):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(f"  {name:11}{pool.apply(run, (count, clients))}", flush=True)
+                print(f"| {title} | {name} | {pool.apply(run, (count, clients))} |", flush=True)
 
 
 if __name__ == "__main__":

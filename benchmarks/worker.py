@@ -35,12 +35,15 @@ from hoplens_streams.worker.logs import Logs
 from tests.support.stack import Command, Stack, wait_for
 
 PARTS = ("peer", "scale", "two", "paced")
+BACKLOG, LARGER, PACED = "backlog", "backlog, ten times the cluster", "at the cluster's pace"
 UNITS = (ROUTE, *(stage.name for stage in STAGES))
 
 _WARM_UP_S = 25
 _PACED_S = 20
 _PEER_RECORDS = 30_000
 _PATIENCE_S = 3000
+_STORED = """SELECT sum(bytes_on_disk) AS n FROM system.parts
+WHERE active AND database = 'hoplens' AND table != 'checkpoints'"""
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Run:
     """What a load cost. Lists have an item for each worker."""
 
     rows: int
+    node_seconds: float
     messages: int
     wall_s: float
     worker_s: list[float]
@@ -57,6 +61,7 @@ class Run:
     peak_mb: list[int]
     public_bytes: int
     internal_bytes: int
+    stored_bytes: int
 
     @property
     def rate(self) -> float:
@@ -74,7 +79,7 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
     logs, turns = Logs(Kafka(stack.kafka), stack.admin()), iter(turns)
     _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
     wait_for(lambda: stack.count("sessions") and _drained(logs, started), "the warm-up", _PATIENCE_S)
-    units_before, sizes_before = [_unit_s(worker) for worker in started], _log_bytes(stack)
+    units_before, sizes_before = [_unit_s(worker) for worker in started], _disk_bytes(stack)
     if not paced:
         with _frozen(started):
             rows, messages = _publish(stack, turns)
@@ -94,9 +99,10 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
         {name: seconds - earlier[name] for name, seconds in _unit_s(worker).items()}
         for worker, earlier in zip(started, units_before, strict=True)
     ]
-    sizes = (now - then for now, then in zip(_log_bytes(stack), sizes_before, strict=True))
+    sizes = (now - then for now, then in zip(_disk_bytes(stack), sizes_before, strict=True))
+    node_seconds = mix.nodes * (_PACED_S if paced else mix.seconds - _WARM_UP_S)
     peaks = [int(_proc(w, "status").partition("VmHWM:")[2].split()[0]) // 1024 for w in started]
-    return Run(rows, messages, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
+    return Run(rows, node_seconds, messages, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
 
 
 def peer_rate(stack: Stack, turns: list[list[Letter]]) -> float:
@@ -169,16 +175,20 @@ def _cpu_s(child: Child) -> float:
     return sum(map(int, _proc(child, "stat").rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
-def _log_bytes(stack: Stack) -> tuple[int, int]:
-    """On the broker's disk, of the collectors' topics and of the workers' own."""
+def _disk_bytes(stack: Stack) -> tuple[int, int, int]:
+    """Of the collectors' topics, of the workers' own, and of the results in ClickHouse."""
     files = [
         f for f in (stack.folder / "kafka").glob("hoplens.*/*.log") if not f.parent.name.endswith("-delete")
     ]
     internal = sum(file.stat().st_size for file in files if file.parent.name.startswith(INTERNAL))
-    return sum(file.stat().st_size for file in files) - internal, internal
+    return (
+        sum(file.stat().st_size for file in files) - internal,
+        internal,
+        int(stack.store.rows(_STORED)[0]["n"]),
+    )
 
 
-def _table(heads: list[str], rows: Iterable[list[str]]) -> None:
+def print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
     print(
         "", *(f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows)), sep="\n", flush=True
     )
@@ -193,13 +203,15 @@ def _show(runs: dict[str, Run], peers: list[float]) -> None:
         return [name, f"{run.rows:,}", *cost, *others, sizes, str(max(run.peak_mb))]
 
     heads = ["Load", "Rows", "Rows per CPU-second", "Times the peer", "Workers, µs a row", "ClickHouse, µs"]
-    _table([*heads, "Broker, µs", "Kafka bytes a row", "Peak MiB"], itertools.starmap(line, runs.items()))
+    print_table(
+        [*heads, "Broker, µs", "Kafka bytes a row", "Peak MiB"], itertools.starmap(line, runs.items())
+    )
     shares = []
     for name, run in runs.items():
         for number, (seconds, units) in enumerate(zip(run.worker_s, run.unit_s, strict=True), 1):
             parts = (*units.values(), seconds - sum(units.values()), seconds)
             shares.append([name, str(number), *(f"{part / sum(run.worker_s):.0%}" for part in parts)])
-    _table(["Load", "Worker", *UNITS, "Kafka, inserts, checkpoints", "All"], shares)
+    print_table(["Load", "Worker", *UNITS, "Kafka, inserts, checkpoints", "All"], shares)
 
 
 def main() -> None:
@@ -213,25 +225,27 @@ def main() -> None:
     parts, mix = arguments.parts or PARTS, Mix(arguments.nodes, arguments.seconds)
     turns, runs, peers = list(mix.letters()), dict[str, Run](), list[float]()
     total = mix.rows.total()
-    _table(["Record", "Share of rows"], ([name, f"{n / total:.1%}"] for name, n in mix.rows.most_common()))
+    print_table(
+        ["Record", "Share of rows"], ([name, f"{n / total:.1%}"] for name, n in mix.rows.most_common())
+    )
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Stack(Path(folder))) as stack:
         repeats = []
         for _ in range(arguments.repeats if "peer" in parts else 1):
             peers += [peer_rate(stack, turns)] if "peer" in parts else []
             repeats.append(run(stack, mix, turns))
-        runs["backlog"] = sorted(repeats, key=lambda one: one.rate)[(len(repeats) - 1) // 2]
+        runs[BACKLOG] = sorted(repeats, key=lambda one: one.rate)[(len(repeats) - 1) // 2]
         series = {"JSON agent": peers, "One worker": [one.rate for one in repeats]}
         lines = (
             [name, ", ".join(f"{rate:,.0f}" for rate in rates)] for name, rates in series.items() if rates
         )
-        _table(["In turn", "Rows per CPU-second"], lines)
+        print_table(["In turn", "Rows per CPU-second"], lines)
         if "scale" in parts:
             larger = Mix(10 * mix.nodes, mix.seconds)
-            runs["backlog, ten times the cluster"] = run(stack, larger, larger.letters())
+            runs[LARGER] = run(stack, larger, larger.letters())
         if "two" in parts:
             runs["backlog, two workers"] = run(stack, mix, turns, workers=2)
         if "paced" in parts:
-            runs["at the cluster's pace"] = run(stack, mix, turns, paced=True)
+            runs[PACED] = run(stack, mix, turns, paced=True)
     _show(runs, peers)
     if arguments.save:
         arguments.save.write_text(json.dumps({name: asdict(one) for name, one in runs.items()}, indent=1))
