@@ -20,6 +20,7 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/generate.py
+	$(BIN)/python -m deploy.grafana.generator
 
 # Each page of the docs says what its own benchmark needs.
 BENCHMARKS ?= accuracy packets live host sessions traces workloads kv_advice incidents
