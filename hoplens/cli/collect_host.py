@@ -96,6 +96,8 @@ def host(
         service.checks.append(publisher.problem)
         runners = host_runners(str(root.absolute()).rstrip("/"), name, scheduler_name, settings)
         for report in HostCollector(name, runners, interval, settings.timeout_s).reports(service.stop, count):
+            if report.watermark_ns < publisher.watermark_ns:
+                publisher.start_over()
             publisher.publish(report)
 
 

@@ -47,6 +47,12 @@ class Publisher:
         if letters:
             self._outlet.send(letters)
 
+    def start_over(self) -> None:
+        """End this source, and go on as a new one that has promised nothing, as after a restart."""
+        self.publish(Report((), END))
+        self.source = f"{self.source.rpartition('@')[0]}@{secrets.token_hex(8)}"
+        self._sequence, self.watermark_ns = 0, BEGINNING
+
     def problem(self) -> str | None:
         """Why rows are not getting out, for /healthz."""
         return self._outlet.problem()

@@ -23,6 +23,8 @@ _GRACE_S = 0.5
 """Samples that are done this soon share their round's time, so that one device's rows merge."""
 _WATERMARK_EVERY_S = 1.0
 _STATUS_EVERY_S = 30.0
+_SET_BACK_NS = 30 * SECOND
+"""Time stands still for a clock that is set back by less, and follows one that is set back by more."""
 _NEVER_STALE = (GPU_EVENTS, JOBS)
 
 _UP = Gauge("hoplens_source_up", "Whether a source's last sample succeeded or found no hardware", ["source"])
@@ -44,12 +46,18 @@ class HostCollector:
         self._round: list[Runner] = []
 
     def reports(self, stop: threading.Event, count: int | None = None) -> Iterator[Report]:
-        """Sample `count` times, or until `stop` is set. Long intervals have bare watermarks between."""
+        """Sample `count` times, or until `stop` is set. Long intervals have bare watermarks between.
+
+        The watermark falls only where the clock was set far back. What follows is a new source's.
+        """
         self._keep_baselines = count == 1
         due, rounds, late_s = time.monotonic(), 0, None
         try:
             while not stop.is_set():
                 rounds += 1
+                if (ahead_ns := self._time_ns - time.time_ns()) > _SET_BACK_NS:
+                    _log.warning("the clock was set back by %.0f s", ahead_ns / SECOND)
+                    self._time_ns = 0
                 self._sample(late_s, everything=rounds == count)
                 if rounds == count:
                     self._finish(stop)

@@ -7,12 +7,15 @@ import time
 
 import pytest
 
+from hoplens.cli import collect_host
 from hoplens_collectors.gpu.facts import xid_event
+from hoplens_collectors.publish.recording import read_recording
 from hoplens_collectors.sampling.fetch import fetch
 from hoplens_collectors.telemetry.daemon import HostCollector
 from hoplens_collectors.telemetry.exporters import Endpoint
 from hoplens_collectors.telemetry.runner import Runner
 from hoplens_collectors.telemetry.sources import host_runners
+from hoplens_schemas.clock import END
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
 from hoplens_schemas.records.host import HOST_SAMPLES
 from hoplens_schemas.site.telemetry import Scrape, Server, Telemetry
@@ -134,6 +137,30 @@ def test_a_clock_that_is_set_back_breaks_no_watermark(monkeypatch):
     times = itertools.count(10**15, -(10**9))
     monkeypatch.setattr(time, "time_ns", lambda: next(times))
     assert len({row["time"] for row in collect([Runner("host", host)], 3)["host_samples"]}) == 3
+
+
+def test_a_clock_that_is_set_far_back_is_followed_under_a_new_source(monkeypatch, tmp_path):
+    hour, clock = 3600 * 10**9, itertools.count(10**18, 1000)
+    errors = [hour]
+
+    def put_right():
+        errors.append(hour if len(errors) < 2 else 0)
+        return host()
+
+    monkeypatch.setattr("hoplens_collectors.telemetry.daemon._TURN_S", 60)
+    monkeypatch.setattr(
+        "hoplens_collectors.telemetry.sources.host_runners", lambda *_: [Runner("a", put_right)]
+    )
+    monkeypatch.setattr(time, "time_ns", lambda: next(clock) + errors[-1])
+    collect_host.host(node="n", interval=0.01, count=4, out=tmp_path / "rows", listen="0")
+    messages = list(read_recording(tmp_path / "rows"))
+    samples = [m for m in messages if m.batch and m.batch.record is HOST_SAMPLES]
+    assert [(m.batch.table["time"][0].value - 10**18) // hour for m in samples] == [1, 1, 0, 0]
+    first, second = (samples[at].source for at in (0, 2))
+    assert [m.source for m in samples] == [first, first, second, second]
+    assert [m.source for m in messages if m.watermark_ns == END] == [first, second]
+    assert first != second
+    assert samples[2].sequence == 0
 
 
 def test_a_long_interval_has_watermarks_between_its_samples(monkeypatch):
