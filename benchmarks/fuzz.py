@@ -11,6 +11,7 @@ import argparse
 import hashlib
 import json
 import logging
+import random
 import resource
 import signal
 import subprocess
@@ -35,7 +36,8 @@ def _compiled_modules() -> list[str]:
     root = Path(__file__).parents[1]
     files = [*root.glob("collectors/*/packets/**/*.py"), *root.glob("streams/**/*.py")]
     compiled = (file for file in files if "packets" in file.parts or "numba" in file.read_text())
-    return [".".join(file.relative_to(root).with_suffix("").parts[1:]) for file in compiled]
+    names = [".".join(file.relative_to(root).with_suffix("").parts[1:]) for file in compiled]
+    return names + [f"hoplens.simulator.{file.stem}" for file in root.glob("hoplens/simulator/*.py")]
 
 
 def fuzz(name: str, seconds: int) -> None:
@@ -67,10 +69,15 @@ def fuzz(name: str, seconds: int) -> None:
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
+    def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+        rng = random.Random(seed)
+        return target.change(data, rng)[:max_size] if rng.random() < 0.5 else atheris.Mutate(data, max_size)
+
     signal.signal(signal.SIGVTALRM, interrupt)
     options = {"max_total_time": seconds, "artifact_prefix": f"{folder}/finds/", "print_final_stats": 1}
     options |= {"max_len": target.max_bytes, "rss_limit_mb": 2500, "timeout": 300, "report_slow_units": 300}
-    atheris.Setup([name, str(folder / "corpus"), *(f"-{key}={value}" for key, value in options.items())], run)
+    flags = [f"-{key}={value}" for key, value in options.items()]
+    atheris.Setup([name, str(folder / "corpus"), *flags], run, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -4,6 +4,8 @@ import ctypes
 import json
 import mmap
 import os
+import random
+import re
 import shutil
 import struct
 import tempfile
@@ -23,14 +25,14 @@ from hoplens_collectors.publish.spool import Spool
 from hoplens_collectors.sampling.rows import AbsentError, to_table
 from hoplens_collectors.storage.block import Disks
 from hoplens_collectors.storage.nfs import NfsMounts
-from hoplens_collectors.telemetry import read_telemetry
+from hoplens_collectors.telemetry.files import read_telemetry
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site, load_site
 from hoplens_sql.store import Store
-from hoplens_streams.worker import snapshot
+from hoplens_streams.worker import bundles, snapshot
 from hoplens_streams.worker.effects import TICKS, Entry
 from hoplens_streams.worker.sink import Sink
 from tests.formats import sets
@@ -38,10 +40,49 @@ from tests.streams.worker.chain import Chain
 from tests.support.needs import SHARED
 
 _PUBLIC = SHARED / "public/telemetry"
+_WORD = re.compile(rb"[0-9]+|[A-Za-z_]+|[^0-9A-Za-z_]")
+_ODD_WORDS = [
+    *(b"%d" % number for number in (0, -1, 13, 60, 9999, 2**31, 2**32, 2**63, 2**64, 10**40)),
+    *(b"9" * 400, b"9" * 4400, b"1e999", b"1e-999", b"nan", b"inf", b"0x10", b"1_0", b"1,5", b"N/A"),
+    *(b"", b"\n", b'"', b"null", b"true", b"[]", b"{}", b"\\ud800", b"\0"),
+    *(text.encode() for text in ("\N{SUPERSCRIPT TWO}", "\N{ARABIC-INDIC DIGIT ONE}", "\N{LINE SEPARATOR}")),
+]
+
+
+def change_words(data: bytes, rng: random.Random) -> bytes:
+    """Changes that keep a text's shape, and so get past the checks that stop most changes of bytes."""
+    lines = data.split(b"\n")
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(lines))
+        if rng.random() < 0.3:
+            lines[at : at + rng.randint(0, 2)] = rng.choices(lines, k=rng.randint(1, 2))
+        elif words := _WORD.findall(lines[at]):
+            numbers = [place for place, word in enumerate(words) if word.isdigit()]
+            place = rng.choice(numbers if numbers and rng.random() < 0.6 else range(len(words)))
+            words[place] = rng.choice(_ODD_WORDS if rng.random() < 0.8 else words)
+            lines[at] = b"".join(words)
+    return b"\n".join(lines)
+
+
+def change_numbers(data: bytes, rng: random.Random) -> bytes:
+    """Overwrites a few aligned integers, such as Arrow's lengths and offsets, and keeps the size."""
+    changed = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        width = rng.choice((1, 4, 8))
+        # Arrow's streams end aligned, whatever stands before them.
+        if (at := len(data) - width * rng.randint(1, max(len(data) // width, 1))) >= 0:
+            old, bits = int.from_bytes(data[at : at + width], "little"), 8 * width
+            new = rng.choice(
+                (0, 1, -1, old + 1, old - 1, old + 8, old * 2, 1 << bits - 1, (1 << bits - 1) - 1)
+            )
+            changed[at : at + width] = (new % (1 << bits)).to_bytes(width, "little")
+    return bytes(changed)
 
 
 class Target:
     max_bytes = 8192
+    change = staticmethod(change_words)
+    """Makes half of the inputs. libFuzzer makes the others."""
 
     def __init__(self, folder: Path) -> None:
         shutil.rmtree(folder)
@@ -68,7 +109,6 @@ def _head(path: Path, size: int) -> bytes:
 class Telemetry(Target):
     """The text files of `--telemetry`. A scrape and Slurm's and Kubernetes' answers have the same parsers."""
 
-    max_bytes = 4096
     _site = Site()
 
     def seeds(self) -> Iterator[bytes]:
@@ -77,7 +117,7 @@ class Telemetry(Target):
             paths = [*simulated.rglob("*"), *_PUBLIC.glob("*/*")]
             for path in paths:
                 if path.is_file() and path.suffix not in (".gz", ".xml", ".json"):
-                    yield _head(path, 3000)
+                    yield _head(path, 1600)
         job = {"job_id": 7, "job_state": ["RUNNING"], "nodes": "gpu[1-2]", "tres_alloc_str": "gres/gpu=8"}
         yield json.dumps({"jobs": [job | {"start_time": {"set": True, "number": 1_700_000_000}}]}).encode()
         spec = {"nodeName": "n", "containers": [{"resources": {"limits": {"nvidia.com/gpu": "1"}}}]}
@@ -98,7 +138,6 @@ class Telemetry(Target):
 class Host(Target):
     """Files of proc/. The first byte picks one, and a form feed parts two samples of it."""
 
-    max_bytes = 4096
     _FILES = (
         ("stat", System),
         ("schedstat", System),
@@ -137,6 +176,7 @@ class Messages(Target):
     """
 
     max_bytes = 16_384
+    change = staticmethod(change_numbers)
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -160,21 +200,34 @@ class Messages(Target):
     def run(self, data: bytes) -> None:
         start = self.max_bytes - len(data)
         self._pages[start : self.max_bytes] = data
+        batch = None
         with suppress(wire.WireError):
             message = wire.decode(memoryview(self._pages)[start : self.max_bytes])
-            if message.batch is not None:
-                _check(message.batch)
             wire.encode(message)
+            if batch := message.batch:
+                _check(batch)
+        small = bundles.peek(data)
+        if small or batch:
             chain = Chain(self._site, partitions=1)
-            chain.append((message.batch and message.batch.record.topic) or topics.WATERMARKS, data)
+            # From this many on, the router reads messages with code of its own.
+            for _ in range(8 if small else 1):
+                chain.append((small or batch).record.topic or topics.WATERMARKS, data)
             chain.tick()
             chain.router.save()
+        if small and batch:
+            with suppress(ValueError):
+                assert repr(_plain(bundles.gather([small])[0])) == repr(_plain(batch.table))
+
+
+def _plain(table: pa.Table) -> list[list[object]]:
+    return [(c.cast(pa.int64()) if pa.types.is_timestamp(c.type) else c).to_pylist() for c in table.columns]
 
 
 class Recordings(Target):
     """A file of `--out` or of the spool. By the first byte: as it is, or as a frame with a right checksum."""
 
     max_bytes = 16_384
+    change = staticmethod(change_numbers)
 
     def seeds(self) -> Iterator[bytes]:
         for path in (self.folder / "rows.hoplens", *self.folder.rglob("*.spool")):
@@ -225,11 +278,23 @@ class Checkpoints(Target):
         self._chain = Chain(load_site(self.folder / "site.toml"))
         self._places = [TICKS, *self._chain.units]
 
+    @staticmethod
+    def change(data: bytes, rng: random.Random) -> bytes:
+        head, newline, tables = data.partition(b"\n")
+        if rng.random() < 0.3:
+            return change_words(head, rng) + newline + tables
+        return head + newline + change_numbers(tables, rng)
+
     def seeds(self) -> Iterator[bytes]:
         with Store(self.folder / "database") as store:
             sink = Sink(store, sets.PIPELINE)
             saved = [sink.load(str(place)) for place in self._places]
-        return (bytes([number]) + data for number, data in enumerate(saved))
+        for number, unit in enumerate([self._chain.router, *self._chain.units.values()]):
+            unit.restore(saved[number])
+            for data in (saved[number], unit.save()):
+                # A checksum would stop every change before it reached the stages.
+                unchecked = data.replace(b', "crc32": true', b"", 1)
+                yield bytes([number]) + (data if unchecked == data else unchecked[:-4])
 
     def run(self, data: bytes) -> None:
         place = self._places[sum(data[:1]) % len(self._places)]
@@ -240,7 +305,9 @@ class Checkpoints(Target):
         unit = self._chain.new_router() if place == TICKS else self._chain.new_partition(place)
         try:
             unit.restore(data[1:])
-        except (ValueError, KeyError, TypeError):
+        except MemoryError:
+            raise
+        except Exception:  # The worker refuses the checkpoint, whatever the cause.
             return
         if place == TICKS:
             unit.step(Entry(TICKS, 1000, self._chain.now_ns, b""), [], last=True)

@@ -156,13 +156,11 @@ class Soak:
         service.wait_ready()
 
     def _fill_spools(self) -> None:
-        """Until a packet collector and a host collector have dropped rows."""
-        watched = [self.members["troubled packets"], self.members["troubled host"]]
-        before = [member.dropped()["spool_full"] for member in watched]
+        """Kafka stays away until a packet collector has dropped rows."""
+        member = self.members["troubled packets"]
+        before = member.dropped()["spool_full"]
         self.stack.broker.stop(signal.SIGKILL)
-        for member, count in zip(watched, before, strict=True):
-            while member.dropped()["spool_full"] == count:
-                time.sleep(2)
+        wait_for(lambda: member.dropped()["spool_full"] > before, "the spool to fill")
         self.stack.broker.start()
         self.stack.broker.wait_ready()
 

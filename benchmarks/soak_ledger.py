@@ -1,5 +1,6 @@
 """The accounts of `benchmarks.soak`. Messages are read with pyarrow alone, as docs/kafka.md describes."""
 
+import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,10 @@ def _keys(table: pa.Table, names: Iterable[str]) -> list[tuple]:
     return list(zip(*(column.to_pylist() for column in plain), strict=True))
 
 
+def _digest(value: bytes) -> bytes:
+    return hashlib.sha256(value).digest()
+
+
 def _read(value: bytes) -> Message:
     table = pa.ipc.open_stream(value).read_all()
     header = json.loads(table.schema.metadata[b"hoplens"])
@@ -59,73 +64,92 @@ class Ledger:
 
     def __init__(self, stack: Stack, runs: list[Run]) -> None:
         self._stack = stack
-        self.lines: Counter[str] = Counter()
-        delivered = [_read(m.value()) for topic in topics.collector_topics() for m in stack.messages(topic)]
-        arrived = {message[:2]: message for message in delivered}
-        self._arrived: dict[str | None, list[tuple]] = defaultdict(list)
-        last: dict[str, int] = {}
-        for message in arrived.values():
-            self._arrived[message.record] += message.keys
-            last[message.source] = max(message.sequence, last.get(message.source, 0))
-        self.lines["messages that Kafka got twice"] = len(delivered) - len(arrived)
-        self.lines["rows in Kafka"] = sum(map(len, self._arrived.values()))
-        self._holes = {(s, n) for s, end in last.items() for n in range(end) if (s, n) not in arrived}
         self._dropped = sum((run.dropped for run in runs), Counter())
         self._asked = {client for run in runs for client in run.asked}
+        self._counts: Counter[str] = Counter()
+        self._in_kafka: dict[bytes, Message] = {}
+        for topic in topics.collector_topics():
+            for value in (message.value() for message in stack.messages(topic)):
+                self._counts["repeats"] += _digest(value) in self._in_kafka
+                self._in_kafka[_digest(value)] = _read(value)
+        self._keys: dict[str, list[tuple]] = defaultdict(list)
+        sequences: dict[str, set[int]] = defaultdict(set)
+        for message in self._in_kafka.values():
+            sequences[message.source].add(message.sequence)
+            if message.record:
+                self._keys[message.record] += message.keys
+        self._holes = {(s, n) for s, seen in sequences.items() for n in range(max(seen)) if n not in seen}
         for run in runs:
-            self._enter(run, arrived)
-
-    def _enter(self, run: Run, arrived: dict[tuple, Message]) -> None:
-        measured = set()
-        for moment, value in sent_messages(run.copy):
-            message = _read(value)
-            self.lines["rows sent"] += len(message.keys)
-            if message.record == "exchanges":
-                measured.update(message.keys)
-            if message[:2] not in arrived:
-                in_memory = run.killed_at is not None and moment > run.killed_at - _IN_MEMORY_S
-                self.lines["rows lost in a kill" if in_memory else "rows lost otherwise"] += len(message.keys)
-        latest = max((run.asked.get(client, 0) for client in measured), default=0)
-        for client in run.asked.keys() - measured:
-            was_open = run.killed_at is not None and run.asked[client] > latest - _OPEN_S
-            self.lines["requests open or unread at a kill" if was_open else "requests never measured"] += 1
-        self.lines["requests sent"] += len(measured)
+            self._enter(run)
 
     def problems(self) -> list[str]:
         """What does not add up, as the database stands now."""
         return [*self._collectors(), *self._requests(), *self._other_rows(), *self._gaps()]
 
     def table(self) -> str:
-        counted = {f"rows counted as dropped: {reason}": n for reason, n in self._dropped.items() if n}
-        rows = (
-            f"| {name.capitalize()} | {n:,.0f} |" for name, n in sorted((dict(self.lines) | counted).items())
+        counts, dropped = self._counts, self._dropped
+        lines = {
+            "Rows sent": counts["sent"],
+            "… stored as they are": counts["stored"],
+            "… replaced by their next revision": counts["revised"],
+            "… joined into requests": counts["joined"],
+            "… lost with a killed collector": counts["killed"],
+            "… lost otherwise": counts["lost"],
+            "Rows that collectors counted as `killed`, an upper bound": dropped["killed"],
+            "Rows that collectors counted as `spool_full`": dropped["spool_full"],
+            "Requests made": len(self._asked),
+            "… stored, each once": self._stack.count("requests"),
+            "… in lost rows": counts["measured"] - len(set(self._keys["exchanges"])),
+            "… open or unread when their collector was killed, so in no row": counts["open"],
+            "Messages missing from a sequence": len(self._holes),
+            "Messages in the view `gaps`, which also has those that came later": counts["gaps"],
+            "Messages that Kafka got twice": counts["repeats"],
+        }
+        return "\n".join(
+            ["| Ledger | Count |", "|---|---|", *(f"| {k} | {n:,.0f} |" for k, n in lines.items())]
         )
-        return "\n".join(["| Ledger | Count |", "|---|---|", *rows])
+
+    def _enter(self, run: Run) -> None:
+        measured = set()
+        for moment, value in sent_messages(run.copy):
+            arrived = self._in_kafka.get(_digest(value))
+            message = arrived or _read(value)
+            self._counts["sent"] += len(message.keys)
+            if message.record == "exchanges":
+                measured.update(message.keys)
+            if not arrived:
+                in_memory = run.killed_at is not None and moment > run.killed_at - _IN_MEMORY_S
+                self._counts["killed" if in_memory else "lost"] += len(message.keys)
+        latest = max((run.asked.get(client, 0) for client in measured), default=0)
+        for client in run.asked.keys() - measured:
+            was_open = run.killed_at is not None and run.asked[client] > latest - _OPEN_S
+            self._counts["open" if was_open else "missed"] += 1
+        self._counts["measured"] += len(measured)
 
     def _collectors(self) -> Iterator[str]:
-        lines, killed = self.lines, self._dropped["killed"]
-        if lines["rows lost otherwise"] != (others := self._dropped.total() - killed):
-            yield f"{lines['rows lost otherwise']} rows never reached Kafka, but {others:.0f} were counted"
+        counts, killed = self._counts, self._dropped["killed"]
+        if counts["lost"] != (others := self._dropped.total() - killed):
+            yield f"{counts['lost']} rows never reached Kafka, but {others:.0f} were counted"
         # Some of those that Kafka had not confirmed have arrived all the same.
-        if lines["rows lost in a kill"] > killed:
-            yield f"kills lost {lines['rows lost in a kill']} rows, but {killed:.0f} were counted"
-        if lines["requests never measured"]:
-            yield f"{lines['requests never measured']} requests were never measured"
+        if counts["killed"] > killed:
+            yield f"kills lost {counts['killed']} rows, but {killed:.0f} were counted"
+        arrived = sum(map(len, self._keys.values()))
+        if counts["sent"] != arrived + counts["lost"] + counts["killed"]:
+            yield f"{counts['sent']} rows were sent, which is not the {arrived} in Kafka and those lost"
+        if counts["missed"]:
+            yield f"{counts['missed']} requests were never measured"
 
     def _requests(self) -> Iterator[str]:
-        self.lines["requests made"] = len(self._asked)
-        arrived = set(self._arrived["exchanges"])
-        self.lines["requests in Kafka"] = len(arrived)
+        arrived = set(self._keys["exchanges"])
         yield from self._compare("requests", _CLIENT, arrived)
-        self.lines["requests stored"] = self._stack.count("requests")
         if strange := arrived - self._asked:
             yield f"{len(strange)} requests were never made, such as {min(strange)}"
 
     def _other_rows(self) -> Iterator[str]:
         stored = revised = joined = 0
-        for name, keys in self._arrived.items():
-            record = all_records().get(name)
-            if record is None or not record.stored:
+        for name, keys in self._keys.items():
+            record = all_records()[name]
+            if not record.stored:
                 joined += len(keys)
                 continue
             yield from self._compare(name, record.key, set(keys))
@@ -134,9 +158,7 @@ class Ledger:
                 revised += len(keys) - len(set(keys))
             elif len(set(keys)) < len(keys):
                 yield f"{name}: {len(keys) - len(set(keys))} rows were replaced by others with the same key"
-        self.lines["rows in Kafka: stored as they are"] = stored
-        self.lines["rows in Kafka: replaced by their next revision"] = revised
-        self.lines["rows in Kafka: joined into requests"] = joined
+        self._counts["stored"], self._counts["revised"], self._counts["joined"] = stored, revised, joined
 
     def _compare(self, view: str, names: tuple[str, ...], expected: set[tuple]) -> Iterator[str]:
         table = self._stack.store.arrow(f"SELECT {', '.join(names)} FROM {view}")
@@ -152,8 +174,7 @@ class Ledger:
     def _gaps(self) -> Iterator[str]:
         gaps = self._stack.store.rows("SELECT place, first, messages FROM gaps")
         noted = {(gap["place"], gap["first"] + n) for gap in gaps for n in range(gap["messages"])}
-        self.lines["messages missing within a sequence"] = len(self._holes)
-        self.lines["messages in the view gaps"] = len(noted)
+        self._counts["gaps"] = len(noted)
         if unnoticed := self._holes - noted:
             yield f"{len(unnoticed)} missing messages are not in gaps, such as {min(unnoticed)}"
         if letters := self._stack.messages(topics.DEAD_LETTERS):

@@ -2,8 +2,8 @@
 
     python -m benchmarks.soak_witness FOLDER python -m hoplens ...
 
-FOLDER/clock holds the clock's error in nanoseconds. Each message goes to FOLDER/PID.sent, once the collector
-has handed it to the code that spools and delivers.
+FOLDER/clock holds the clock's error in nanoseconds. Each message goes to FOLDER/PID.sent as the collector
+hands it to the code that spools and delivers.
 """
 
 import mmap
@@ -41,8 +41,8 @@ def main(folder: Path, arguments: list[str]) -> None:
     send = Sender.send
 
     def send_and_copy(self, letters):
-        send(self, letters)
         os.write(copy, b"".join(_HEAD.pack(time.monotonic(), len(one.value)) + one.value for one in letters))
+        send(self, letters)
 
     Sender.send = send_and_copy
     sys.argv = ["hoplens", *arguments]
