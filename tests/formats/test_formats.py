@@ -97,14 +97,16 @@ def test_set_names_no_folder_of_the_machine_that_made_it(folder, request):
 
 
 def test_no_module_imports_pickle_or_its_like():
+    """Numba's own cache is made of pickles too."""
+
     def pickles(node):
         if isinstance(node, ast.Import):
             return any(PICKLING & set(alias.name.split(".")) for alias in node.names)
         if isinstance(node, ast.ImportFrom):
             return PICKLING & {*(node.module or "").split("."), *(alias.name for alias in node.names)}
         if isinstance(node, ast.keyword):
-            return node.arg == "allow_pickle" and ast.unparse(node.value) != "False"
-        return isinstance(node, ast.Attribute) and node.attr in ("to_pickle", "read_pickle")
+            return node.arg in ("allow_pickle", "cache") and ast.unparse(node.value) != "False"
+        return isinstance(node, ast.Attribute) and node.attr in ("to_pickle", "read_pickle", "enable_caching")
 
     files = [
         f

@@ -110,17 +110,19 @@ def test_workers_join_leave_die_and_freeze(stack, work):
 
 
 def test_broker_restarts(stack, work):
-    worker = start_worker(stack, work.site_text)
+    # One without the router asks Kafka for less, and must notice its return too.
+    worker, other = start_worker(stack, work.site_text), start_worker(stack, work.site_text)
     with feeding(stack, *work.recordings) as feed:
         trickle(feed, 20, 2)
-        wait_for_rows(worker)
+        wait_for(lambda: stack.count("requests") and other.healthy() and worker.healthy(), "both to work")
         feed(5)
         stack.broker.stop(signal.SIGKILL)
         feed(10)
         wait_for(lambda: "Kafka" in worker.get("/healthz")[1], "the worker to miss Kafka")
         stack.broker.start()
-    assert_same_rows(stack, work.expected, worker)
+    assert_same_rows(stack, work.expected, worker, other)
     worker.healthy()
+    other.healthy()
 
 
 def test_clickhouse_is_away_for_30_s(stack, work):
