@@ -33,11 +33,13 @@ class Hang(BaseException):
 
 def _compiled_modules() -> list[str]:
     """Numba reads their bytecode, and would not understand the probes."""
-    root = Path(__file__).parents[1]
-    files = [*root.glob("collectors/*/packets/**/*.py"), *root.glob("streams/**/*.py")]
-    compiled = (file for file in files if "packets" in file.parts or "numba" in file.read_text())
-    names = [".".join(file.relative_to(root).with_suffix("").parts[1:]) for file in compiled]
-    return names + [f"hoplens.simulator.{file.stem}" for file in root.glob("hoplens/simulator/*.py")]
+    root, names = Path(__file__).parents[1], []
+    for package in (root / "hoplens", *root.glob("*/hoplens_*/")):
+        for file in package.rglob("*.py"):
+            parts = file.relative_to(package.parent).with_suffix("").parts
+            if {"packets", "simulator", "jit"} & set(parts) or "hoplens_schemas.jit" in file.read_text():
+                names.append(".".join(parts))
+    return names
 
 
 def fuzz(name: str, seconds: int) -> None:

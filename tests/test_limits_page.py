@@ -7,7 +7,7 @@ from functools import reduce
 from hoplens_schemas.site import Site
 from tests.support.needs import ROOT
 
-UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+UNITS = {"": 1, "bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def rows():
@@ -30,5 +30,5 @@ def on_page(text):
 
 def test_each_value_is_the_codes():
     stated = {name.strip("`"): on_page(value) for _, value, _, _, name in rows()}
-    assert len(stated) > 15
+    assert len(stated) > 60
     assert stated == {name: in_code(name) for name in stated}

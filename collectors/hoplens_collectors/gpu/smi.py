@@ -71,7 +71,7 @@ def recognises(file: TextFile) -> bool:
 
 
 def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
-    """It goes over the file twice or more, and holds no rows."""
+    """Goes over the file more than once, so as to hold no rows."""
     times = Times(file, (cells["timestamp"][0] for _, cells, _ in _cells(file) if "timestamp" in cells))
     counts: Counter[str] = Counter()
     seen: Counter[str] = Counter()

@@ -18,10 +18,8 @@ def expand(text: str) -> list[str]:
     nodes: list[str] = []
     for host in _HOST.findall(text):
         pieces = re.split(r"[\[\]]", host)
-        if (
-            sum(max(map(len, re.split("[-,]", p))) if at % 2 else len(p) for at, p in enumerate(pieces))
-            > MAX_NAME
-        ):
+        widths = (max(map(len, re.split("[-,]", ranges))) for ranges in pieces[1::2])
+        if sum(map(len, pieces[::2])) + sum(widths) > MAX_NAME:
             raise ValueError(f"{text!r:.60} has a name of over {MAX_NAME} characters")
         choices: list[list[str]] = []
         for at, piece in enumerate(pieces):
