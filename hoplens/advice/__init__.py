@@ -4,7 +4,7 @@ from hoplens.advice.balance import placement, replicas
 from hoplens.advice.bursts import buffers
 from hoplens.advice.capacity import capacity
 from hoplens.advice.comparison import compare
-from hoplens.advice.data import Advice, Scope, load_requests
+from hoplens.advice.data import LEAST_REQUESTS, Advice, Scope, load_requests
 from hoplens.advice.kv_cache import DEFAULT_CATCH, kv_cache
 from hoplens.advice.objectives import objectives
 from hoplens.advice.priority import priority
@@ -23,6 +23,8 @@ def advise(
     scope = scope or Scope()
     pieces: list[Advice] = []
     for name, requests in load_requests(store, scope).groupby("service"):
+        if len(requests) < LEAST_REQUESTS:
+            continue
         service = str(name)
         promised = site.services[service].objectives if service in site.services else None
         pieces += objectives(service, requests, promised)

@@ -17,6 +17,8 @@ LEAST_REQUESTS = 30
 
 IN_RANGE = "start >= fromUnixTimestamp64Nano({from:Int64}) AND start < fromUnixTimestamp64Nano({to:Int64})"
 
+_IN_SCOPE = f"{IN_RANGE} AND ({{service:String}} = '' OR service = {{service:String}})"
+
 FAILED = """toFloat32(multiIf(
     ifNull(status >= 500 OR status = 429 OR grpc_status > 1, false), 1,
     ending IN ('stalled', 'unanswered', 'server_closed'), 1,
@@ -35,9 +37,13 @@ SELECT
     upload_ms, wait_ms, ttft_ms, storage_ms, inter_chunk_mean_ms, inter_chunk_max_ms, gpu_utilization,
     {FAILED} AS failed
 FROM request_workloads
-WHERE {IN_RANGE} AND ({{service:String}} = '' OR service = {{service:String}})
+WHERE {_IN_SCOPE}
 ORDER BY start DESC, id
 LIMIT {MAX_REQUESTS}
+"""
+_LAST_LEFT_OUT = f"""
+SELECT toUnixTimestamp64Nano(start) AS start_ns FROM requests WHERE {_IN_SCOPE} AND kind != 'probe'
+ORDER BY start DESC LIMIT 1 OFFSET {MAX_REQUESTS}
 """
 
 
@@ -63,20 +69,24 @@ class Scope:
     @property
     def parameters(self) -> dict[str, Any]:
         start, end = (round(time.timestamp() * SECOND) if time else None for time in (self.start, self.end))
-        return {"from": start or 0, "to": end or END, "service": self.service or ""}
+        return {"from": start or 0, "to": min(end or END, END), "service": self.service or ""}
 
 
 def check_service(store: Store, service: str | None) -> None:
     """Refuse a name that no stored request has, since it is most likely mistyped."""
     query = "SELECT 1 FROM requests WHERE service = {service:String} LIMIT 1"
-    if service is not None and not store.rows(query, {"service": service}):
+    if service is not None and not store.rows(query, {"service": service.encode(errors="replace").decode()}):
         known = store.rows("SELECT DISTINCT service FROM requests ORDER BY 1 LIMIT 20")
         raise InputError(f"--service: no requests to {service!r}; there are {[r['service'] for r in known]}")
 
 
 def load_requests(store: Store, scope: Scope) -> pd.DataFrame:
     """The scope's requests with their labels, oldest first. Probes are left out."""
-    requests = store.frame(_REQUESTS, scope.parameters)[::-1].reset_index(drop=True)
-    if len(requests) == MAX_REQUESTS:
-        logging.getLogger(__name__).warning("only the latest %d requests of the range are used", MAX_REQUESTS)
-    return requests
+    parameters = scope.parameters
+    # Narrowing the range first spares the join with sessions the rows that would be cut.
+    for row in store.rows(_LAST_LEFT_OUT, parameters):
+        logging.getLogger(__name__).warning(
+            "advice uses only the latest %d requests of the range", MAX_REQUESTS
+        )
+        parameters["from"] = row["start_ns"]
+    return store.frame(_REQUESTS, parameters)[::-1].reset_index(drop=True)

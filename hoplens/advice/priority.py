@@ -63,9 +63,10 @@ def _class_of(workload: str, requests: pd.DataFrame) -> str:
 def _behind(streams: pd.DataFrame, others: pd.DataFrame) -> NDArray[np.bool_]:
     """Which streams began while one of the others had no content yet on the same node."""
     result = np.zeros(len(streams), bool)
+    places, times = streams.groupby("node").indices, streams["start_s"].to_numpy()
     for node, own in others[others["wait_ms"].notna()].groupby("node"):
-        here = (streams["node"] == node).to_numpy()
-        starts = streams["start_s"].to_numpy()[here]
+        here = places.get(node, [])
+        starts = times[here]
         served = np.sort(own["start_s"] + (own["upload_ms"].astype(float) + own["wait_ms"]) / 1000)
         result[here] = np.searchsorted(own["start_s"], starts) > np.searchsorted(served, starts)
     return result

@@ -46,11 +46,11 @@ def advise(
     from hoplens import advice
     from hoplens.advice.data import check_service
     from hoplens_schemas.site import load_site
-    from hoplens_sql.store import Store
+    from hoplens_sql.store import Store, query_errors
 
     whole, old, new = (advice.Scope(start, end, service) for start, end in ranges)
     site = load_site(config)
-    with Store(db, create=False) as store:
+    with query_errors(), Store(db, create=False) as store:
         check_service(store, service)
         pieces = advice.compare(store, old, new) if before else advice.advise(store, site, whole, catch)
     if output_format == "json":

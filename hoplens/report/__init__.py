@@ -9,7 +9,7 @@ from hoplens.report.build import build_report
 from hoplens.report.output import check_output, write_output
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site import load_site
-from hoplens_sql.store import Store
+from hoplens_sql.store import Store, query_errors
 
 
 def write_report(
@@ -29,7 +29,7 @@ def write_report(
     wanted = None if request is None else _request_id(str(request))
     site, place = load_site(os.fspath(config) if config else None), os.fspath(out)
     check_output(place)
-    with Store(os.fspath(db), create=False) as store:
+    with query_errors(), Store(os.fspath(db), create=False) as store:
         check_service(store, service)
         write_output(place, build_report(store, site, Scope(start, end, service), wanted))
 

@@ -18,6 +18,8 @@ def caveats(subject: Subject) -> Iterator[str]:
             "first byte, and cluster means the server. --server limits the analysis to your own servers."
         )
     if not extent.periods:
+        if subject.incidents.listed:
+            yield "No request or sample is stored for this range. What is shown began before it."
         return
     covered = replace(extent.periods[0], end_ns=extent.periods[-1].end_ns)
     for tap in extent.rows(

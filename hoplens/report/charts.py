@@ -74,6 +74,7 @@ def line(name: str, colour: str, period: Period, values: Mapping[int, float | No
 
 
 def bars(name: str, colour: str, period: Period, values: Mapping[int, float | None]) -> Part:
+    values = dict(sorted(values.items()))
     return {
         "type": "bar",
         "name": name,

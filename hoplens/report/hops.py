@@ -1,6 +1,7 @@
 """Hops over time."""
 
 from hoplens.report import charts, words
+from hoplens.report.extent import between
 from hoplens.report.incidents import Incident
 from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
 from hoplens.report.services import Service
@@ -13,23 +14,20 @@ def hops_over_time(subject: Subject) -> Section:
 
 
 def _view(subject: Subject, service: Service) -> View:
-    figures = ", ".join(
-        f"count({hop}_ms) AS {hop}_known, sum({hop}_ms) / count() AS {hop}_mean, "
-        f"quantilesExactInclusive(0.5, 0.95)({hop}_ms) AS {hop}_quantiles, "
-        f"countIf(has(estimated, '{hop}_ms')) AS {hop}_estimated"
-        for hop in (*HOPS, "wait")
+    means = ", ".join(f"sum({hop}_ms) / count() AS {hop}_mean" for hop in (*HOPS, "wait"))
+    spreads = ", ".join(
+        f"count({hop}_ms) AS {hop}_known, countIf(has(estimated, '{hop}_ms')) AS {hop}_estimated, "
+        f"quantilesExactInclusive(0.5, 0.95)({hop}_ms) AS {hop}_quantiles"
+        for hop in HOPS
     )
-    rows = subject.extent.rows(
-        f"SELECT {service.period.step_of('start')} AS step, grouping(step) AS whole, count() AS n, {figures} "
-        f"FROM requests WHERE {service.timed} GROUP BY ROLLUP(step) ORDER BY whole, step",
-        name=service.name,
-    )
-    *steps, whole = rows
+    timed, step = f"FROM requests WHERE {service.timed}", service.period.step_of("start")
+    steps = subject.extent.rows(f"SELECT {step} AS step, {means} {timed} GROUP BY step", name=service.name)
+    (whole,) = subject.extent.rows(f"SELECT count() AS n, {means}, {spreads} {timed}", name=service.name)
     known = [hop for hop in HOPS if whole[f"{hop}_known"]]
     largest = max(known, key=lambda hop: whole[f"{hop}_mean"])
     finding = (
         f"Over {words.count(whole['n'], service.noun)}, the mean {service.measure} was "
-        f"{words.ms(whole['wait_mean'], whole['wait_estimated'] > whole['n'] / 2)}. The largest part, "
+        f"{words.ms(whole['wait_mean'], service.estimated)}. The largest part, "
         f"{words.share(_share(whole, largest))}, was the {HOPS[largest].label.lower()} hop."
     )
     notes = [
@@ -48,8 +46,33 @@ def _view(subject: Subject, service: Service) -> View:
         if one.row["service"] in (service.name, None) and one.within(service.period)
     ]
     figure = _figure(service, steps, known, own)
-    finding += service.blind_spots + charts.caption(own)
+    finding += service.blind_spots + charts.caption(own) + _change(subject, service, own)
     return View(service.name, finding, figure, table, notes, service.simulated, service.period.times_ns)
+
+
+def _change(subject: Subject, service: Service, incidents: list[Incident]) -> str:
+    """The hop that an incident slowed is seldom the largest, so it gets a sentence of its own."""
+    for incident in incidents:
+        hop, part = incident.row["hop"], incident.within(service.period)
+        if hop not in HOPS or part is None or not incident.row["affected_requests"]:
+            continue
+        earlier = between("start", service.period.start_ns, part[0])
+        (row,) = subject.extent.rows(
+            f"SELECT medianExactIf({hop}_ms, {earlier}) AS before, "
+            f"medianExactIf({hop}_ms, {between('start', *part)}) AS during, "
+            f"avg(has(estimated, '{hop}_ms')) > 0.5 AS inferred "
+            f"FROM requests WHERE {service.timed} AND node IN {{nodes:Array(String)}}",
+            name=service.name,
+            nodes=incident.row["nodes"],
+        )
+        if None in row.values() or not row["during"] > row["before"]:
+            return ""
+        before, during = (words.ms(row[name], bool(row["inferred"])) for name in ("before", "during"))
+        return (
+            f" In #{incident.number}, the median of the {HOPS[hop].label.lower()} hop went from "
+            f"{before} to {during} on the nodes affected."
+        )
+    return ""
 
 
 def _share(whole: Row, hop: str) -> float | None:
@@ -73,7 +96,9 @@ def _figure(service: Service, steps: list[Row], known: list[str], incidents: lis
     ]
     return charts.figure(
         bars,
-        340,
+        360,
+        showlegend=True,
+        legend=charts.LEGEND | {"traceorder": "normal"},
         barmode="stack",
         hovermode="x unified",
         xaxis=charts.time_axis(period),

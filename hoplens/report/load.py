@@ -61,7 +61,7 @@ def _view(subject: Subject, service: Service) -> View:
     notes = [f"The lines join bands of ten points that hold {_LEAST_STREAMS} streams or more."]
     if total > len(dots):
         notes.append(f"The dots are a sample of {len(dots):,} of {total:,} streams. The lines count all.")
-    estimated = service.totals["estimated_share"] > 0.5
+    estimated = service.estimated
     rows = [(_band(b), f"{b['n']:,}", *(words.ms(b[p], estimated) for p in ("p50", "p95"))) for b in bands]
     table = Table("The bands' figures", ("Utilization", "Streams", "Median", "p95"), [*rows], folded=True)
     finding = f"{words.count(total, 'stream')} had a GPU sample, too few or too alike to show a trend."

@@ -17,7 +17,7 @@ _TIMED = ("requests", "connections", "captures", "gpu_events", "switch_samples",
 
 def report_run(place: str, outcome: Outcome, store: Store, warnings: Sequence[str]) -> None:
     """It covers the time of the run's inputs, not all that the database holds."""
-    times = [time // SECOND for name in _TIMED for time in outcome.spans.get(name, ())]
+    times = [time // SECOND for name in _TIMED if outcome.rows[name] for time in outcome.spans[name]]
     # A row of captures is stamped with the end of its second. With no times the range is empty.
     ends = (max(min(times) - 1, 0), max(times) + 1) if times else (1, 1)
     start, end = (datetime.fromtimestamp(seconds, UTC) for seconds in ends)

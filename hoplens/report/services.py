@@ -27,6 +27,10 @@ class Service:
         return bool(self.totals["streams"] and self.totals["streams"] >= self.totals["answered"] / 10)
 
     @property
+    def estimated(self) -> bool:
+        return bool(self.totals["estimated_share"] > 0.5)
+
+    @property
     def measure(self) -> str:
         return "time to first token" if self.streams else "wait for an answer"
 
@@ -53,7 +57,7 @@ class Service:
 
     def wait(self, percentile: int) -> str:
         prefix = "ttft" if self.streams else "wait"
-        return words.ms(self.totals[f"{prefix}_p{percentile}"], self.totals["estimated_share"] > 0.5)
+        return words.ms(self.totals[f"{prefix}_p{percentile}"], self.estimated)
 
 
 def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], int]:

@@ -71,16 +71,16 @@ def _read(extent: Extent, period: Period, nodes: list[str]) -> dict[str, dict[tu
         every = [series for strip in layer.strips for series in strip.series]
         figures = ", ".join(f"toFloat64({series.sql}) AS v{at}" for at, series in enumerate(every))
         own = extent.served if layer.view == "requests" else _of_service(extent)
-        for row in extent.rows(
-            f"WITH {period.step_s} AS step_s, {{nodes:Array(String)}} AS chosen "
-            f"SELECT arrayJoin(arrayIntersect([ifNull(toString(node), ''), ''], chosen)) AS who, "
-            f"{period.step_of(layer.time)} AS step, {figures} "
-            f"FROM {layer.view} WHERE {period.holds(layer.time)} AND {own} GROUP BY who, step",
-            nodes=nodes,
-        ):
+        select = f"WITH {period.step_s} AS step_s SELECT {period.step_of(layer.time)} AS step, {figures}"
+        source = f"FROM {layer.view} WHERE {period.holds(layer.time)} AND {own}"
+        chosen = "node IN {nodes:Array(String)}"
+        rows = extent.rows(f"{select}, node {source} AND {chosen} GROUP BY node, step", nodes=nodes)
+        if _ALL in nodes:
+            rows += extent.rows(f"{select} {source} GROUP BY step")
+        for row in rows:
             for at, series in enumerate(every):
                 if (value := row[f"v{at}"]) is not None and value == value:
-                    found[row["who"]][layer.view, series][row["step"]] = value
+                    found[row.get("node", _ALL)][layer.view, series][row["step"]] = value
     return found
 
 

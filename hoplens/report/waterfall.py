@@ -94,14 +94,19 @@ def _view(extent: Extent, label: str, row: Row, until_ns: int) -> View:
         )
     absent = "switch" if row["gateway_ms"] is not None else "gateway"
     hops = [hop for hop in HOPS if hop != absent]
-    cells = [(Keyed(HOPS[h].label, HOPS[h].colour), _own(row, h), words.ms(usual[h])) for h in hops]
-    total = ("Whole wait", _own(row, "wait"), words.ms(usual["wait"]))
+    cells = [(Keyed(HOPS[h].label, HOPS[h].colour), _own(row, h), _usual(row, usual, h)) for h in hops]
+    total = ("Whole wait", _own(row, "wait"), _usual(row, usual, "wait"))
     table = Table("This request against the usual", ("Hop", "This request", "Usual"), [*cells, total])
     return View(label, _finding(row, usual), _figure(row, hops), table, notes, simulated)
 
 
 def _own(row: Row, hop: str) -> str:
     return words.ms(row[f"{hop}_ms"], f"{hop}_ms" in row["estimated"])
+
+
+def _usual(row: Row, usual: Row, hop: str) -> str:
+    """Its peers were measured in the same way as it was."""
+    return words.ms(usual[hop], f"{hop}_ms" in row["estimated"])
 
 
 def _finding(row: Row, usual: Row) -> str:
@@ -111,7 +116,7 @@ def _finding(row: Row, usual: Row) -> str:
     if not added:
         largest = max(known, key=lambda hop: row[f"{hop}_ms"])
         return f"{text}, of which {_own(row, largest)} was the {HOPS[largest].label.lower()} hop."
-    text += f", where {words.ms(usual['wait'])} is usual."
+    text += f", where {_usual(row, usual, 'wait')} is usual."
     notable = max((row["wait_ms"] - usual["wait"]) / 5, usual["wait"] / 10)
     most = sorted((hop for hop in added if added[hop] > notable), key=added.__getitem__, reverse=True)
     return text + "".join(f" The {HOPS[hop].label.lower()} hop added {words.ms(added[hop])}." for hop in most)

@@ -58,6 +58,9 @@ def test_demo_prints_the_path_of_a_report_whose_figures_are_valid(demo_run, demo
     assert page.startswith("<!doctype html>")
     assert "Some of this data comes from the simulator" in text_of(page)
     assert "15 microbursts outran its 25 Gbit/s" in text_of(page, "bursts")
+    assert re.search(
+        r"In #1, the median of the storage hop went from \d\.\d ms to 30\d ms", text_of(page, "hops")
+    )
     assert "XID 79 on sim-media" in text_of(page, "layers")
     for section in ("hops", "request", "workloads", "load", "bursts", "layers"):
         go.Figure(figures(page, section)[0])
