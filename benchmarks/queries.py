@@ -40,8 +40,8 @@ START_S = int(SEED.start.timestamp())
 GROWING = ("requests", "connections", "storage_ops", "sessions", "request_minutes", "request_hours")
 # The taps, the services and the faults stay as many as they were.
 NOT_PER_NODE = ("captures", "burn_rates", "incidents", "baselines")
-# Two hours are about the most that is read request by request.
-RANGES_S = {"2 hours": 7200, "24 hours": DAY_S}
+# Read request by request, by the minute, and partly by the hour.
+RANGES_S = {"2 hours": 7200, "6 hours": 21_600, "24 hours": DAY_S}
 
 
 def make_seed(db: Path) -> None:

@@ -119,6 +119,6 @@ def _view(step: str, select: str) -> str:
     )
     return (
         f"CREATE OR REPLACE VIEW hoplens.request_{step}_sketches ({', '.join(columns)}) "
-        f"AS {select.replace(' answered,', ' ifNull(answered, 0) AS answered,')} "
+        f"AS SELECT * REPLACE (ifNull(answered, 0) AS answered) FROM ({select}) "
         f"COMMENT 'Requests by the {step}, in rows that are to be merged.'"
     )

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from deploy.grafana.generator import alerts, boards
+from deploy.grafana.generator import alerts, health, machines, traffic
 
 FOLDER = Path(__file__).parent.parent
 
 
 def files() -> dict[Path, str]:
-    documents: dict[str, object] = {f"dashboards/{board.uid}.json": board for board in boards.all_boards()}
+    boards = [traffic.overview(), traffic.hops(), traffic.workloads()]
+    boards += [machines.gpu(), machines.fabric(), machines.storage(), health.pipeline()]
+    documents: dict[str, object] = {f"dashboards/{board.uid}.json": board for board in boards}
     documents["provisioning/alerting/hoplens.json"] = alerts.provisioning()
     return {FOLDER / name: _compact(document) for name, document in documents.items()}
 

@@ -1,5 +1,6 @@
 """The pieces that panels' queries are made of."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,11 +8,15 @@ from typing import NamedTuple
 SERVICE = "$__conditionalAll(hex(service) IN (${service:singlequote}), $service)"
 NODE = "$__conditionalAll(hex(node) IN (${node:singlequote}), $node)"
 BOTH = f"{SERVICE} AND {NODE}"
-LATEST = (
-    "BETWEEN greatest($__fromTime, (SELECT toDateTime(max(minute)) - 840 FROM hoplens.request_minutes_data "
-    "WHERE minute <= $__toTime)) AND $__toTime"
+LATELY = (
+    "greatest($__fromTime, (SELECT toDateTime(max(minute)) - 840 FROM hoplens.request_minutes_data "
+    "WHERE minute <= $__toTime))"
 )
+LATEST = f"BETWEEN {LATELY} AND $__toTime"
 """The last 15 minutes of the range that have requests: for what no rollup can hold."""
+LEVELS = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+EVERY = "1"
+PER_S = "/ $__interval_s"
 _LINES = 20
 
 
@@ -34,11 +39,11 @@ SECONDS = Measure("$__interval_s", "$__interval_s")
 
 
 def quantile(level: float, name: str = "wait") -> Measure:
+    """All levels come from one aggregate, so a panel with several merges each sketch once."""
     column = "inter_chunk_mean_ms" if name == "inter_chunk" else f"{name}_ms"
-    return Measure(
-        f"quantileExact({level})({column})",
-        f"ifNotFinite(quantileBFloat16Merge({level})({name}_sketch), NULL)",
-    )
+    levels = tuple(LEVELS.values())
+    merged = f"quantilesBFloat16Merge{levels}({name}_sketch)[{levels.index(level) + 1}]"
+    return Measure(f"quantileExact({level})({column})", f"ifNotFinite({merged}, NULL)")
 
 
 def hop_mean(hop: str) -> Measure:
@@ -51,15 +56,18 @@ def of_requests(
 ) -> str:
     """Steps under a minute read the requests, and longer ones a rollup. ClickHouse drops the rest."""
     kind = "kind = 'stream'" if streams else "kind != 'probe'"
+    # A quantile for each node, or of several columns, costs too much by the minute from half a day on.
+    sketches = {name for measure in measures.values() for name in re.findall(r"\w+_sketch", measure.rolled)}
+    hourly = 300 if timed and sketches and (keys or len(sketches) > 1) else 3600
     sources = (
         ("requests", "start", "$__fromTime", "$__interval_s < 60"),
         (
             "request_minute_sketches",
             "minute",
             "toStartOfMinute($__fromTime)",
-            "$__interval_s BETWEEN 60 AND 3599",
+            f"$__interval_s BETWEEN 60 AND {hourly - 1}",
         ),
-        ("request_hour_sketches", "hour", "toStartOfHour($__fromTime)", "$__interval_s >= 3600"),
+        ("request_hour_sketches", "hour", "toStartOfHour($__fromTime)", f"$__interval_s >= {hourly}"),
     )
     branches = []
     for view, time, since, chosen in sources:

@@ -1,0 +1,12 @@
+"""What a panel says when it has no data."""
+
+REQUESTS = "No requests in this range. See Pipeline health."
+STREAMS = "No streamed answers in this range."
+SESSIONS = "No session began in this range."
+GPU = "No GPU samples in this range. They come from hoplens collect host."
+HOST = "No host samples in this range. They come from hoplens collect host."
+ENGINE = "No engine metrics in this range. hoplens collect host must be given their address."
+RNIC = "No RDMA NIC samples in this range. They come from hoplens collect host."
+SWITCH = "No switch metrics in this range. hoplens collect host must be given their exporter."
+READS = "No storage operations in this range. They need a tap that sees them, and --storage."
+TAPS = "No tap reported in this range. Is hoplens collect packets running?"
