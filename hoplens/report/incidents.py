@@ -8,6 +8,7 @@ from hoplens.report.model import Row
 from hoplens_schemas.clock import SECOND
 
 _MOST = 30
+_MARGIN_NS = 300 * SECOND
 _STATUS = {
     None: "still open",
     "input_ended": "not seen to recover",
@@ -39,6 +40,12 @@ class Incident:
         if self.row["resolution"] is None:
             return f"Since {words.moment(start_ns)} UTC, as of {words.moment(end_ns)}"
         return f"{words.span(start_ns, end_ns)} ({words.duration((end_ns - start_ns) / SECOND)})"
+
+    @property
+    def close_up(self) -> str:
+        """A value for --range that shows it with the time around it."""
+        ends = self.row["start_ns"] - _MARGIN_NS, self.row["end_ns"] + _MARGIN_NS
+        return "..".join(words.moment(time_ns).replace(" ", "T") for time_ns in ends)
 
     def within(self, period: Period) -> tuple[int, int] | None:
         """The part of the period that it covers."""

@@ -1,6 +1,6 @@
 """Each service's totals in each period, which the verdict and several sections start from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hoplens.advice.data import FAILED
 from hoplens.report import words
@@ -77,6 +77,7 @@ def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], 
                 uniqExact(node) AS nodes, count(gpu_utilization + ttft_ms) AS with_gpu, {quantiles},
                 avg({FAILED}) AS failed_share, count(status) + count(grpc_status) AS with_status,
                 countIf(has(estimated, 'wait_ms')) / greatest(answered, 1) AS estimated_share,
+                toUnixTimestamp64Nano(min(start)) AS first_ns, toUnixTimestamp64Nano(max(start)) AS last_ns,
                 {known}, count() OVER () AS total
             FROM requests WHERE {extent.served} AND {period.holds("start")} GROUP BY service
             ORDER BY nullIf(indexOf({{named:Array(String)}}, service), 0), requests DESC, service
@@ -85,8 +86,14 @@ def find_services(extent: Extent, incidents: Incidents) -> tuple[list[Service], 
             named=named,
         )
         total += rows[0]["total"] if rows else 0
-        found += [Service(row["service"], period, row) for row in rows]
+        found += [Service(row["service"], _fitted(period, row), row) for row in rows]
     found.sort(
         key=lambda s: (s.simulated, incidents.rank(s.period, "service", s.name), -s.totals["requests"])
     )
     return found[:MOST_SERVICES], max(total - MOST_SERVICES, 0)
+
+
+def _fitted(period: Period, totals: Row) -> Period:
+    """A service that was seen for only a small part of a period gets a shorter axis."""
+    own = replace(period, start_ns=totals["first_ns"], end_ns=totals["last_ns"] + 1)
+    return own if own.end_ns - own.start_ns < (period.end_ns - period.start_ns) / 10 else period

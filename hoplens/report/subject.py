@@ -7,10 +7,10 @@ from hoplens.report.incidents import Incidents
 from hoplens.report.services import Service
 from hoplens_schemas.site import Site
 
-NO_REQUESTS = (
-    "No answered request is in this range. Capture both directions of the traffic to the inference servers, "
-    "and name them with --server if they are not found."
+NO_REQUESTS_STEP = (
+    "Capture both directions of the traffic to the inference servers, and name them with --server."
 )
+NO_REQUESTS = f"No answered request is in this range. {NO_REQUESTS_STEP}"
 
 
 @dataclass(frozen=True)

@@ -169,6 +169,7 @@ def _figure(period: Period, drawn: list[_Drawn], shapes: list[charts.Part], even
     # The chart can be taller than a screen, so it has the times at its top too. An axis needs a trace.
     above = {"overlaying": "x", "matches": "x", "side": "top", "anchor": "free", "position": 1}
     above |= {"title": None, "showgrid": False, "automargin": False, "ticklabelstandoff": 16}
+    above["tickmode"] = "auto"
     traces.append({"xaxis": "x2", "x": times["range"], "y": [None, None], "hoverinfo": "skip"})
     return charts.figure(
         traces,

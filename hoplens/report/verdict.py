@@ -8,7 +8,7 @@ from hoplens.report import words
 from hoplens.report.extent import Extent
 from hoplens.report.model import Table
 from hoplens.report.services import Service
-from hoplens.report.subject import NO_REQUESTS, Subject
+from hoplens.report.subject import NO_REQUESTS_STEP, Subject
 from hoplens_schemas.clock import SECOND
 
 Tone = Literal["bad", "warn", "good", "unknown"]
@@ -56,7 +56,9 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
             step = "Look at the columns status and ending of the view requests."
             return Verdict("warn", "Failures", headline, text, step, service.simulated)
     if not subject.answering:
-        return Verdict("unknown", "Cannot tell", "No answered request was seen", NO_REQUESTS)
+        return Verdict(
+            "unknown", "Cannot tell", "No answered request was seen", _seen(subject.extent), NO_REQUESTS_STEP
+        )
     lead_service = subject.answering[0]
     text = (
         f"For {lead_service.name}, the median {lead_service.measure} was {lead_service.wait(50)} "
@@ -72,6 +74,17 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
     text += " No baseline is stored for this time, so a fault could have gone unnoticed."
     step = "Capture for longer, from before the trouble. A worker stores its first baselines in 15 minutes."
     return Verdict("unknown", "Cannot tell", "Too little data to judge", text, step, lead_service.simulated)
+
+
+def _seen(extent: Extent) -> str:
+    (row,) = extent.rows(
+        f"SELECT (SELECT sum(frames) FROM captures WHERE {extent.holds('start')}) AS frames, "
+        f"(SELECT count() FROM requests WHERE {extent.holds('start')} AND kind = 'probe') AS probes"
+    )
+    if not row["frames"]:
+        return "No packets are stored for this range."
+    probes = f" and {words.count(row['probes'], 'health check')}" if row["probes"] else ""
+    return f"The taps saw {words.count(row['frames'], 'frame')}{probes}, but no request with its answer."
 
 
 def _has_baseline(subject: Subject) -> bool:

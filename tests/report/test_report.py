@@ -141,6 +141,13 @@ def test_other_traffic_is_not_passed_off_as_healthy_inference(tmp_path):
     assert "may not be inference traffic" in text
 
 
+def test_capture_without_requests_says_what_it_held(tmp_path):
+    capture = needs.shared("public", "captures", "erspan3-vlan-icmp.pcap")
+    frames = package.analyze(capture, report=tmp_path / "r.html").captures["frames"].sum()
+    text = text_of((tmp_path / "r.html").read_text(), "verdict")
+    assert f"No answered request was seen The taps saw {frames} frames" in text
+
+
 def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_objective(store):
     assert "The database is empty" in text_of(build_report(store, Site(), Scope()))
     page = page_of(store, [stream(n, n) for n in range(100)])
