@@ -1,5 +1,6 @@
 """One stage for one timeline, in one partition."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -45,8 +46,10 @@ class Lane:
         return self.stage.advance(self.done.watermark_ns)
 
     def start_over(self) -> State:
-        """Drop all rows, and return them."""
-        _, state = self.save()
+        """Drop all rows, and return them. State that is too damaged to be saved is only dropped."""
+        state: State = {}
+        with contextlib.suppress(Exception):
+            _, state = self.save()
         self._early, self.stage = [], None
         return state
 

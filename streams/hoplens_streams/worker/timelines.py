@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
 from hoplens_schemas.clock import BEGINNING, END, SECOND
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import metrics
@@ -183,10 +185,12 @@ class Timelines:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.now_ns, self.clock, self._founded = saved["clocks"]
-        self.open = {values["name"]: Timeline(**values) for values in saved["open"]}
-        self._sources = {name: Source(**values) for name, values in saved["sources"].items()}
+        self.now_ns, self.clock, self._founded = TypeAdapter(list[int]).validate_python(saved["clocks"])
+        self.open = {t.name: t for t in TypeAdapter(list[Timeline]).validate_python(saved["open"])}
+        self._sources = TypeAdapter(dict[str, Source]).validate_python(saved["sources"])
         self._incomplete = dict.fromkeys(saved["incomplete"])
+        if set(self._incomplete).union(*(t.members for t in self.open.values())) - self._sources.keys():
+            raise ValueError("it waits for a source that it does not know")
 
     def _find(self, sighting: Sighting, live: bool) -> Timeline | None:
         if live:
