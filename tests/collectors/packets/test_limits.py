@@ -251,6 +251,16 @@ def test_regular_tuples_spread_over_the_flow_table(places, step):
     assert not np.intersect1d(*hashes).size
 
 
+@pytest.mark.parametrize("tag", [b"", b"\x81\x00\x00\x07"])
+@pytest.mark.parametrize("ends", [("10.0.0.1", "10.0.0.2"), ("fd00::1", "fd00::2")])
+def test_frames_cut_anywhere_are_read_safely_where_flows_are_many_enough_to_be_prefetched(tag, ends):
+    ((time, frame),) = Connection(*ends).packet(0, CLIENT, b"text", options=b"\1\1\x08\x0a" + bytes(8)).frames
+    frame = MACS + tag + frame[12:]
+    cut = [(time, frame[:size]) for size in range(len(frame) + 1)] * 2
+    rows = collect_blocks([copies(sent(b""), 200, SOURCE), block(cut)])
+    assert total(rows["captures"], "frames") == 200 + len(cut)
+
+
 def zeroed_times():
     c = chat(Connection().open())
     frames = in_order(c)

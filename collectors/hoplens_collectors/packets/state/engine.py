@@ -142,7 +142,7 @@ class Engine(Struct):
 
 
 rule_at = accessor(Rule)
-recent_at = accessor(Recent)
+_recent_at = accessor(Recent)
 
 
 @kernel
@@ -177,6 +177,17 @@ def either_way(source: int, destination: int) -> int:
 def digest(a: int, b: int) -> int:
     """A hash that is the same in every run, for caches whose collisions could show in the results."""
     return fold(a ^ 0x2D358DCCAA6C78A5, b ^ 0x4B33A62ED433D4A3)
+
+
+@kernel
+def recent_name(tcp_digest: int, network: int, source: int, destination: int) -> int:
+    """What a packet is known by among the recent ones. It takes the low halves of its addresses."""
+    return digest(tcp_digest ^ network, source ^ destination << 16)
+
+
+@kernel
+def recent_slot(engine: Engine, name: int) -> Recent:
+    return _recent_at(engine.recent, name >> 32 & (engine.recent.capacity - 1))
 
 
 @kernel

@@ -13,24 +13,33 @@ from hoplens_collectors.packets.jit.octets import (
     bytes_of,
     part,
     prefetch,
+    u8,
 )
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at, first_with
 from hoplens_collectors.packets.jit.structs import Table, offset_of
-from hoplens_collectors.packets.state.engine import LOOK_AHEAD, Engine, Upcoming, either_way, keyed_hash
+from hoplens_collectors.packets.state.engine import (
+    LOOK_AHEAD,
+    Engine,
+    Upcoming,
+    either_way,
+    keyed_hash,
+    recent_name,
+    recent_slot,
+)
 from hoplens_collectors.packets.state.exchange import PIECES, Exchange, exchange_at
 from hoplens_collectors.packets.state.fabric import port_at
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, RoundTrip, Side, flow_at
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED, frame_at
+from hoplens_collectors.packets.wire.headers import USUAL_TIMESTAMP, header_digest
 from hoplens_collectors.packets.wire.layers import IPV4, IPV6
-from hoplens_collectors.packets.wire.link import VLAN_TAGS
+from hoplens_collectors.packets.wire.link import VLAN_TAGS, network_within
 from hoplens_schemas.jit import inlined
 
 # So few flows stay in the cache by themselves.
 _LEAST_FLOWS = 64
 # How many frames ahead each step is.
 _HEADERS, _BUCKETS, _FLOW, _EXCHANGE, _LOG = 24, 14, 10, 5, 2
-# A bare acknowledgement has no more after its IP header: TCP's, with a timestamp.
-_BARE_BYTES = 32
+_TCP_BYTES = 20
 
 _FLOW_HEAD = offset_of(Flow, "sides")
 _RECEIVER_HEAD = offset_of(Side, "round_trip") + offset_of(RoundTrip, "timed")
@@ -47,7 +56,7 @@ def look_ahead(engine: Engine, data: Bytes) -> None:
     prefetch(data, offset)
     prefetch(data, offset + LINE_BYTES)
     frame = frame_at(engine.frames, engine.cursor + _BUCKETS)
-    _fetch_buckets(engine, part(data, frame.offset, frame.offset + frame.captured), frame.length)
+    _fetch_buckets(engine, part(data, frame.offset, frame.offset + frame.captured), frame.vlan)
     _fetch_flow(engine, _upcoming(engine, _FLOW))
     _fetch_exchange(engine, _upcoming(engine, _EXCHANGE))
     _fetch_log(engine, _upcoming(engine, _LOG))
@@ -70,30 +79,45 @@ def _warm_bucket(buckets: Table, hash: int) -> None:
 
 
 @inlined
-def _fetch_buckets(engine: Engine, frame: Bytes, length: int) -> None:
+def _fetch_buckets(engine: Engine, frame: Bytes, vlan: int) -> None:
     """It knows Ethernet with one tag at most, and IP without options. Other frames go without."""
     upcoming, address = _upcoming(engine, _BUCKETS), engine.spare_address
     upcoming.flow_hash = upcoming.port_hash = 0
     if frame.size < 42:
         return
-    at = 18 if be16(frame, 12) in VLAN_TAGS else 14
+    at = 14
+    if be16(frame, 12) in VLAN_TAGS:
+        at, vlan = 18, be16(frame, 14) & 0xFFF
     if be16(frame, at - 2) == IPV4:
-        ports = at + 20
-        address.high, address.low = 0, IPV4_MAPPED | be32(frame, at + 12)
+        ports, length, ip_id = at + 20, be16(frame, at + 2) - 20, be16(frame, at + 4)
+        sender = IPV4_MAPPED | be32(frame, at + 12)
+        address.high, address.low = 0, sender
         source = keyed_hash(engine, address, be16(frame, ports))
         address.low = IPV4_MAPPED | be32(frame, at + 16)
     elif be16(frame, at - 2) == IPV6 and at + 44 <= frame.size:
-        ports = at + 40
-        address.high, address.low = be64(frame, at + 8), be64(frame, at + 16)
+        ports, length, ip_id = at + 40, be16(frame, at + 4), 0
+        sender = be64(frame, at + 16)
+        address.high, address.low = be64(frame, at + 8), sender
         source = keyed_hash(engine, address, be16(frame, ports))
         address.high, address.low = be64(frame, at + 24), be64(frame, at + 32)
     else:
         return
-    upcoming.has_payload = length > ports + _BARE_BYTES
+    upcoming.has_payload = True
+    if ports + _TCP_BYTES <= frame.size:
+        size = length - (u8(frame, ports + 12) >> 4) * 4
+        upcoming.has_payload = size != 0
+        header = header_digest(frame, ports, ip_id, size) ^ _timestamp(frame, ports + _TCP_BYTES) << 32
+        name = recent_name(header, network_within(0, vlan) if vlan > 0 else 0, sender, address.low)
+        prefetch(bytes_of(recent_slot(engine, name)), 0)
     upcoming.flow_hash = either_way(source, keyed_hash(engine, address, be16(frame, ports + 2)))
     upcoming.port_hash = keyed_hash(engine, address, 0)
     _warm_bucket(engine.flow_buckets, upcoming.flow_hash)
     _warm_bucket(engine.port_buckets, upcoming.port_hash)
+
+
+@inlined
+def _timestamp(frame: Bytes, at: int) -> int:
+    return be32(frame, at + 4) if at + 12 <= frame.size and be32(frame, at) == USUAL_TIMESTAMP else 0
 
 
 @inlined

@@ -5,7 +5,7 @@ from hoplens_collectors.packets.app.sniff import orient
 from hoplens_collectors.packets.fabric.bursts import note_retransmission, note_segment, weigh
 from hoplens_collectors.packets.jit.octets import Bytes, part
 from hoplens_collectors.packets.jit.pools import NONE
-from hoplens_collectors.packets.state.engine import Engine, digest, recent_at
+from hoplens_collectors.packets.state.engine import Engine, recent_name, recent_slot
 from hoplens_collectors.packets.state.flow import (
     CLIENT,
     CLOSED,
@@ -103,8 +103,8 @@ def _is_new_use(flow: Flow, packet: Packet) -> bool:
 def _is_copy(engine: Engine) -> bool:
     """Whether a mirror port has shown this very packet a moment ago."""
     packet = engine.packet
-    name = digest(packet.digest ^ packet.network, packet.source.low ^ packet.destination.low << 16)
-    recent = recent_at(engine.recent, name >> 32 & (engine.recent.capacity - 1))
+    name = recent_name(packet.digest, packet.network, packet.source.low, packet.destination.low)
+    recent = recent_slot(engine, name)
     now = packet.time // MICROSECOND
     window = _COPY_WINDOW_WITH_ID_US if packet.ip_id > 1 else _COPY_WINDOW_US
     if seq_diff(recent.digest, name) == 0 and abs(seq_diff(now, recent.microseconds)) < window:

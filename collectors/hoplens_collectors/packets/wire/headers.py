@@ -7,7 +7,7 @@ from hoplens_collectors.packets.wire.layers import DONE, IP_PROTOCOL, MALFORMED,
 from hoplens_schemas.jit import kernel
 
 _END, _PADDING, _SACK, _TIMESTAMP = 0, 1, 5, 8
-_USUAL_TIMESTAMP = 0x0101080A
+USUAL_TIMESTAMP = 0x0101080A
 
 
 @kernel
@@ -31,7 +31,7 @@ def tcp_header(engine: Engine, frame: Bytes) -> int:
     packet.flags, packet.window = u8(frame, at + 13), be16(frame, at + 14)
     packet.at += header_bytes
     packet.size = packet.end - packet.at
-    packet.digest = digest(be64(frame, at) ^ packet.ip_id << 40, be64(frame, at + 8) ^ packet.size << 44)
+    packet.digest = header_digest(frame, at, packet.ip_id, packet.size)
     _options(packet, frame, at + 20, min(packet.at, frame.size))
     if packet.more_fragments:
         name = _datagram(packet)
@@ -42,8 +42,14 @@ def tcp_header(engine: Engine, frame: Bytes) -> int:
 
 
 @kernel
+def header_digest(frame: Bytes, at: int, ip_id: int, size: int) -> int:
+    """Of a TCP header without its options."""
+    return digest(be64(frame, at) ^ ip_id << 40, be64(frame, at + 8) ^ size << 44)
+
+
+@kernel
 def _options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
-    if at + 12 <= end and be32(frame, at) == _USUAL_TIMESTAMP:
+    if at + 12 <= end and be32(frame, at) == USUAL_TIMESTAMP:
         packet.timestamp = be32(frame, at + 4)
         at += 12
     while at + 2 <= end and u8(frame, at) != _END:
