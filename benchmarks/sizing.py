@@ -114,7 +114,7 @@ def ceilings(costs: Costs) -> list[tuple[float, str, str]]:
                 "Results no longer wait all of `idle_s` for a silent collector",
                 "Raise `worker.max_held_rows`",
             ),
-            (1 / costs.router_cores, "The one router fills a core", "A second installation"),
+            (1 / costs.router_cores, "The one router may fill a core", "A second installation"),
             (1 / costs.detect_cores, "Detect, which has one key, fills a core", "A second installation"),
             (MAX_SOURCES / (1 + 3 / NODES_PER_TAP), "The router forgets collectors", "A second installation"),
         ]
