@@ -153,7 +153,9 @@ def test_damage_keeps_what_came_before_and_names_the_place(tmp_path, caplog, tai
     assert cause in caplog.text
 
 
-@pytest.mark.parametrize("data", [b"", b"time,bytes\n1,2\n", gzip.compress(b"hello"), b"\x1f\x8b\x08 broken"])
+@pytest.mark.parametrize(
+    "data", [b"", b"time,bytes\n1,2\n", gzip.compress(b"hello", mtime=0), b"\x1f\x8b\x08 broken"]
+)
 def test_file_that_is_no_capture_is_refused_by_name(tmp_path, data):
     with pytest.raises(InputError, match=r"odd\.pcap: not a pcap or pcapng capture"):
         read_capture(str(saved(tmp_path, data, "odd.pcap")))

@@ -60,7 +60,7 @@ def test_a_long_file_comes_in_order_and_in_pieces(tmp_path, monkeypatch):
         ("", "it is empty"),
         ("0, 40 %\n", "its kind is not known; expected .*each with its header"),
         (b"\xd4\xc3\xb2\xa1\x02\x00\x04\x00\x00", "not text"),
-        (gzip.compress(CSV.encode())[:-12], "Compressed file ended"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-12], "Compressed file ended"),
     ],
 )
 def test_an_unreadable_file_is_named(tmp_path, content, message):
