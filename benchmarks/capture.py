@@ -14,8 +14,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.captures import SERVER, write_capture
-from benchmarks.pinned import HOPLENS, cpu_seconds, on_core, running, two_cores
+from benchmarks.support.captures import SERVER, write_capture
+from benchmarks.support.pinned import HOPLENS, cpu_seconds, on_core, running, two_cores
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.records.connections import CAPTURES
 from tests.support.network import Network

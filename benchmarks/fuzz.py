@@ -47,7 +47,7 @@ def fuzz(name: str, seconds: int) -> None:
     import atheris
 
     with atheris.instrument_imports(include=_PACKAGES, exclude=_compiled_modules()):
-        from benchmarks import fuzz_targets
+        from benchmarks.support import fuzz_targets
 
     folder = SCRATCH / name
     target = fuzz_targets.TARGETS[name](folder / "work")
@@ -121,7 +121,7 @@ def main() -> None:
     if options.child:
         fuzz(*json.loads(options.child))
     elif options.again:
-        from benchmarks import fuzz_targets
+        from benchmarks.support import fuzz_targets
 
         with tempfile.TemporaryDirectory() as scratch:
             for name in options.targets:

@@ -24,8 +24,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import mutations
-from benchmarks.mutations import Frame
+from benchmarks.support import mutations
+from benchmarks.support.mutations import Frame
 from hoplens_collectors.packets import files
 from hoplens_collectors.packets.collector import PacketCollector
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames

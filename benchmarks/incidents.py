@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.incident_cases import STRETCH_HOURS, detected, faulty, healthy, stored_rows
+from benchmarks.support.incident_cases import STRETCH_HOURS, detected, faulty, healthy, stored_rows
 from hoplens.simulator import FAULT_KINDS, Scenario
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.requests import REQUESTS

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.pinned import HOPLENS, on_core, running, two_cores
+from benchmarks.support.pinned import HOPLENS, on_core, running, two_cores
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.records.requests import EXCHANGES
 from tests.support.network import PORT, SERVER, Network

@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.captures import SERVER, write_capture, write_short
+from benchmarks.support.captures import SERVER, write_capture, write_short
 
 CONNECTIONS = 5000
 TSHARK_PACKETS = 300_000

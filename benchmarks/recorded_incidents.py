@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.incident_cases import detected, stored_from
+from benchmarks.support.incident_cases import detected, stored_from
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import REQUESTS

@@ -3,7 +3,7 @@
 python -m benchmarks.sizing costs.json --packet-ns N --host-ms N --request-bytes N
 
 costs.json is from `python -m benchmarks.worker --save costs.json`. Each node is taken to be busy all day with
-the load of benchmarks/mix.py, and costs to grow in proportion.
+the load of benchmarks/support/mix.py, and costs to grow in proportion.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.mix import CLIENTS_PER_NODE, GPUS_PER_NODE, NODES_PER_TAP, REQUESTS_PER_NODE_S
+from benchmarks.support.mix import CLIENTS_PER_NODE, GPUS_PER_NODE, NODES_PER_TAP, REQUESTS_PER_NODE_S
 from benchmarks.worker import BACKLOG, LARGER, PACED, Run, print_table
 from hoplens_schemas.site import Site
 from hoplens_streams.worker.effects import ROUTE

@@ -23,9 +23,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.soak_ledger import Ledger, Run
-from benchmarks.soak_traffic import Traffic
-from benchmarks.soak_witness import CLOCK
+from benchmarks.support.soak_ledger import Ledger, Run
+from benchmarks.support.soak_traffic import Traffic
+from benchmarks.support.soak_witness import CLOCK
 from hoplens.lab.process import Child
 from tests.support import machines
 from tests.support.stack import Stack, wait_for
@@ -57,7 +57,7 @@ class Member:
             self._traffic = Traffic(self.folder, self._rng.getrandbits(32), lambda: self._error_ns)
             arguments += [f"--tap={tap}={path}" for tap, path in self._traffic.paths.items()]
         env = {"HOPLENS_SPOOL_DIR": str(self.folder / "spool"), "HOPLENS_SPOOL_MB": "1"}
-        witness = [sys.executable, "-m", "benchmarks.soak_witness", str(self.folder)]
+        witness = [sys.executable, "-m", "benchmarks.support.soak_witness", str(self.folder)]
         self.command = self._stack.run(*arguments, env=env, prefix=witness)
         self.runs.append(Run(self.folder / f"{self.command.pid}.sent"))
         note(f"{self.name} is {self.command.name}")

@@ -20,7 +20,7 @@ from statistics import median
 
 from confluent_kafka import Producer
 
-from benchmarks.mix import TURNS_PER_S, Mix
+from benchmarks.support.mix import TURNS_PER_S, Mix
 from hoplens.lab.process import Child
 from hoplens_collectors.publish.outlet import Letter
 from hoplens_schemas import topics, wire
@@ -115,7 +115,7 @@ def peer_rate(stack: Stack, turns: list[list[Letter]]) -> float:
     for row in itertools.islice(itertools.cycle(itertools.islice(rows, 1000)), _PEER_RECORDS):
         producer.produce(topic, json.dumps(row, default=lambda time: time.value).encode())
     producer.flush()
-    command = [sys.executable, "-m", "benchmarks.json_agent", stack.kafka, topic, str(_PEER_RECORDS)]
+    command = [sys.executable, "-m", "benchmarks.support.json_agent", stack.kafka, topic, str(_PEER_RECORDS)]
     return float(subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE_S).stdout)
 
 

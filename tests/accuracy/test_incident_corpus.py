@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.incident_cases import faulty, stored_from
 from benchmarks.incidents import incidents_of, score
 from benchmarks.recorded_incidents import PHASES_S, found_inside
+from benchmarks.support.incident_cases import faulty, stored_from
 from hoplens import demo
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.requests import REQUESTS

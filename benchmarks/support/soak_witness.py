@@ -1,6 +1,6 @@
 """Runs a hoplens command for `benchmarks.soak`, with a clock that can be stepped and a copy of all it sends.
 
-    python -m benchmarks.soak_witness FOLDER python -m hoplens ...
+    python -m benchmarks.support.soak_witness FOLDER python -m hoplens ...
 
 FOLDER/clock holds the clock's error in nanoseconds. Each message goes to FOLDER/PID.sent as the collector
 hands it to the code that spools and delivers.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from benchmarks.soak_witness import sent_messages
+from benchmarks.support.soak_witness import sent_messages
 from hoplens_schemas import topics
 from hoplens_schemas.records import all_records
 from tests.support.stack import Stack

@@ -1,6 +1,6 @@
 """The worker's peer: a Faust agent that only decodes one JSON record per message.
 
-python -m benchmarks.json_agent KAFKA TOPIC COUNT prints its records per CPU-second, start-up aside.
+python -m benchmarks.support.json_agent KAFKA TOPIC COUNT prints its records per CPU-second, start-up aside.
 """
 
 import asyncio
