@@ -6,9 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/hoplens demo
 
-# The tests on the broker mostly wait, so the others run beside them.
+# The tests on the broker mostly wait, so the others run in two processes beside them.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lab: install
 	$(BIN)/hoplens lab up

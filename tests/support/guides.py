@@ -24,7 +24,7 @@ _FILES = {
     "gpu.csv": "timestamp, index, utilization.gpu [%]\n2026/12/25 08:19:20.000, 0, 93 %\n",
     "scrapes/vllm.prom": 'vllm:num_requests_waiting{model_name="m"} 2 1798186760000\n',
     "sacct.txt": "JobID|Start|End|NodeList\n7|2026-12-25T08:19:00|2026-12-25T08:20:00|llama-1\n",
-    "policy.toml": '[command.note]\nrun = ["/bin/echo", "{node}"]\n',
+    "policy.toml": '[command.note]\nrun = ["/bin/echo", "{node}"]\nundo = ["/bin/echo"]\ncauses = ["xid"]\n',
 }
 
 
