@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/hoplens demo
 
-# The tests on the broker mostly wait, so the others run in two processes beside them.
+# The tests on the broker mostly wait, so there are more processes than a small machine has cores.
+# They start hoplens hundreds of times, so its bytecode is written first.
 test: install
+	$(BIN)/python -m compileall -q schemas collectors sql streams hoplens
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lab: install

@@ -44,7 +44,8 @@ def demo_db(demo_run, tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that share a broker stay in one process."""
+    """The tests that share a broker stay in one process. They mostly wait, so there are two such groups."""
     for item in items:
         if item.path.parent.name == "live":
-            item.add_marker(pytest.mark.xdist_group("live"))
+            slow = item.path.stem in ("test_corpus", "test_faults")
+            item.add_marker(pytest.mark.xdist_group("recovery" if slow else "live"))

@@ -1,5 +1,6 @@
 """Apache Kafka in KRaft mode: one node, on loopback."""
 
+import fcntl
 import logging
 import os
 import re
@@ -101,19 +102,17 @@ def _jars() -> Path:
     maven = shutil.which("mvn")
     if maven is None:
         raise InputError("the lab needs Maven (mvn) on PATH, to fetch Apache Kafka once")
-    log.info("fetching Apache Kafka %s with Maven into %s", KAFKA_VERSION, jars)
     cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
-        pom, fetched = Path(scratch, "pom.xml"), Path(scratch, "jars")
-        pom.write_text(_POM)
-        options = ["-B", "-q", "-f", str(pom), f"-DoutputDirectory={fetched}", "-DincludeScope=runtime"]
-        _run([maven, *options, _COPY], "Maven could not fetch Apache Kafka")
-        try:
+    with (cache / "kafka.lock").open("w") as lock, tempfile.TemporaryDirectory(dir=cache) as scratch:
+        # Two runs of Maven at once may spoil each other's downloads.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not jars.is_dir():
+            log.info("fetching Apache Kafka %s with Maven into %s", KAFKA_VERSION, jars)
+            pom, fetched = Path(scratch, "pom.xml"), Path(scratch, "jars")
+            pom.write_text(_POM)
+            options = ["-B", "-q", "-f", str(pom), f"-DoutputDirectory={fetched}", "-DincludeScope=runtime"]
+            _run([maven, *options, _COPY], "Maven could not fetch Apache Kafka")
             fetched.rename(jars)
-        except OSError:
-            # Another lab may have fetched them meanwhile.
-            if not jars.is_dir():
-                raise
     return jars
 
 

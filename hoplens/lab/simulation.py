@@ -8,11 +8,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import count
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hoplens import demo
 from hoplens.simulator import Scenario, simulate
@@ -27,23 +28,18 @@ from hoplens_schemas.site.model import ROLES
 from hoplens_streams.columns import integers, with_columns
 
 LABELS = {"taps": json.dumps(sorted(ROLES))}
-_LEAD_S = 10
+_LEAD_S = 2
 
 log = logging.getLogger(__name__)
 
 
 def live_reports(stop: threading.Event) -> Iterator[Report]:
-    """One stretch after another, each with a new seed. Each is made a little ahead of its time."""
-    lead_s = _LEAD_S
+    """One stretch after another, each with a new seed. Each is made first, and then moved to the present."""
     for seed in count(1):
-        start_s = int(time.time()) + lead_s
-        tables = _rows(replace(demo.scenario(), seed=seed, start=datetime.fromtimestamp(start_s, UTC)))
-        if stop.is_set():
-            return
-        if time.time() > start_s:
-            # The first is also compiled, so only a later one shows that the machine is slow.
-            lead_s += _LEAD_S if seed > 1 else 0
-            continue
+        made_s = int(time.time())
+        tables = _rows(replace(demo.scenario(), seed=seed, start=datetime.fromtimestamp(made_s, UTC)))
+        lag = timedelta(seconds=int(time.time()) + _LEAD_S - made_s)
+        tables = {record: _later(table, lag) for record, table in tables.items()}
         log.info("publishing a SIMULATED cluster, from seed %d", seed)
         while any(map(len, tables.values())):
             if stop.wait(1):
@@ -54,6 +50,11 @@ def live_reports(stop: threading.Event) -> Iterator[Report]:
                 batches.append(Batch(record, table.slice(0, due)))
                 tables[record] = table.slice(due)
             yield Report(batches, now_ns)
+
+
+def _later(table: pa.Table, lag: timedelta) -> pa.Table:
+    columns = [pc.add(c, pa.scalar(lag)) if pa.types.is_timestamp(c.type) else c for c in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 def _rows(scenario: Scenario) -> dict[Record, pa.Table]:

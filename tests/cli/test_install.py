@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from tests.support import needs
 
 
@@ -43,11 +41,19 @@ def from_git(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_demo_works_from_an_installation(tmp_path, source):
-    target = tmp_path / "installed"
-    options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", target)
-    run(sys.executable, "-m", "pip", "install", *options, source(tmp_path / "source"))
+def installed(source, folder):
+    """Where it is, and the packages' files."""
+    target = folder / "installed"
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", target)
+    run(sys.executable, "-m", "pip", "install", *options, source(folder / "source"))
+    files = (file for file in target.glob("hoplens*/**/*") if file.is_file() and "dist-info" not in str(file))
+    return target, {file.relative_to(target): file.read_bytes() for file in files}
+
+
+def test_demo_works_from_a_wheel_and_git_installs_the_same_files(tmp_path):
+    target, files = installed(from_wheel, tmp_path / "wheel")
+    assert files
+    assert installed(from_git, tmp_path / "git")[1] == files
     # With -S the editable install's paths are not added, so only the installed copy can be found.
     path = os.pathsep.join([str(target), *(entry for entry in sys.path if entry.endswith("site-packages"))])
     output = run(
