@@ -113,7 +113,7 @@ def speed(workload: str, tools: list[str], capture: Path, packets: int, tiny: Pa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the captures' length")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", help="the first workload with this in its name, and nothing else")
     parser.add_argument("--all-peers", action="store_true", help="run the slow ones on every workload")
     args = parser.parse_args()

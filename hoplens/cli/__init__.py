@@ -4,6 +4,7 @@ They import what they need inside the command, so that `collect host` runs where
 chDB are absent.
 """
 
+import gc
 import importlib
 import logging
 import os
@@ -17,6 +18,7 @@ import typer
 from hoplens_schemas.errors import InputError
 
 BAD_INPUT = 2
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def _print_version(asked: bool) -> None:
@@ -51,6 +53,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Both shorten start-up: imports make no garbage, and OpenBLAS's threads would spin on every core.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     for package in ("hoplens", "hoplens_collectors", "hoplens_sql", "hoplens_streams"):
         logging.getLogger(package).setLevel(logging.INFO)
