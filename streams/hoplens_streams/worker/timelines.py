@@ -212,13 +212,14 @@ class Timelines:
         # None of a recording's rows may be late. Hosts with the same wrong clock may differ a little.
         if timeline.watermark_ns > sighting.first_ns + (0 if sighting.recorded else self._tolerance_ns):
             return False
-        ended = all(self._sources[name].watermark_ns == END for name in timeline.members)
-        reach_ns = self._skew_ns if ended and not timeline.live else _SAME_RECORDING_NS
-        return (
-            timeline.low_ns - _SAME_RECORDING_NS <= sighting.time_ns
-            and timeline.low_ns - self._skew_ns <= sighting.ends_ns
-            and sighting.first_ns <= timeline.high_ns + reach_ns
-        )
+        if sighting.time_ns < timeline.low_ns - _SAME_RECORDING_NS:
+            return False
+        before_ns, after_ns = timeline.low_ns - sighting.ends_ns, sighting.first_ns - timeline.high_ns
+        if timeline.live or any(self._sources[name].watermark_ns != END for name in timeline.members):
+            return before_ns <= self._skew_ns and after_ns <= _SAME_RECORDING_NS
+        # Spans that do not touch are one recording only if the clocks' skew could make them mostly overlap.
+        shorter_ns = min(timeline.high_ns - timeline.low_ns, sighting.ends_ns - sighting.first_ns)
+        return max(before_ns, after_ns) <= max(self._skew_ns - shorter_ns // 2, 0)
 
     def _found(self, sighting: Sighting, live: bool, epoch: str) -> Timeline:
         self._founded += 1

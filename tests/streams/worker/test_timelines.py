@@ -94,6 +94,19 @@ def test_tap_that_never_comes_does_not_hold_results_for_ever(site):
     assert not chain.router.timelines.busy
 
 
+@pytest.mark.parametrize(
+    ("seconds", "later_s", "timelines"), [(40, 48, 2), (40, -48, 2), (40, 30, 1), (4, 9, 1), (4, -9, 1)]
+)
+def test_recording_next_to_another_joins_it_only_if_skew_can_explain_that(seconds, later_s, timelines):
+    chain = Chain(Site.model_validate({"storage_servers": "10.9.9.9"}))
+    for name, tap, start_s in (("a", "edge", 0), ("b", "cluster", later_s)):
+        chain.replay(
+            name, tap, reports(tap, 200, steps=4, start_ns=START_NS + start_s * SECOND, seconds=seconds)
+        )
+        chain.run(2)
+    assert len(chain.router.timelines.open) == timelines
+
+
 def test_slow_tap_is_waited_for_as_long_as_it_moves():
     chain, taps = Chain(Site()), recording()
     chain.replay("a", "edge", taps["edge"])
