@@ -24,11 +24,20 @@ docs: install
 	$(BIN)/python docs/generate.py
 	$(BIN)/python -m deploy.grafana.generator
 
-# Each page of the docs says what its own benchmark needs.
-BENCHMARKS ?= accuracy packets live host sessions traces workloads kv_advice incidents
+# docs/performance.md says what they need. SIZING holds three of its figures: put in your own.
+BENCHMARKS ?= accuracy traces workloads kv_advice incidents packets capture overhead host live sessions queries
+SIZING ?= --packet-ns 418 --host-ms 11 --request-bytes 167
+COSTS := benchmarks/scratch/costs.json
 
 bench: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	mkdir -p $(dir $(COSTS))
+	$(BIN)/python -m benchmarks.worker --save $(COSTS)
+	$(BIN)/python -m benchmarks.sizing $(COSTS) $(SIZING)
+	$(BIN)/python -m benchmarks.soak --minutes 30
+	$(BIN)/python -m benchmarks.fuzz_packets --minutes 10
+	$(BIN)/python -m benchmarks.fuzz --minutes 10
 
 install: .venv/installed
 
