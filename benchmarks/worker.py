@@ -167,7 +167,7 @@ def _unit_s(worker: Command) -> dict[str, float]:
 
 
 def _proc(child: Child, name: str) -> str:
-    return Path("/proc", child.log.with_suffix(".pid").read_text().strip(), name).read_text()
+    return Path("/proc", str(child.pid), name).read_text()
 
 
 def _cpu_s(child: Child) -> float:

@@ -9,6 +9,7 @@ import typer
 
 from hoplens.cli import options
 from hoplens.cli.times import parse_range
+from hoplens.prose import spelt_out
 from hoplens_schemas.errors import InputError
 
 if TYPE_CHECKING:
@@ -66,11 +67,7 @@ def render(pieces: "list[Advice]", between: str = "\n\n") -> str:
     blocks = (
         [f"[{p.topic}] {p.subject}", f"  {p.text}", *(f"    - {e}" for e in p.evidence)] for p in pieces
     )
-    return between.join("\n".join(map(_printable, lines)) for lines in blocks)
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return between.join("\n".join(map(spelt_out, lines)) for lines in blocks)
 
 
 def register(app: typer.Typer) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hoplens.cli import live_options, options
+from hoplens.prose import spelt_out
 from hoplens_schemas.errors import InputError
 
 if TYPE_CHECKING:
@@ -76,7 +77,6 @@ def doctor(
         return
 
     from hoplens.doctor import examine, verdict
-    from hoplens.doctor.findings import printable
 
     db = db or (options.DEFAULT_DB if os.path.isdir(options.DEFAULT_DB) else None)
     findings = []
@@ -87,7 +87,7 @@ def doctor(
     if as_json:
         print(json.dumps({"verdict": verdict(findings), "findings": list(map(asdict, findings))}, indent=2))
     else:
-        print(f"\n{printable(verdict(findings))}")
+        print(f"\n{spelt_out(verdict(findings))}")
     if any(finding.status == "fail" for finding in findings):
         raise typer.Exit(_BROKEN)
 
@@ -105,11 +105,10 @@ def _draft(locations: dict[str, str], site: "Site", seconds: float) -> str:
 
 
 def _lines(finding: "Finding") -> str:
-    from hoplens.doctor.findings import printable
 
     status = finding.status.upper() if finding.status in ("fail", "warn") else finding.status
     return textwrap.fill(
-        printable(f"{finding.text}. {finding.advice}" if finding.advice else finding.text),
+        spelt_out(f"{finding.text}. {finding.advice}" if finding.advice else finding.text),
         max(shutil.get_terminal_size((120, 0)).columns, 60),
         initial_indent=f"{status:<6}{finding.step}".ljust(_MARGIN),
         subsequent_indent=" " * _MARGIN,

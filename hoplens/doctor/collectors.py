@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from hoplens.doctor.findings import Finding, counted, listed, span
+from hoplens.doctor.findings import Finding, span
 from hoplens.doctor.logs import Logs, appended_s, header
+from hoplens.prose import counted, listed
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import BEGINNING, END, SECOND
 from hoplens_schemas.site import Site

@@ -6,7 +6,8 @@ from typing import Any
 
 from hoplens.analysis.run import Outcome
 from hoplens.analysis.warnings import warnings_of
-from hoplens.doctor.findings import Finding, counted, listed, span
+from hoplens.doctor.findings import Finding, span
+from hoplens.prose import counted, listed
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Record
 from hoplens_schemas.records import all_records

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from hoplens.doctor.findings import counted, listed, printable
 from hoplens.doctor.sample import Sample
+from hoplens.prose import counted, listed, spelt_out
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint
 
@@ -183,7 +183,7 @@ def _left_out(servers: list[Server], any_named: bool) -> list[str]:
 
 
 def _comments(*lines: str) -> list[str]:
-    return [f"# {printable(line)}" for line in lines]
+    return [f"# {spelt_out(line)}" for line in lines]
 
 
 def _endpoints(servers: list[Server]) -> str:

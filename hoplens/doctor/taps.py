@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hoplens.doctor.findings import Finding, counted, listed
+from hoplens.doctor.findings import Finding
+from hoplens.prose import counted, listed
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint

@@ -6,8 +6,9 @@ from functools import partial
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
-from hoplens.doctor.findings import Finding, counted, listed
+from hoplens.doctor.findings import Finding
 from hoplens.doctor.logs import PATIENCE_S, Logs
+from hoplens.prose import counted, listed
 from hoplens_schemas.topics import collector_topics
 
 _found = partial(Finding, "topics")

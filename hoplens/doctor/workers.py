@@ -7,8 +7,9 @@ from functools import partial
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 
-from hoplens.doctor.findings import Finding, counted, span
+from hoplens.doctor.findings import Finding, span
 from hoplens.doctor.logs import PATIENCE_S, Logs, appended_s, header, place_of
+from hoplens.prose import counted
 from hoplens_schemas import topics
 from hoplens_schemas.site import Site
 from hoplens_streams.worker.effects import INTERNAL, TICKS

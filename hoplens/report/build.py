@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from hoplens.advice import TOPICS, Scope, advise
 from hoplens.advice.data import MAX_REQUESTS
+from hoplens.prose import counted
 from hoplens.report import words
 from hoplens.report.bursts import bursts
 from hoplens.report.caveats import caveats
@@ -111,7 +112,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["words"] = words
+    environment.globals.update(words=words, counted=counted)
     environment.tests["keyed"] = lambda cell: isinstance(cell, Keyed)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html")

@@ -1,5 +1,6 @@
 """Microbursts against the one-second mean."""
 
+from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.extent import Period
 from hoplens.report.incidents import Incident
@@ -67,7 +68,7 @@ def _view(subject: Subject, period: Period, port: Row) -> View:
     )
     if largest:
         finding += (
-            f"{words.count(port['bursts'], 'microburst')} outran its {rate}, and the largest needed "
+            f"{counted(port['bursts'], 'microburst')} outran its {rate}, and the largest needed "
             f"{words.scaled(largest[0]['peak_queue_bytes'], 'B')} of buffer."
         )
     elif port["rate"]:
@@ -96,7 +97,7 @@ def _cells(burst: Row) -> tuple[str, ...]:
         words.ms(burst["duration_us"] / 1000),
         words.scaled(burst["peak_queue_bytes"], "B"),
         f"{burst['senders']:,}",
-        words.count(burst["retransmits"], "segment"),
+        counted(burst["retransmits"], "segment"),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hoplens.prose import counted
 from hoplens.report import words
 from hoplens.report.subject import Subject
 
@@ -27,7 +28,7 @@ def caveats(subject: Subject) -> Iterator[str]:
         f"WHERE {covered.holds('start')} GROUP BY tap HAVING share >= {_NOTABLE_TAP_LOSS} "
         f"ORDER BY share DESC, tap LIMIT {_MOST_TAPS}"
     ):
-        lost = f"{words.count(tap['lost'], 'packet')} ({words.share(tap['share'])})"
+        lost = f"{counted(tap['lost'], 'packet')} ({words.share(tap['share'])})"
         yield (
             f"The tap {tap['tap']} missed about {lost}. That is its own loss, not the network's, and some "
             "requests may be missing or less exact."
@@ -37,6 +38,6 @@ def caveats(subject: Subject) -> Iterator[str]:
         f"(SELECT count() FROM late_records WHERE {covered.holds('time')}) AS late"
     )
     if found["lost"]:
-        yield f"{words.count(found['lost'], 'message')} from collectors never arrived; see the view gaps."
+        yield f"{counted(found['lost'], 'message')} from collectors never arrived; see the view gaps."
     if found["late"]:
-        yield f"{words.count(found['late'], 'row')} came too late to be joined; see the view late_records."
+        yield f"{counted(found['late'], 'row')} came too late to be joined; see the view late_records."

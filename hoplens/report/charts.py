@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from hoplens.explain import printable
+from hoplens.prose import listed
 from hoplens.report import words
 from hoplens.report.extent import Period
 from hoplens.report.incidents import Incident
@@ -127,7 +128,7 @@ def shading(incidents: Iterable[Incident], period: Period) -> list[Part]:
 def caption(incidents: Sequence[Incident]) -> str:
     """The sentence that names the bands."""
     names = [f"#{one.number} {words.title(one.row['cause'])}" for one in incidents]
-    return f" Shaded: {words.some(names, 6)}." if names else ""
+    return f" Shaded: {listed(names, 6)}." if names else ""
 
 
 def figure(traces: list[Part], height: int = 380, **layout: Any) -> Figure:

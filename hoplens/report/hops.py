@@ -1,5 +1,6 @@
 """Hops over time."""
 
+from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.extent import between
 from hoplens.report.incidents import Incident
@@ -26,7 +27,7 @@ def _view(subject: Subject, service: Service) -> View:
     known = [hop for hop in HOPS if whole[f"{hop}_known"]]
     largest = max(known, key=lambda hop: whole[f"{hop}_mean"])
     finding = (
-        f"Over {words.count(whole['n'], service.noun)}, the mean {service.measure} was "
+        f"Over {counted(whole['n'], service.noun)}, the mean {service.measure} was "
         f"{words.ms(whole['wait_mean'], service.estimated)}. The largest part, "
         f"{words.share(_share(whole, largest))}, was the {HOPS[largest].label.lower()} hop."
     )

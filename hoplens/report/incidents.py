@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hoplens.prose import counted, listed
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.model import Row
@@ -26,7 +27,7 @@ class Incident:
     @property
     def headline(self) -> str:
         nodes = self.row["nodes"]
-        place = words.some(nodes, 2) if len(nodes) <= 2 else words.count(len(nodes), "node")
+        place = listed(nodes, 2) if len(nodes) <= 2 else counted(len(nodes), "node")
         where = f" on {place}" if nodes else f" for {self.row['service']}" if self.row["service"] else ""
         return words.title(self.row["cause"]) + where
 

@@ -1,5 +1,6 @@
 """GPU utilization against time to first token."""
 
+from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.model import Row, Section, Table, View
 from hoplens.report.services import Service
@@ -64,7 +65,7 @@ def _view(subject: Subject, service: Service) -> View:
     estimated = service.estimated
     rows = [(_band(b), f"{b['n']:,}", *(words.ms(b[p], estimated) for p in ("p50", "p95"))) for b in bands]
     table = Table("The bands' figures", ("Utilization", "Streams", "Median", "p95"), [*rows], folded=True)
-    finding = f"{words.count(total, 'stream')} had a GPU sample, too few or too alike to show a trend."
+    finding = f"{counted(total, 'stream')} had a GPU sample, too few or too alike to show a trend."
     if len(full) > 1:
         worst = max(full[1:], key=lambda band: band["p95"])
         finding = (

@@ -1,5 +1,6 @@
 """Sessions by size against ratio, coloured by workload."""
 
+from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.extent import Extent
 from hoplens.report.model import Keyed, Row, Section, Table, View
@@ -44,7 +45,7 @@ def _view(extent: Extent, simulated: bool) -> tuple[int, View] | None:
     order = list(WORKLOADS)
     types.sort(key=lambda t: (t["workload"] == UNKNOWN, [*order, t["workload"]].index(t["workload"])))
     total, turns, agents, users = (types[0][name] for name in ("total", "all_turns", "agents", "users"))
-    finding = f"{words.count(total, 'session')} sent {words.count(turns, 'request')}"
+    finding = f"{counted(total, 'session')} sent {counted(turns, 'request')}"
     if agents or users:
         finding += (
             f": {words.share(agents / turns)} from agents and {words.share(users / turns)} from people."
@@ -60,7 +61,7 @@ def _view(extent: Extent, simulated: bool) -> tuple[int, View] | None:
     if drawn < sum(one["drawable"] for one in types):
         notes.append(f"The dots are a sample, up to {_DOTS_PER_TYPE} of each type. The table counts all.")
     if silent := sum(one["sessions"] - one["drawable"] for one in types):
-        notes.append(f"Not drawn: {words.count(silent, 'session')} with no bytes in one direction.")
+        notes.append(f"Not drawn: {counted(silent, 'session')} with no bytes in one direction.")
     if sum(one["sessions"] for one in types) < total:
         notes.append(f"Only the {_MOST_TYPES} commonest types are shown.")
     headings = ("Workload", "Sessions", "Requests", "Sent", "Received")
@@ -96,7 +97,7 @@ def _dots(row: Row) -> charts.Part:
         "x": charts.rounded(sizes),
         "y": charts.rounded(ratios),
         "text": [
-            f"{charts.literal(client)}<br>{words.count(n, 'request')}, {words.scaled(size, 'B')}"
+            f"{charts.literal(client)}<br>{counted(n, 'request')}, {words.scaled(size, 'B')}"
             for client, n, size in zip(clients, turns, sizes, strict=True)
         ],
         "hoverinfo": "text+name",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from hoplens.prose import listed
 from hoplens.report import charts, words
 from hoplens.report.extent import SAMPLE_VIEWS, Extent, Period
 from hoplens.report.layers import LAYERS, Series, Strip
@@ -108,7 +109,7 @@ def _view(subject: Subject, period: Period, node: str, found: dict[tuple[str, Se
     if events:
         shown = [f"{words.moment(event['at'])[11:]} {event['what']}" for event in events]
         cut = f" The first {_MOST_EVENTS} are drawn." * (len(events) == _MOST_EVENTS)
-        notes.insert(0, f"Dotted lines: {words.some(shown, 6)}.{cut}")
+        notes.insert(0, f"Dotted lines: {listed(shown, 6)}.{cut}")
     figure = _figure(period, drawn, charts.shading(incidents, period), events) if drawn else None
     peaks = [_peak(one.strip, series, values) for one in drawn for series, values in one.series]
     table = Table("Each line's peak", ("Line", "Peak", "At (UTC)"), peaks, folded=True) if drawn else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hoplens.advice import Advice, Scope
+from hoplens.prose import counted, listed
 from hoplens.report import words
 from hoplens.report.extent import Extent
 from hoplens.report.model import Table
@@ -50,7 +51,7 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
         if (failed := service.totals["failed_share"] or 0) >= _NOTABLE_FAILURES:
             headline = f"{words.share(failed)} of the requests to {service.name} failed"
             text = (
-                f"It had {words.count(service.totals['requests'], 'request')}. The failed ones got an error "
+                f"It had {counted(service.totals['requests'], 'request')}. The failed ones got an error "
                 "or no whole answer. No incident was opened, so the cause is unknown."
             )
             step = "Look at the columns status and ending of the view requests."
@@ -66,7 +67,7 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
     )
     if _has_baseline(subject):
         text += (
-            f" Its {words.count(lead_service.totals['requests'], 'request')} showed no clear change, "
+            f" Its {counted(lead_service.totals['requests'], 'request')} showed no clear change, "
             "though a small one can hide in their spread, and a fault that lasts throughout looks usual."
             f"{lead_service.blind_spots}"
         )
@@ -83,8 +84,8 @@ def _seen(extent: Extent) -> str:
     )
     if not row["frames"]:
         return "No packets are stored for this range."
-    probes = f" and {words.count(row['probes'], 'health check')}" if row["probes"] else ""
-    return f"The taps saw {words.count(row['frames'], 'frame')}{probes}, but no request with its answer."
+    probes = f" and {counted(row['probes'], 'health check')}" if row["probes"] else ""
+    return f"The taps saw {counted(row['frames'], 'frame')}{probes}, but no request with its answer."
 
 
 def _has_baseline(subject: Subject) -> bool:
@@ -104,7 +105,7 @@ def _why_empty(extent: Extent) -> str:
         return "The inputs held no packets and no samples."
     whose = "The database" if extent.service is None else f"The service {extent.service}"
     if periods := Extent(extent.store, Scope(service=extent.service)).periods:
-        spans = words.some([words.span(period.start_ns, period.end_ns) for period in periods], 6)
+        spans = listed([words.span(period.start_ns, period.end_ns) for period in periods], 6)
         return (
             f"Nothing is stored for this range. {whose} has data for {spans}. Times without a zone are UTC."
         )
@@ -119,7 +120,7 @@ def tiles(subject: Subject) -> list[tuple[str, str]]:
         row = subject.incidents.listed[0].row
         found = [(words.HOPS[row["hop"]].label, "hop at fault")] if row["hop"] in words.HOPS else []
         if row["affected_requests"]:
-            clients = words.count(row["affected_clients"], "client") + " or more" * (
+            clients = counted(row["affected_clients"], "client") + " or more" * (
                 row["affected_clients"] >= 1000
             )
             found.append((f"{row['affected_requests']:,}", f"requests affected, from {clients}"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hoplens.prose import counted, listed
 from hoplens.report import charts, words
 from hoplens.report.extent import Extent, between
 from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
@@ -68,10 +69,10 @@ def _view(extent: Extent, label: str, row: Row, until_ns: int) -> View:
         f"{row['service']} on {row['node']} at {words.moment(row['start_ns'])} UTC, over {row['protocol']}.",
         f"Answer: {words.scaled(row['response_bytes'], 'B')}{status}, {words.ms(row['duration_ms'])} in all "
         f"({row['kind']}; ending: {row['ending'].replace('_', ' ')}). "
-        f"{words.count(row['retransmits'], 'segment')} sent again.",
+        f"{counted(row['retransmits'], 'segment')} sent again.",
     ]
     if row["jobs"]:
-        notes.append(f"Jobs on its node: {words.some(row['jobs'], 5)}.")
+        notes.append(f"Jobs on its node: {listed(row['jobs'], 5)}.")
     if row["wait_ms"] is None:
         finding = "No answer with content was seen, so its wait is unknown."
         return View(label, finding, notes=notes, simulated=simulated)

@@ -94,15 +94,6 @@ def share(value: float | None) -> str:
     return f"{value:.0%}" if value in (0, 1) or 0.1 <= value <= 0.99 else f"{value:.1%}"
 
 
-def count(how_many: int, noun: str) -> str:
-    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
-
-
-def some(names: list[str], most: int = 3) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
 def duration(seconds: float) -> str:
     for unit, length, least in (("days", 86_400, 2), ("h", 3600, 2), ("min", 60, 1.5)):
         if seconds >= least * length:

@@ -25,13 +25,6 @@ def network():
         yield made
 
 
-def send(network, frames):
-    with network.inside("client", lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)) as wire:
-        wire.bind(("eth0", 0))
-        for frame in frames:
-            wire.send(frame)
-
-
 def drain(ring, count):
     """(bytes, row) of each frame, and the kernel's drops, once they add up to `count`."""
     found, dropped = [], 0
@@ -47,7 +40,7 @@ def test_frames_come_whole_in_order_with_their_times_and_tags(network):
     ring = network.inside("switch", lambda: Ring("edge", 16, OURS))
     plain = [HEAD + b"\x88\xb5" + bytes([n]) * (50 + 7 * n) for n in range(200)]
     before_ns = time.time_ns()
-    send(network, [HEAD + b"\x88\xb6" + bytes(50), *plain, HEAD + b"\x81\x00\x20\x2a" + plain[0][12:]])
+    network.send([HEAD + b"\x88\xb6" + bytes(50), *plain, HEAD + b"\x81\x00\x20\x2a" + plain[0][12:]])
     found, dropped = drain(ring, 201)
     assert dropped == 0
     assert [data for data, _ in found] == [*plain, plain[0]]
@@ -59,7 +52,7 @@ def test_frames_come_whole_in_order_with_their_times_and_tags(network):
 def test_what_a_full_ring_loses_is_reported_and_capture_goes_on(network):
     ring = network.inside("switch", lambda: Ring("edge", 2, OURS))
     for _ in range(2):
-        send(network, [HEAD + b"\x88\xb5" + bytes(1400)] * 4000)
+        network.send([HEAD + b"\x88\xb5" + bytes(1400)] * 4000)
         found, dropped = drain(ring, 4000)
         assert min(len(found), dropped) > 0
         assert len(found) + dropped == 4000

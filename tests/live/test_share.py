@@ -1,7 +1,6 @@
 """Collectors that share an interface, on a veth pair between namespaces."""
 
 import contextlib
-import socket
 import struct
 import subprocess
 import sys
@@ -29,13 +28,6 @@ def network():
     needs.program("ip")
     with Network() as made:
         yield made
-
-
-def send(network, frames):
-    with network.inside("client", lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)) as port:
-        port.bind(("eth0", 0))
-        for frame in frames:
-            port.send(frame)
 
 
 def between(a, b, mark):
@@ -69,7 +61,7 @@ def test_each_frame_has_one_share_and_each_address_pair_keeps_to_it(network):
                     seen.update((frame[-6:], share) for frame in read if frame.startswith(MACS))
             return seen.total() >= len(frames)
 
-        send(network, frames)
+        network.send(frames)
         wait_for(all_came, "the frames")
     assert (seen.pop((b"pause.", 1)), seen.pop((b"mirror", 1))) == (1, 1)
     assert list(seen.values()) == [10] * PAIRS
@@ -89,7 +81,7 @@ def test_two_collectors_are_two_sources_whose_rows_add_up(network, tmp_path):
             running.callback(collectors[-1].kill)
         for collector in collectors:
             assert any("capturing on" in line for line in collector.stderr)
-        send(network, [*frames, udp_frame("10.0.0.1", "10.0.0.2", b"filtered out")])
+        network.send([*frames, udp_frame("10.0.0.1", "10.0.0.2", b"filtered out")])
         for collector in collectors:
             collector.terminate()
         assert [collector.wait() for collector in collectors] == [0, 0]

@@ -66,6 +66,13 @@ class Network(contextlib.ExitStack):
             subprocess.run([*self.prefix("client"), *curl, *request], check=True, capture_output=True).stdout
         )
 
+    def send(self, frames):
+        """Put raw frames on the client's link."""
+        with self.inside("client", lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)) as port:
+            port.bind(("eth0", 0))
+            for frame in frames:
+                port.send(frame)
+
     def inside(self, role, make):
         """What `make` returns when it runs in a namespace. Sockets stay where they were made."""
 

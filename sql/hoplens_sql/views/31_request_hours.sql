@@ -1,4 +1,4 @@
--- The two views of sketches that this reads are made in rollup.py.
+-- The view of sketches that this reads is made in sketches.py.
 CREATE OR REPLACE VIEW hoplens.request_hours
 (
     `hour` DateTime64(9, 'UTC') COMMENT 'The hour in which the requests started',

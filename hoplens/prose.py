@@ -1,0 +1,17 @@
+"""Counts and names in sentences."""
+
+from collections.abc import Sequence
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def spelt_out(text: str) -> str:
+    """Names come from the wire, and their control characters must not steer a terminal or end a comment."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
