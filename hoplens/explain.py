@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from hoplens.arguments import parse_id
+from hoplens.prose import counted, spelt_out
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.records.incidents import HOPS
 from hoplens_schemas.records.requests import REQUESTS
@@ -39,11 +41,6 @@ _INCIDENTS = (
 )
 
 
-def printable(line: str) -> str:
-    """Names come from the wire, and must not steer a terminal."""
-    return "".join(character if character.isprintable() else "?" for character in line)
-
-
 def headline(incident: Row) -> str:
     place = f"hop {incident['hop']}" if incident["hop"] else incident["scope"]
     return (
@@ -57,15 +54,13 @@ def explain(store: "Store", wanted: str | None) -> str:
     if wanted is None:
         rows = store.rows(f"{_INCIDENTS} ORDER BY start DESC, id LIMIT 1")
         lines = _incident(store, rows[0]) if rows else iter(["There are no incidents."])
-        return "\n".join(map(printable, lines))
-    digits = wanted.strip().strip("\"'")
-    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20 and int(digits) < 2**64):
-        raise InputError(f"expected the id of an incident or a request, which is a number, got {wanted!r}")
+        return "\n".join(map(spelt_out, lines))
+    number = parse_id(wanted, "an incident or a request")
     requests = "SELECT *, toUnixTimestamp64Nano(start) AS start_ns FROM requests"
     for query, tell in ((_INCIDENTS, _incident), (requests, _request)):
-        if rows := store.rows(f"{query} WHERE id = {int(digits):d} LIMIT 1"):
-            return "\n".join(map(printable, tell(store, rows[0])))
-    raise InputError(f"no incident or request has the id {digits}; see the column id of those two views")
+        if rows := store.rows(f"{query} WHERE id = {number:d} LIMIT 1"):
+            return "\n".join(map(spelt_out, tell(store, rows[0])))
+    raise InputError(f"no incident or request has the id {number}; see the column id of those two views")
 
 
 def _incident(store: "Store", row: Row) -> Iterator[str]:
@@ -78,8 +73,8 @@ def _incident(store: "Store", row: Row) -> Iterator[str]:
     if row["nodes"]:
         yield f"Nodes: {', '.join(row['nodes'])} ({len(row['nodes'])} of {row['fleet_nodes']})"
     if row["affected_requests"]:
-        who = f"{row['affected_clients']:,} client(s), above all {', '.join(row['clients'][:5])}"
-        yield f"Affected: {row['affected_requests']:,} requests to {row['service']} from {who}"
+        who = f"{counted(row['affected_clients'], 'client')}, above all {', '.join(row['clients'][:5])}"
+        yield f"Affected: {counted(row['affected_requests'], 'request')} to {row['service']} from {who}"
     yield f"Causes, the likeliest first: {', '.join(row['causes'])}"
     yield from ("", "Evidence", *(f"  {line}" for line in row["evidence"]))
     if row["scope"] == "cluster" and row["service"]:
@@ -147,7 +142,7 @@ def _request(store: "Store", row: Row) -> Iterator[str]:
     if row["estimated"]:
         yield f"Inferred, not read: {', '.join(row['estimated'])}"
     if row["retransmits"]:
-        yield f"{row['retransmits']} segment(s) were sent again while it ran."
+        yield f"{counted(row['retransmits'], 'segment')} had to be sent again while it ran."
     if row["microburst"]:
         yield f"A microburst at {row['microburst']:%H:%M:%S} held up one of its packets."
     if known := [name for name in _TELEMETRY if row[name] is not None]:

@@ -13,5 +13,5 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 
 def spelt_out(text: str) -> str:
-    """Names come from the wire, and their control characters must not steer a terminal or end a comment."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """Names come from the wire, and their control characters must not steer a terminal or turn a line."""
+    return "".join(c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else ascii(c)[1:-1] for c in text)

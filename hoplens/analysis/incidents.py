@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator
 
 from hoplens.analysis.run import Outcome
-from hoplens.explain import headline, printable
+from hoplens.explain import headline
+from hoplens.prose import spelt_out
 from hoplens_schemas.records.incidents import BASELINES, INCIDENTS
 from hoplens_sql.connect import shown
 from hoplens_sql.store import Store
@@ -20,7 +21,7 @@ def incident_lines(outcome: Outcome, store: Store, db: str) -> Iterator[str]:
     rows = store.rows(f"SELECT * FROM incidents WHERE {outcome.where(INCIDENTS)} ORDER BY start, id")
     yield f"\nIncidents ({len(rows)})"
     for row in rows[:_SHOWN]:
-        yield from map(printable, (headline(row), f"  {row['summary']}", f"  Next: {row['next_step']}"))
+        yield from map(spelt_out, (headline(row), f"  {row['summary']}", f"  Next: {row['next_step']}"))
     if len(rows) > _SHOWN:
         yield f"{len(rows) - _SHOWN} more are in the view incidents."
     yield f"The whole story: hoplens explain --db {shlex.quote(shown(db))} {rows[0]['id']}"

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hoplens.analysis.run import Outcome
+from hoplens.prose import spelt_out
 from hoplens_schemas.records.bursts import MICROBURSTS
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.requests import REQUESTS
@@ -91,7 +92,7 @@ def _table(
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return "-" if value != value else f"{value:,.1f}"
-    return "-" if value is None else "".join(c if c.isprintable() else "?" for c in str(value))
+    return "-" if value is None else spelt_out(str(value))
 
 
 def _services(store: Store, where: str) -> Table:

@@ -4,6 +4,7 @@ import ipaddress
 from collections.abc import Iterator
 
 from hoplens.analysis.run import Outcome
+from hoplens.prose import listed
 from hoplens_schemas.records.bursts import PORT_RATES
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
 from hoplens_schemas.records.requests import REQUESTS
@@ -69,8 +70,7 @@ def _silent_endpoints(outcome: Outcome, store: Store) -> Iterator[str]:
     for what, endpoints in (("server", site.server_endpoints), ("storage", site.storage_endpoints)):
         silent = [str(e) for e in dict.fromkeys(endpoints) if not any(e.holds(*server) for server in seen)]
         if silent:
-            more = f" and {len(silent) - 5} more" if len(silent) > 5 else ""
-            yield f"{what} address {', '.join(silent[:5])}{more} matches no traffic{hint}"
+            yield f"{what} address {listed(silent)} matches no traffic{hint}"
     roles = {site.role_of(tap) for tap in outcome.taps}
     if {"storage"} < roles and not site.storage_endpoints and not site.server_endpoints:
         yield (

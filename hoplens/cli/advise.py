@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from hoplens.arguments import parse_range
 from hoplens.cli import options
-from hoplens.cli.times import parse_range
 from hoplens.prose import spelt_out
 from hoplens_schemas.errors import InputError
 

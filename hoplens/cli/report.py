@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from hoplens.arguments import parse_range
 from hoplens.cli import options
-from hoplens.cli.times import parse_range
 
 
 def report(

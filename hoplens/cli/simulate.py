@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hoplens.cli.times import parse_time
+from hoplens.arguments import parse_time
 from hoplens_schemas.errors import InputError
 
 

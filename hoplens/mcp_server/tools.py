@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from hoplens import advice
 from hoplens.advice.data import check_service
 from hoplens.advice.kv_cache import DEFAULT_CATCH
-from hoplens.cli.times import parse_range
+from hoplens.arguments import parse_range
 from hoplens.explain import explain
 from hoplens.mcp_server.bounds import MAX_ROWS, Result, bounded
 from hoplens_schemas.errors import InputError

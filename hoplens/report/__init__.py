@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from hoplens.advice import Scope
 from hoplens.advice.data import check_service
+from hoplens.arguments import parse_id
 from hoplens.report.build import build_report
 from hoplens.report.output import check_output, write_output
 from hoplens_schemas.errors import InputError
@@ -26,16 +27,9 @@ def write_report(
     start, end = (time.replace(tzinfo=time.tzinfo or UTC) if time else None for time in (start, end))
     if start and end and start >= end:
         raise InputError(f"the range ends before it begins: {start.isoformat()} to {end.isoformat()}")
-    wanted = None if request is None else _request_id(str(request))
+    wanted = None if request is None else parse_id(str(request), "a request")
     site, place = load_site(os.fspath(config) if config else None), os.fspath(out)
     check_output(place)
     with query_errors(), Store(os.fspath(db), create=False) as store:
         check_service(store, service)
         write_output(place, build_report(store, site, Scope(start, end, service), wanted))
-
-
-def _request_id(text: str) -> int:
-    digits = text.strip().strip("\"'")
-    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20 and int(digits) < 2**64):
-        raise InputError(f"--request: expected the id of a request, which is a number, got {text!r}")
-    return int(digits)

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from hoplens.advice import TOPICS, Scope, advise
 from hoplens.advice.data import MAX_REQUESTS
-from hoplens.prose import counted
+from hoplens.prose import counted, spelt_out
 from hoplens.report import words
 from hoplens.report.bursts import bursts
 from hoplens.report.caveats import caveats
@@ -99,8 +99,7 @@ def _readable(value: object) -> object:
     """Names come from the wire: they may be endless, or hold marks that turn the text around them."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
-    text = value[:_LONGEST_TEXT] + "…" * (len(value) > _LONGEST_TEXT)
-    return "".join(c if c.isprintable() or c == "\N{NO-BREAK SPACE}" else "?" for c in text)
+    return spelt_out(value[:_LONGEST_TEXT]) + "…" * (len(value) > _LONGEST_TEXT)
 
 
 def _template() -> jinja2.Template:

@@ -8,8 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from hoplens.explain import printable
-from hoplens.prose import listed
+from hoplens.prose import listed, spelt_out
 from hoplens.report import words
 from hoplens.report.extent import Period
 from hoplens.report.incidents import Incident
@@ -26,7 +25,7 @@ _SHADE = "rgba(213,60,50,0.12)"
 
 def literal(text: str) -> str:
     """Plotly reads tags and entities in any text. Names must also stay out of its templates."""
-    return html.escape(printable(text), quote=False)
+    return html.escape(spelt_out(text), quote=False)
 
 
 def rounded(values: Iterable[float | None]) -> list[float | None]:

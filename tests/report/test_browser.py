@@ -92,7 +92,7 @@ def test_names_like_html_sql_formulas_and_chart_markup_stay_text_on_a_phone_and_
         text = page.text_content("main")
         for name in ("sim-gpu-3", "sim-llm", "finetune", "/v1/chat/completions"):
             assert NAMES[name] in text
-        assert "<b>port</b>?" in page.inner_text("#bursts")
+        assert "<b>port</b>\\u202e" in page.inner_text("#bursts")
         page.evaluate(
             """() => {
                 const chart = document.querySelector("#workloads-1 .chart");

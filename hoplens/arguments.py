@@ -1,4 +1,4 @@
-"""Times as they are typed on the command line."""
+"""Times and ids as they are typed on the command line, or given to a tool of the MCP server."""
 
 from datetime import UTC, datetime
 
@@ -27,3 +27,11 @@ def parse_range(flag: str, text: str) -> tuple[datetime, datetime]:
     if times[0] >= times[1]:
         raise InputError(f"{flag}: the range ends before it begins: {text!r}")
     return times
+
+
+def parse_id(text: str, of: str) -> int:
+    """It may be pasted with the quotes that JSON and CSV put around it."""
+    digits = text.strip().strip("\"'")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20 and int(digits) < 2**64):
+        raise InputError(f"expected the id of {of}, which is a number, got {text!r}")
+    return int(digits)
