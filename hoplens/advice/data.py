@@ -10,6 +10,7 @@ import pandas as pd
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_sql.store import Store
+from hoplens_sql.terms import FAILED
 
 MAX_REQUESTS = 1_000_000
 LEAST_REQUESTS = 30
@@ -18,14 +19,6 @@ LEAST_REQUESTS = 30
 IN_RANGE = "start >= fromUnixTimestamp64Nano({from:Int64}) AND start < fromUnixTimestamp64Nano({to:Int64})"
 
 _IN_SCOPE = f"{IN_RANGE} AND ({{service:String}} = '' OR service = {{service:String}})"
-
-FAILED = """toFloat32(multiIf(
-    ifNull(status >= 500 OR status = 429 OR grpc_status > 1, false), 1,
-    ending IN ('stalled', 'unanswered', 'server_closed'), 1,
-    ending IN ('multiplexed', 'capture_end', 'evicted', 'lost'), NULL,
-    0
-))"""
-"""SQL for whether a request failed: 1, 0, or NULL where its end was not seen."""
 
 _REQUESTS = f"""
 SELECT

@@ -15,8 +15,8 @@ from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
 from hoplens_sql.store import Store
+from hoplens_sql.terms import PARTS
 
-_HOPS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 _SERVICES_SHOWN = 10
 _SLOWEST_SHOWN = 5
 _QUANTILES = "quantilesExactInclusive(0.5, 0.95, 0.99)"
@@ -108,11 +108,11 @@ def _services(store: Store, where: str) -> Table:
 
 def _hops(store: Store, where: str) -> Table:
     figures = ", ".join(
-        f"count({h}_ms) AS {h}_n, sum({h}_ms) AS {h}_sum, {_QUANTILES}({h}_ms) AS {h}_q" for h in _HOPS
+        f"count({h}_ms) AS {h}_n, sum({h}_ms) AS {h}_sum, {_QUANTILES}({h}_ms) AS {h}_q" for h in PARTS
     )
     (row,) = store.rows(f"SELECT sum(wait_ms) AS total, {figures} FROM requests WHERE {where}")
     cells: list[Sequence[Any]] = []
-    for hop in _HOPS:
+    for hop in PARTS:
         if row[f"{hop}_n"]:
             share = row[f"{hop}_sum"] / row["total"] if row["total"] else 0
             cells.append((hop, f"{share:.1%}", *row[f"{hop}_q"]))

@@ -2,8 +2,8 @@
 
 from typing import Final, NamedTuple
 
-from hoplens.advice.data import FAILED
 from hoplens.report.words import BLUE, GREEN, GREY, HOPS, ORANGE, PINK, RED, SKY, VIOLET
+from hoplens_sql.terms import FAILED
 
 
 class Series(NamedTuple):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from hoplens.advice.data import FAILED
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incidents
 from hoplens.report.model import Row
+from hoplens_sql.terms import FAILED
 
 MOST_SERVICES = 8
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from hoplens_sql.ddl import quote
+from hoplens_sql.terms import FAILURES, PARTS
 
-HOPS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 _SKETCHED = {"wait": "wait_ms", "inter_chunk": "inter_chunk_mean_ms"} | {
-    hop: f"{hop}_ms" for hop in HOPS if hop != "upload"
+    hop: f"{hop}_ms" for hop in PARTS if hop != "upload"
 }
 
 
@@ -32,8 +32,8 @@ _COLUMNS = (
     _count("requests", "count()", "How many there were"),
     _count(
         "errors",
-        "countIf(ifNull(status, 0) >= 500 OR ifNull(grpc_status, 0) > 0)",
-        "Those with an HTTP status from 500 or a gRPC error, in clear text only",
+        FAILURES,
+        "Those that got a 5xx, a 429 or a gRPC error, stalled, went unanswered or were cut off",
     ),
     _count("request_bytes", "sum(request_bytes)", "Sum of request_bytes [bytes]"),
     _count("response_bytes", "sum(response_bytes)", "Sum of response_bytes [bytes]"),
@@ -49,7 +49,7 @@ _COLUMNS = (
             "sum",
             f"Sum of {hop}_ms over those that got content [ms]",
         )
-        for hop in HOPS
+        for hop in PARTS
     ),
     *(
         _Column(
@@ -80,12 +80,12 @@ _OTHER_HOURS = (
 # To be given `spans`, a condition on `start`, and `version`.
 STORE_MINUTES = f"""
 INSERT INTO hoplens.request_minutes_data (minute, {_NAMES}, version, ttft_p50_ms, ttft_p95_ms, ttft_p99_ms,
-    {", ".join(f"{hop}_mean_ms" for hop in (*HOPS, "wait"))})
+    {", ".join(f"{hop}_mean_ms" for hop in (*PARTS, "wait"))})
 SELECT
     fromUnixTimestamp64Nano(intDiv(toUnixTimestamp64Nano(start), 60000000000) * 60000000000, 'UTC') AS minute,
     {", ".join((*_KEYS, *(column.of_requests for column in _COLUMNS)))}, {{version:d}},
     quantileExact(0.5)(ttft_ms), quantileExact(0.95)(ttft_ms), quantileExact(0.99)(ttft_ms),
-    {", ".join(f"avg({hop}_ms)" for hop in (*HOPS, "wait"))}
+    {", ".join(f"avg({hop}_ms)" for hop in (*PARTS, "wait"))}
 FROM hoplens.requests_data FINAL
 WHERE {{spans}}
 GROUP BY minute, service, node, kind

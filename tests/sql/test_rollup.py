@@ -49,10 +49,14 @@ def test_renamed_service_leaves_no_stale_rows(store):
 def test_quantiles_and_errors_of_one_minute(store):
     table = requests(100, start_ns=6_000_000 * SECOND, seconds=60)
     same = pa.array(["x"] * 100)
-    status = [500] * 3 + [404] * 5 + [None] * 92
-    put(store, with_columns(table, service=same, node=same, ttft_ms=list(range(100)), status=status))
+    outcomes = {
+        "status": [500, 503, 429] + [404] * 5 + [None] * 92,
+        "grpc_status": [None] * 8 + [14, 1] + [None] * 90,
+        "ending": ["complete"] * 96 + ["stalled", "unanswered", "client_left", "capture_end"],
+    }
+    put(store, with_columns(table, service=same, node=same, ttft_ms=list(range(100)), **outcomes))
     assert store.rows("SELECT errors, ttft_p50_ms, ttft_p95_ms, ttft_p99_ms FROM request_minutes") == [
-        {"errors": 3, "ttft_p50_ms": 50, "ttft_p95_ms": 95, "ttft_p99_ms": 99}
+        {"errors": 6, "ttft_p50_ms": 50, "ttft_p95_ms": 95, "ttft_p99_ms": 99}
     ]
 
 

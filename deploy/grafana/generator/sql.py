@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hoplens_sql.terms import FAILURES
+
 # A variable's value is the name in hexadecimal. The plugin escapes nothing, and expands macros in names.
 SERVICE = "$__conditionalAll(hex(service) IN (${service:singlequote}), $service)"
 NODE = "$__conditionalAll(hex(node) IN (${node:singlequote}), $node)"
@@ -32,7 +34,7 @@ class Measure(NamedTuple):
 
 REQUESTS = Measure("count()", "sum(requests)")
 ANSWERED = Measure("count(wait_ms)", "sum(answered)")
-ERRORS = Measure("countIf(ifNull(status, 0) >= 500 OR ifNull(grpc_status, 0) > 0)", "sum(errors)")
+ERRORS = Measure(FAILURES, "sum(errors)")
 ABANDONED = Measure("countIf(ending = 'client_left')", "sum(abandoned)")
 RETRANSMITS = Measure("sum(retransmits)", "sum(retransmits)")
 SECONDS = Measure("$__interval_s", "$__interval_s")

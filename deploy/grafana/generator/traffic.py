@@ -13,7 +13,7 @@ from deploy.grafana.generator.sql import (
     lines_by,
     quantile,
 )
-from hoplens_sql.sketches import HOPS
+from hoplens_sql.terms import PARTS
 
 
 def _incidents(where: str) -> str:
@@ -47,7 +47,7 @@ def overview() -> Dashboard:
             "Errors",
             "percentunit",
             total(sql.ERRORS.over(sql.REQUESTS)),
-            "HTTP 5xx and gRPC errors. Under TLS they cannot be seen.",
+            "5xx, 429, gRPC errors and broken answers. Under TLS only the last show.",
             empty.REQUESTS,
         ),
         listing(
@@ -97,7 +97,7 @@ WHERE $__timeFilter(time) AND {SERVICE} GROUP BY ALL)"""
             sql.request_lines(
                 {"errors": sql.ERRORS.over(sql.REQUESTS), "client left": sql.ABANDONED.over(sql.REQUESTS)}
             ),
-            "Errors show in clear text only.",
+            "Under TLS only broken answers show as errors.",
             empty.REQUESTS,
         ),
         chart(
@@ -121,8 +121,8 @@ FROM hoplens.burn_rates WHERE $__timeFilter(time) AND {SERVICE} GROUP BY ALL ORD
 
 
 def hops() -> Dashboard:
-    means = {hop: sql.hop_mean(hop) for hop in HOPS}
-    tails = {hop: quantile(0.95, hop) for hop in HOPS if hop != "upload"}
+    means = {hop: sql.hop_mean(hop) for hop in PARTS}
+    tails = {hop: quantile(0.95, hop) for hop in PARTS if hop != "upload"}
     by_node = {"streams": sql.REQUESTS, "ttft_p95_ms": quantile(0.95)} | {
         f"{hop}_mean_ms": m for hop, m in means.items()
     }
@@ -175,7 +175,7 @@ def hops() -> Dashboard:
         listing(
             "Slowest streams",
             f"""SELECT start, toString(id) AS request, node, client_id, request_bytes, ttft_ms,
-{", ".join(f"{hop}_ms" for hop in HOPS)}, hex(node) AS node_key,
+{", ".join(f"{hop}_ms" for hop in PARTS)}, hex(node) AS node_key,
 toString(toUnixTimestamp64Milli(start) - 300000) AS from_key,
 toString(toUnixTimestamp64Milli(end) + 300000) AS to_key
 FROM hoplens.requests WHERE $__timeFilter(start) AND kind = 'stream' AND {BOTH}

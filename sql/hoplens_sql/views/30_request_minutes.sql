@@ -6,7 +6,7 @@ CREATE OR REPLACE VIEW hoplens.request_minutes
     `node` LowCardinality(String) COMMENT 'Their node',
     `kind` LowCardinality(String) COMMENT 'Their kind',
     `requests` UInt64 COMMENT 'How many there were',
-    `errors` UInt64 COMMENT 'Those with an HTTP status from 500 or a gRPC error, in clear text only',
+    `errors` UInt64 COMMENT 'Those that got a 5xx, a 429 or a gRPC error, stalled, went unanswered or were cut off',
     `request_bytes` UInt64 COMMENT 'Sum of request_bytes [bytes]',
     `response_bytes` UInt64 COMMENT 'Sum of response_bytes [bytes]',
     `ttft_p50_ms` Nullable(Float32) COMMENT 'Median of ttft_ms [ms]',
