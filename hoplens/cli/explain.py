@@ -18,9 +18,9 @@ def explain(
 ) -> None:
     """Tell the story of one incident or request."""
     from hoplens.explain import explain as story
-    from hoplens_sql.store import Store
+    from hoplens_sql.store import Store, query_errors
 
-    with Store(db, create=False) as store:
+    with query_errors(), Store(db, create=False) as store:
         print(story(store, wanted))
 
 

@@ -9,6 +9,7 @@ from hoplens.report import words
 from hoplens.report.model import Row
 from hoplens_schemas.clock import SECOND
 from hoplens_sql.store import Store
+from hoplens_sql.terms import between
 
 SAMPLE_VIEWS = ("gpu_samples", "engine_samples", "host_samples", "rnic_samples", "storage_samples")
 
@@ -17,11 +18,6 @@ _LEAST_GAP_NS = 120 * SECOND
 _GAP_SHARE = 0.15
 _MOST_STEPS = 160
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
-
-
-def between(column: str, start_ns: int, end_ns: int) -> str:
-    start, end = (f"fromUnixTimestamp64Nano(toInt64({time:d}))" for time in (start_ns, end_ns))
-    return f"{column} >= {start} AND {column} < {end}"
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from hoplens.prose import counted
 from hoplens.report import charts, words
-from hoplens.report.extent import between
 from hoplens.report.incidents import Incident
 from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
 from hoplens.report.services import Service
 from hoplens.report.subject import NO_REQUESTS, Subject
 from hoplens.report.words import HOPS
+from hoplens_sql.terms import between
 
 
 def hops_over_time(subject: Subject) -> Section:

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from hoplens.prose import counted, listed
 from hoplens.report import charts, words
-from hoplens.report.extent import Extent, between
+from hoplens.report.extent import Extent
 from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
 from hoplens.report.subject import NO_REQUESTS, Subject
 from hoplens.report.words import HOPS
+from hoplens.usual import BEFORE_NS, added_ms, incidents_around, usual_for
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
+from hoplens_sql.terms import between
 
 _INCIDENTS_SHOWN = 5
 _SERVICES_SHOWN = 3
-_BEFORE_S = 900
-_LEAST_PEERS = 5
 
 
 def waterfall(subject: Subject, wanted: int | None) -> Section:
@@ -23,13 +23,13 @@ def waterfall(subject: Subject, wanted: int | None) -> Section:
     return Section("request", "One request", views, NO_REQUESTS, notes)
 
 
-def _choices(subject: Subject, wanted: int | None) -> Iterator[tuple[str, Row, int]]:
-    """A label, a request, and the time before which its peers count as usual."""
+def _choices(subject: Subject, wanted: int | None) -> Iterator[tuple[str, Row]]:
+    """Each request to draw, with its label."""
     extent = subject.extent
     if wanted is not None:
         if not (row := _first(extent, f"id = {wanted:d}", "start")):
             raise InputError(f"--request: no request has the id {wanted}; see the column id of requests")
-        yield f"Request {wanted}", row, row["start_ns"]
+        yield f"Request {wanted}", row
     felt = [
         one for one in subject.incidents.listed if one.row["hop"] in HOPS and one.row["affected_requests"]
     ]
@@ -42,11 +42,11 @@ def _choices(subject: Subject, wanted: int | None) -> Iterator[tuple[str, Row, i
         if row := _first(
             extent, f"{during} AND {place}", order, name=facts["service"] or "", nodes=facts["nodes"]
         ):
-            yield f"Worst in incident #{incident.number}", row, facts["start_ns"]
+            yield f"Worst in incident #{incident.number}", row
     for service in subject.answering[:_SERVICES_SHOWN]:
         if row := _first(extent, service.timed, "wait_ms DESC", name=service.name):
             when = words.moment(row["start_ns"])[11:]
-            yield f"Slowest of {service.name}, at {when}", row, row["start_ns"]
+            yield f"Slowest of {service.name}, at {when}", row
 
 
 def _first(extent: Extent, where: str, order: str, **parameters: object) -> Row | None:
@@ -60,7 +60,7 @@ def _first(extent: Extent, where: str, order: str, **parameters: object) -> Row 
     return None
 
 
-def _view(extent: Extent, label: str, row: Row, until_ns: int) -> View:
+def _view(extent: Extent, label: str, row: Row) -> View:
     simulated = words.is_simulated(row["service"], row["node"])
     route = f"{row['method']} {row['route']}, " if row["route"] else ""
     status = f", status {row['status']}" if row["status"] else ""
@@ -76,21 +76,11 @@ def _view(extent: Extent, label: str, row: Row, until_ns: int) -> View:
     if row["wait_ms"] is None:
         finding = "No answer with content was seen, so its wait is unknown."
         return View(label, finding, notes=notes, simulated=simulated)
-    medians = ", ".join(f"medianExact({hop}_ms) AS {hop}" for hop in (*HOPS, "wait"))
-    (usual,) = extent.rows(
-        f"SELECT count() AS n, {medians} FROM requests "
-        f"WHERE {between('start', until_ns - _BEFORE_S * SECOND, until_ns)} AND wait_ms IS NOT NULL "
-        "AND service = {name:String} AND node = {node:String} AND kind = {kind:String}",
-        name=row["service"],
-        node=row["node"],
-        kind=row["kind"],
-    )
-    if usual["n"] < _LEAST_PEERS:
-        usual = dict.fromkeys(usual)
-    else:
+    usual = usual_for(extent.store, row, incidents_around(extent.store, row))
+    if usual["n"]:
         notes.append(
             f"Usual is the median of {usual['n']:,} requests of its kind on that node, in the "
-            f"{words.duration(_BEFORE_S)} before {words.moment(until_ns)} UTC. "
+            f"{words.duration(BEFORE_NS / SECOND)} before {words.moment(usual['until_ns'])} UTC. "
             "It does not allow for their size."
         )
     absent = "switch" if row["gateway_ms"] is not None else "gateway"
@@ -112,15 +102,13 @@ def _usual(row: Row, usual: Row, hop: str) -> str:
 
 def _finding(row: Row, usual: Row) -> str:
     text = f"It waited {_own(row, 'wait')} for its {'first token' if row['kind'] == 'stream' else 'answer'}"
-    known = [hop for hop in HOPS if row[f"{hop}_ms"] is not None]
-    added = {hop: row[f"{hop}_ms"] - usual[hop] for hop in known if usual[hop] is not None}
-    if not added:
-        largest = max(known, key=lambda hop: row[f"{hop}_ms"])
+    if usual["wait"] is None:
+        largest = max(HOPS, key=lambda hop: row[f"{hop}_ms"] or 0)
         return f"{text}, of which {_own(row, largest)} was the {HOPS[largest].label.lower()} hop."
-    text += f", where {_usual(row, usual, 'wait')} is usual."
-    notable = max((row["wait_ms"] - usual["wait"]) / 5, usual["wait"] / 10)
-    most = sorted((hop for hop in added if added[hop] > notable), key=added.__getitem__, reverse=True)
-    return text + "".join(f" The {HOPS[hop].label.lower()} hop added {words.ms(added[hop])}." for hop in most)
+    added = (
+        f" The {HOPS[h].label.lower()} hop added {words.ms(ms)}." for h, ms in added_ms(row, usual).items()
+    )
+    return f"{text}, where {_usual(row, usual, 'wait')} is usual.{''.join(added)}"
 
 
 def _figure(row: Row, hops: list[str]) -> Figure:

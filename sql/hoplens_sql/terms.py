@@ -1,4 +1,4 @@
-"""What the rollups, the dashboards, the report and the advice must agree on about a request."""
+"""Pieces of SQL that the rollups, the dashboards, the report and the advice must agree on."""
 
 PARTS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 """Their columns NAME_ms add up to wait_ms."""
@@ -13,3 +13,9 @@ FAILED = (
 """SQL for whether a request failed: 1, 0, or NULL where its end was not seen."""
 
 FAILURES = f"countIf(ifNull({FAILED}, 0) = 1)"
+
+
+def between(column: str, start_ns: int, end_ns: int) -> str:
+    """SQL for a time from the start up to, but not including, the end."""
+    start, end = (f"fromUnixTimestamp64Nano(toInt64({time:d}))" for time in (start_ns, end_ns))
+    return f"{column} >= {start} AND {column} < {end}"

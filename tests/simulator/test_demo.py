@@ -1,3 +1,12 @@
+import re
+
+from hoplens.advice import Scope
+from hoplens.explain import explain
+from hoplens.report.extent import Extent
+from hoplens.report.incidents import Incidents
+from hoplens.report.subject import Subject
+from hoplens.report.waterfall import waterfall
+from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
 from tests.support.cli import hoplens, query
 
@@ -34,3 +43,17 @@ def test_worker_code_finds_what_the_outage_lost_and_delayed(demo_db):
         late = store.rows("SELECT DISTINCT record, JSONExtractString(row, 'node') AS node FROM late_records")
     assert gaps == [{"cause": "missing", "place": "host/sim-spare-2", "messages": 2}]
     assert late == [{"record": "gpu_samples", "node": "sim-spare-2"}]
+
+
+def test_explain_holds_streams_against_streams_and_the_report_agrees_on_what_is_usual(demo_db):
+    with Store(demo_db) as store:
+        (incident,) = store.rows("SELECT id FROM incidents WHERE cause = 'job_started'")
+        story = explain(store, str(incident["id"]))
+        slowest = re.search(r"slowest streams at that hop: (\d+)", story)[1]
+        usual = re.search(r"(?m)^  wait +\S+ +(\S+)$", explain(store, slowest))[1]
+        extent = Extent(store, Scope(service="sim-llm"))
+        (view,) = waterfall(Subject(extent, Site(), Incidents([], 0, 0), [], 0), int(slowest)).views
+    # Whole answers were most of the requests before it, and fewer during it.
+    before, during = map(float, re.search(r"(?m)^  cluster +(\S+) +(\S+)$", story).groups())
+    assert before < 100 < during
+    assert view.table.rows[-1][2].endswith(f"{float(usual):.0f}\N{NO-BREAK SPACE}ms")
