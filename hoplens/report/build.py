@@ -20,11 +20,11 @@ from hoplens.report.hops import hops_over_time
 from hoplens.report.incidents import find_incidents
 from hoplens.report.load import load
 from hoplens.report.model import Keyed
-from hoplens.report.services import find_services
+from hoplens.report.services import find_services, service_table
 from hoplens.report.sessions import sessions
 from hoplens.report.subject import Subject
 from hoplens.report.timeline import timeline
-from hoplens.report.verdict import service_table, tiles, verdict
+from hoplens.report.verdict import tiles, verdict
 from hoplens.report.waterfall import waterfall
 from hoplens_schemas.clock import END
 from hoplens_schemas.site import Site
@@ -56,9 +56,9 @@ def build_report(
         verdict=verdict(subject, advice),
         tiles=tiles(subject),
         incidents=incidents,
-        services=service_table(subject),
+        services=service_table(subject.services),
         other_services=subject.other_services,
-        caveats=[*(text[:1].upper() + text[1:].rstrip(".") + "." for text in warnings), *caveats(subject)],
+        caveats=list(caveats(subject, warnings)),
         sections=sections if extent.periods else [one_request] * bool(one_request.views),
         advice={topic: [piece for piece in advice if piece.topic == topic] for topic in TOPICS},
         advice_per_topic=_ADVICE_PER_TOPIC,

@@ -1,26 +1,35 @@
 """Reasons to doubt a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from hoplens.prose import counted
 from hoplens.report import words
+from hoplens.report.extent import Extent, Period
 from hoplens.report.subject import Subject
 
 _NOTABLE_TAP_LOSS = 0.001
 _MOST_TAPS = 5
 
 
-def caveats(subject: Subject) -> Iterator[str]:
+class Caveat(NamedTuple):
+    text: str
+    simulated: bool = False
+
+
+def caveats(subject: Subject, warnings: Sequence[str]) -> Iterator[Caveat]:
+    """`warnings` are a run's own, and come first."""
+    yield from (Caveat(text[:1].upper() + text[1:].rstrip(".") + ".") for text in warnings)
     extent = subject.extent
     if subject.services and not any(service.totals["streams"] for service in subject.services):
-        yield (
+        yield Caveat(
             "No streamed answer was seen, so this may not be inference traffic. Waits run to the answer's "
             "first byte, and cluster means the server. --server limits the analysis to your own servers."
         )
     if not extent.periods:
         if subject.incidents.listed:
-            yield "No request or sample is stored for this range. What is shown began before it."
+            yield Caveat("No request or sample is stored for this range. What is shown began before it.")
         return
     covered = replace(extent.periods[0], end_ns=extent.periods[-1].end_ns)
     for tap in extent.rows(
@@ -29,15 +38,24 @@ def caveats(subject: Subject) -> Iterator[str]:
         f"ORDER BY share DESC, tap LIMIT {_MOST_TAPS}"
     ):
         lost = f"{counted(tap['lost'], 'packet')} ({words.share(tap['share'])})"
-        yield (
+        yield Caveat(
             f"The tap {tap['tap']} missed about {lost}. That is its own loss, not the network's, and some "
             "requests may be missing or less exact."
         )
-    (found,) = extent.rows(
-        f"SELECT (SELECT sum(messages) FROM gaps WHERE {covered.holds('time')}) AS lost, "
-        f"(SELECT count() FROM late_records WHERE {covered.holds('time')}) AS late"
-    )
-    if found["lost"]:
-        yield f"{counted(found['lost'], 'message')} from collectors never arrived; see the view gaps."
-    if found["late"]:
-        yield f"{counted(found['late'], 'row')} came too late to be joined; see the view late_records."
+    yield from _losses(extent, covered)
+
+
+def _losses(extent: Extent, covered: Period) -> Iterator[Caveat]:
+    """The simulator may run beside real collectors, so it is the node's name that tells, not the time."""
+    for view, count, node, noun, fate in (
+        ("gaps", "sum(messages)", "extract(place, '^host/(.*)')", "message", "from collectors never arrived"),
+        ("late_records", "count()", "JSONExtractString(row, 'node')", "row", "came too late to be joined"),
+    ):
+        for found in extent.rows(
+            f"SELECT match({node}, {{pattern:String}}) AS simulated, {count} AS n FROM {view} "
+            f"WHERE {covered.holds('time')} GROUP BY simulated ORDER BY simulated",
+            pattern=words.SIMULATED,
+        ):
+            yield Caveat(
+                f"{counted(found['n'], noun)} {fate}; see the view {view}.", bool(found["simulated"])
+            )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incidents
-from hoplens.report.model import Row
+from hoplens.report.model import Row, Table
 from hoplens_sql.terms import FAILED
 
 MOST_SERVICES = 8
@@ -55,6 +55,14 @@ class Service:
         names = " and ".join(words.HOPS[hop].label.lower() for hop in self.unknown_hops)
         return f" The {names} time is unknown, and counts in the other hops." if names else ""
 
+    @property
+    def failed(self) -> str:
+        """Under TLS an error looks like any other answer, so only broken answers count."""
+        known = self.totals["failed_share"]
+        if self.totals["with_status"] >= self.totals["answered"] or known is None:
+            return words.share(known)
+        return f"≥\N{NO-BREAK SPACE}{words.share(known)}" if known else "none seen"
+
     def wait(self, percentile: int) -> str:
         prefix = "ttft" if self.streams else "wait"
         return words.ms(self.totals[f"{prefix}_p{percentile}"], self.estimated)
@@ -97,3 +105,19 @@ def _fitted(period: Period, totals: Row) -> Period:
     """A service that was seen for only a small part of a period gets a shorter axis."""
     own = replace(period, start_ns=totals["first_ns"], end_ns=totals["last_ns"] + 1)
     return own if own.end_ns - own.start_ns < (period.end_ns - period.start_ns) / 10 else period
+
+
+def service_table(services: list[Service]) -> Table:
+    names = words.told_apart([one.name for one in services], [one.period.start_ns for one in services])
+    rows = [
+        (
+            name + " (simulated)" * service.simulated,
+            f"{service.totals['requests']:,}",
+            "first token" if service.streams else "answer",
+            service.wait(50),
+            service.wait(95),
+            service.failed,
+        )
+        for name, service in zip(names, services, strict=True)
+    ]
+    return Table("Services", ("Service", "Requests", "Wait for", "Median", "p95", "Failed"), [*rows])

@@ -7,8 +7,6 @@ from hoplens.advice import Advice, Scope
 from hoplens.prose import counted, listed
 from hoplens.report import words
 from hoplens.report.extent import Extent
-from hoplens.report.model import Table
-from hoplens.report.services import Service
 from hoplens.report.subject import NO_REQUESTS_STEP, Subject
 from hoplens_schemas.clock import SECOND
 
@@ -17,6 +15,8 @@ Tone = Literal["bad", "warn", "good", "unknown"]
 _BASELINE_REACH_NS = 1200 * SECOND
 """Baselines are written every 15 minutes."""
 _NOTABLE_FAILURES = 0.05
+_MOST_CLIENTS = 1000
+"""An incident counts no more."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,11 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
         return Verdict("unknown", "No data", "There is nothing to report on", _why_empty(subject.extent))
     for piece in advice:
         if piece.topic == "objectives" and piece.numbers["verdict"] == "missed":
-            text = f"{piece.text} No incident was found, so this is its usual level and not a change."
+            text = piece.text
+            if _has_baseline(subject.extent, piece.subject):
+                text += " No incident was found, so this is its usual level and not a change."
             headline = f"{piece.subject} misses an objective"
             step = "See where the wait goes, and the advice below."
-            text = text if _has_baseline(subject) else piece.text
             return Verdict(
                 "warn", "Objective missed", headline, text, step, words.is_simulated(piece.subject)
             )
@@ -65,7 +66,7 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
         f"For {lead_service.name}, the median {lead_service.measure} was {lead_service.wait(50)} "
         f"and the p95 {lead_service.wait(95)}."
     )
-    if _has_baseline(subject):
+    if _has_baseline(subject.extent, lead_service.name):
         text += (
             f" Its {counted(lead_service.totals['requests'], 'request')} showed no clear change, "
             "though a small one can hide in their spread, and a fault that lasts throughout looks usual."
@@ -88,14 +89,14 @@ def _seen(extent: Extent) -> str:
     return f"The taps saw {counted(row['frames'], 'frame')}{probes}, but no request with its answer."
 
 
-def _has_baseline(subject: Subject) -> bool:
-    periods = subject.extent.periods
+def _has_baseline(extent: Extent, service: str) -> bool:
+    periods = extent.periods
     first, last = periods[0].start_ns - _BASELINE_REACH_NS, periods[-1].end_ns + _BASELINE_REACH_NS
     return bool(
-        subject.extent.rows(
+        extent.rows(
             f"SELECT 1 FROM baselines WHERE toUnixTimestamp64Nano(time) BETWEEN {first:d} AND {last:d} "
             "AND subject = {name:String} LIMIT 1",
-            name=subject.answering[0].name if subject.answering else "",
+            name=service,
         )
     )
 
@@ -120,9 +121,8 @@ def tiles(subject: Subject) -> list[tuple[str, str]]:
         row = subject.incidents.listed[0].row
         found = [(words.HOPS[row["hop"]].label, "hop at fault")] if row["hop"] in words.HOPS else []
         if row["affected_requests"]:
-            clients = counted(row["affected_clients"], "client") + " or more" * (
-                row["affected_clients"] >= 1000
-            )
+            capped = row["affected_clients"] >= _MOST_CLIENTS
+            clients = counted(row["affected_clients"], "client") + " or more" * capped
             found.append((f"{row['affected_requests']:,}", f"requests affected, from {clients}"))
         if row["nodes"]:
             found.append(
@@ -134,31 +134,6 @@ def tiles(subject: Subject) -> list[tuple[str, str]]:
             (f"{service.totals['requests']:,}", f"requests to {service.name}"),
             (service.wait(50), f"median {service.measure}"),
             (service.wait(95), f"p95 {service.measure}"),
-            (_failed(service), "failed"),
+            (service.failed, "failed"),
         ]
     return []
-
-
-def _failed(service: Service) -> str:
-    """Under TLS an error looks like any other answer, so only broken answers count."""
-    known = service.totals["failed_share"]
-    if service.totals["with_status"] >= service.totals["answered"] or known is None:
-        return words.share(known)
-    return f"≥\N{NO-BREAK SPACE}{words.share(known)}" if known else "none seen"
-
-
-def service_table(subject: Subject) -> Table:
-    services = subject.services
-    names = words.told_apart([one.name for one in services], [one.period.start_ns for one in services])
-    rows = [
-        (
-            name + " (simulated)" * service.simulated,
-            f"{service.totals['requests']:,}",
-            "first token" if service.streams else "answer",
-            service.wait(50),
-            service.wait(95),
-            _failed(service),
-        )
-        for name, service in zip(names, services, strict=True)
-    ]
-    return Table("Services", ("Service", "Requests", "Wait for", "Median", "p95", "Failed"), [*rows])

@@ -14,6 +14,7 @@ from hoplens.advice import Scope
 from hoplens.report.build import build_report
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch
+from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.records.incidents import BASELINES
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
@@ -22,6 +23,10 @@ from tests.support import needs
 from tests.support.cli import hoplens
 
 T0 = 1_800_000_000 * SECOND
+BASELINE = {
+    **dict.fromkeys(("median", "tail", "jitter", "ms_per_kb", "samples", "hours_known"), 1),
+    **{"time": T0, "signal": "wait", "node": "gpu-1", "subject": "chat", "workload": "", "unit": "ms"},
+}
 
 
 def text_of(page, section=None):
@@ -57,6 +62,8 @@ def test_demo_prints_the_path_of_a_report_whose_figures_are_valid(demo_run, demo
     page = (demo_db / "report.html").read_text()
     assert page.startswith("<!doctype html>")
     assert "Some of this data comes from the simulator" in text_of(page)
+    assert "never arrived; see the view gaps. simulated" in text_of(page)
+    assert "see the view late_records. simulated" in text_of(page)
     assert "15 microbursts outran its 25 Gbit/s" in text_of(page, "bursts")
     assert re.search(
         r"In #1, the median of the storage hop went from \d\.\d ms to 30\d ms", text_of(page, "hops")
@@ -156,16 +163,28 @@ def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_o
     (bars,) = figures(page, "request")[0]["data"]
     assert (bars["base"], bars["x"]) == ([0, 20, 25, 25, 25], [20, 5, 0, 0, 75])
 
-    usual = dict.fromkeys(("median", "tail", "jitter", "ms_per_kb", "samples", "hours_known"), 1)
-    names = {"time": T0, "signal": "wait", "node": "gpu-1", "subject": "chat", "workload": "", "unit": "ms"}
-    store.insert(Batch(BASELINES, BASELINES.from_rows([usual | names])))
+    store.insert(Batch(BASELINES, BASELINES.from_rows([BASELINE])))
     assert "No incident was found" in text_of(build_report(store, Site(), Scope()))
     site = Site.model_validate(
         {"services": {"chat": {"endpoints": "10.0.2.5", "objectives": {"ttft_ms": 50}}}}
     )
-    assert "chat misses an objective" in text_of(build_report(store, site, Scope()))
+    text = text_of(build_report(store, site, Scope()), "verdict")
+    assert "chat misses an objective" in text
+    assert "its usual level" in text
     page = page_of(store, [stream(100 + n, n, status=503) for n in range(25)])
     assert "20% of the requests to chat failed" in text_of(page, "verdict")
+
+
+def test_one_services_baseline_does_not_vouch_for_another_and_a_real_loss_is_not_called_simulated(store):
+    store.insert(Batch(BASELINES, BASELINES.from_rows([BASELINE])))
+    gap = {"time": T0 + SECOND, "cause": "missing", "place": "host/gpu-1", "first": 0, "messages": 3}
+    store.insert(Batch(GAPS, GAPS.from_rows([gap])))
+    rows = [stream(n, n, service="chat" if n % 3 else "new", node="sim-gpu-1") for n in range(120)]
+    promised = {"endpoints": "10.0.2.5", "objectives": {"ttft_ms": 50}}
+    text = text_of(page_of(store, rows, Site.model_validate({"services": {"new": promised}})))
+    assert "new misses an objective" in text
+    assert "its usual level" not in text
+    assert "3 messages from collectors never arrived; see the view gaps. Hops" in text
 
 
 def test_captures_a_year_apart_each_get_their_own_time_axis(store):
