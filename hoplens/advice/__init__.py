@@ -8,10 +8,11 @@ from hoplens.advice.data import LEAST_REQUESTS, Advice, Scope, load_requests
 from hoplens.advice.kv_cache import DEFAULT_CATCH, kv_cache
 from hoplens.advice.objectives import objectives
 from hoplens.advice.priority import priority
+from hoplens.prose import spelt_out
 from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
 
-__all__ = ["TOPICS", "Advice", "Scope", "advise", "compare", "silence"]
+__all__ = ["TOPICS", "Advice", "Scope", "advise", "compare", "render", "silence"]
 
 TOPICS = ("objectives", "kv_cache", "capacity", "priority", "replicas", "buffers", "placement")
 
@@ -42,3 +43,11 @@ def silence(pieces: list[Advice], *, compared: bool = False) -> str | None:
     topics = ("comparison",) if compared else TOPICS
     silent = [topic for topic in topics if all(piece.topic != topic for piece in pieces)]
     return f"Too little data, or nothing to mend: {', '.join(silent)}." if silent else None
+
+
+def render(pieces: list[Advice], between: str = "\n\n") -> str:
+    """Plain text. Names come from the wire, so control characters are spelt out."""
+    blocks = (
+        [f"[{p.topic}] {p.subject}", f"  {p.text}", *(f"    - {e}" for e in p.evidence)] for p in pieces
+    )
+    return between.join("\n".join(map(spelt_out, lines)) for lines in blocks)

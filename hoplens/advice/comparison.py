@@ -18,8 +18,8 @@ from hoplens_sql.store import Store
 _DRAWS = 400
 _SLICES = 15
 _MOST_VALUES = 10_000
-_Z_95 = 2.15
-"""Student's t at the number of slices, in place of 1.96."""
+_T_95 = 2.15
+"""Student's t at the number of slices."""
 _UNLIKE = 1.25
 
 _METRICS = (
@@ -92,9 +92,9 @@ def _change(
     if unit == "%":
         # Resampling finds no doubt where nothing failed.
         shares = [Share.of(rows[column] > 0) for rows in sides]
-        floors = [100 * (share.high - share.low) / 2 / _Z_95 for share in shares]
+        floors = [100 * (share.high - share.low) / 2 / _T_95 for share in shares]
         old_error, new_error = max(old_error, floors[0]), max(new_error, floors[1])
-    margin = _Z_95 * float(np.hypot(old_error, new_error))
+    margin = _T_95 * float(np.hypot(old_error, new_error))
     change = after - before
     verdict = "better" if change < -margin else "worse" if change > margin else "unclear"
     values = {

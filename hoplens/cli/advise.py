@@ -3,17 +3,13 @@
 import dataclasses
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from hoplens.arguments import parse_range
 from hoplens.cli import options
-from hoplens.prose import spelt_out
 from hoplens_schemas.errors import InputError
-
-if TYPE_CHECKING:
-    from hoplens.advice import Advice
 
 
 def _range(name: str, meaning: str) -> object:
@@ -57,17 +53,9 @@ def advise(
     if output_format == "json":
         print(json.dumps([dataclasses.asdict(piece) for piece in pieces], indent=2))
     elif pieces:
-        print(render(pieces))
+        print(advice.render(pieces))
     if note := advice.silence(pieces, compared=bool(before)):
         print(note, file=sys.stderr)
-
-
-def render(pieces: "list[Advice]", between: str = "\n\n") -> str:
-    """Plain text. Names come from the wire, so control characters are spelt out."""
-    blocks = (
-        [f"[{p.topic}] {p.subject}", f"  {p.text}", *(f"    - {e}" for e in p.evidence)] for p in pieces
-    )
-    return between.join("\n".join(map(spelt_out, lines)) for lines in blocks)
 
 
 def register(app: typer.Typer) -> None:

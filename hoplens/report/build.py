@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from hoplens.advice import TOPICS, Scope, advise
+from hoplens.advice import TOPICS, Advice, Scope, advise
 from hoplens.advice.data import MAX_REQUESTS
 from hoplens.prose import counted, spelt_out
 from hoplens.report import words
@@ -36,16 +36,25 @@ _LONGEST_TEXT = 1000
 
 
 def build_report(
-    store: Store, site: Site, scope: Scope, request: int | None = None, warnings: Sequence[str] = ()
+    store: Store,
+    site: Site,
+    scope: Scope,
+    request: int | None = None,
+    warnings: Sequence[str] = (),
+    advice: list[Advice] | None = None,
 ) -> str:
-    """The whole page. `request` is the id of the one to draw first, and `warnings` join the caveats."""
+    """The whole page. `request` is the id of the one to draw first, and `warnings` join the caveats.
+
+    `advice` is that for the same scope, if the caller has it already.
+    """
     extent = Extent(store, scope)
     incidents = find_incidents(extent)
     subject = Subject(extent, site, incidents, *find_services(extent, incidents))
     one_request = waterfall(subject, request)
     sections = [hops_over_time(subject), one_request]
     sections += [draw(subject) for draw in (sessions, load, bursts, timeline)]
-    advice = advise(store, site, scope) if extent.periods else []
+    if advice is None:
+        advice = advise(store, site, scope) if extent.periods else []
     drawn = any(view.figure for section in sections for view in section.views)
     scripts = [_plotly()] * drawn + [(_PAGE / "page.js").read_text(encoding="utf-8")]
     return _template().render(

@@ -7,9 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from hoplens.advice import Advice, Scope, advise, compare
+from hoplens.advice import Advice, Scope, advise, compare, render
 from hoplens.advice.comparison import compare_requests
-from hoplens.cli.advise import render
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.bursts import MICROBURSTS
