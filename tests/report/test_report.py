@@ -25,7 +25,12 @@ from tests.support.cli import hoplens
 T0 = 1_800_000_000 * SECOND
 BASELINE = {
     **dict.fromkeys(("median", "tail", "jitter", "ms_per_kb", "samples", "hours_known"), 1),
-    **{"time": T0, "signal": "wait", "node": "gpu-1", "subject": "chat", "workload": "", "unit": "ms"},
+    "time": T0,
+    "signal": "wait",
+    "node": "gpu-1",
+    "subject": "chat",
+    "workload": "",
+    "unit": "ms",
 }
 
 

@@ -55,5 +55,5 @@ def test_explain_holds_streams_against_streams_and_the_report_agrees_on_what_is_
         (view,) = waterfall(Subject(extent, Site(), Incidents([], 0, 0), [], 0), int(slowest)).views
     # Whole answers were most of the requests before it, and fewer during it.
     before, during = map(float, re.search(r"(?m)^  cluster +(\S+) +(\S+)$", story).groups())
-    assert before < 100 < during
+    assert 1.5 * before < during < 500
     assert view.table.rows[-1][2].endswith(f"{float(usual):.0f}\N{NO-BREAK SPACE}ms")
