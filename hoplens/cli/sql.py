@@ -62,10 +62,10 @@ def sql(
     from hoplens_sql.store import Store
 
     with Store(db, create=False) as store:
-        notes = _notes(store, named, values) if named else []
-        _write(store, statement, output_format, verbatim)
-    for note in notes:
-        print(note, file=sys.stderr)
+        if named:
+            _answer(store, named, values, output_format, verbatim)
+        else:
+            _write(store, statement, output_format, verbatim)
 
 
 def _values(pairs: list[str]) -> dict[str, str]:
@@ -80,17 +80,22 @@ def _values(pairs: list[str]) -> dict[str, str]:
     return values
 
 
-def _notes(store: "Store", query: "Query", values: dict[str, str]) -> list[str]:
-    from hoplens_sql.answers import ask, span
+def _answer(
+    store: "Store", query: "Query", values: dict[str, str], output_format: str, verbatim: bool
+) -> None:
+    """The rows go to standard output, and the range and any note to standard error."""
+    from hoplens_sql.answers import has_rows, note_on, span, time_range
 
-    answer = ask(store, query.name, values, max_rows=1)
-    notes = [f"Range: {span(answer.since, answer.until)}."] if answer.until.timestamp() > 0 else []
-    if answer.note:
-        notes.append(answer.note if answer.rows else f"No rows. {answer.note}")
-    return notes
+    since, until = time_range(store, query, values)
+    statement = query.sql(values)
+    found = has_rows(store, statement, output_format, _write(store, statement, output_format, verbatim))
+    if until.timestamp() > 0:
+        print(f"Range: {span(since, until)}.", file=sys.stderr)
+    if note := note_on(store, query, values, empty=not found):
+        print(note if found else f"No rows. {note}", file=sys.stderr)
 
 
-def _write(store: "Store", statement: str, output_format: str, verbatim: bool) -> None:
+def _write(store: "Store", statement: str, output_format: str, verbatim: bool) -> bytes:
     from hoplens_sql.spreadsheet import defused
     from hoplens_sql.store import own_format
 
@@ -101,6 +106,7 @@ def _write(store: "Store", statement: str, output_format: str, verbatim: bool) -
     sys.stdout.flush()
     if marked:
         print(f"Cells like a formula, marked as text with ': {marked}. See --verbatim.", file=sys.stderr)
+    return output
 
 
 def register(app: typer.Typer) -> None:

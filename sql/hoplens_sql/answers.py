@@ -1,5 +1,6 @@
 """Running a named query, and saying why its answer is empty or partial."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +25,10 @@ _ORIGINS = {
     "jobs": f"{_HOST}, with Slurm or Kubernetes",
 }
 _NAMES_SHOWN = 10
+_IN_LINES = re.compile(
+    r"(?:Pretty\w*|Vertical|CSV|TSV|TabSeparated|JSON(?:Compact)?EachRow)(WithNames)?(AndTypes)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,14 @@ def ask(store: Store, name: str, values: Mapping[str, object] | None = None, max
         rows = store.rows(f"SELECT * FROM (\n{query.sql(values)}\n) LIMIT {max_rows + 1:d}")
     note = note_on(store, query, values, empty=not rows)
     return Answer(rows[:max_rows], len(rows) > max_rows, since, until, note)
+
+
+def has_rows(store: Store, statement: str, output_format: str, output: bytes) -> bool:
+    """Whether a statement's output holds a row. It is run again only for a format that is not in lines."""
+    if headers := _IN_LINES.fullmatch(output_format):
+        return output.count(b"\n") > sum(map(bool, headers.groups()))
+    with query_errors():
+        return bool(store.rows(f"SELECT 1 FROM (\n{statement}\n) LIMIT 1"))
 
 
 def time_range(store: Store, query: Query, values: Mapping[str, object] | None) -> tuple[datetime, datetime]:

@@ -36,7 +36,7 @@ def connect(db: str, *, create: bool) -> Client:
     """A client for `db`. A directory that holds no database is made only if `create` is set."""
     if is_url(db):
         return _server(db)
-    if re.match(r"\w+://|[\w.-]+:[0-9]+$", db):
+    if not db.strip() or re.match(r"\w+://|[\w.-]+:[0-9]+$", db):
         raise InputError(f"--db: expected a directory or a URL such as http://host:8123, got {shown(db)!r}")
     return _embedded(Path(db).expanduser(), create)
 

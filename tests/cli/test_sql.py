@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from hoplens.cli import build_app
 from hoplens_schemas.errors import InputError
+from hoplens_sql.answers import has_rows
 from hoplens_sql.library import all_queries
 from hoplens_sql.store import Store
 
@@ -13,9 +14,13 @@ CELLS = """SELECT '=1+1', '@SUM(A1)', '-2+3', '"=x', 'a,"=b', '-5', -5, -1.5e-20
 
 
 @pytest.fixture(scope="module")
-def sql(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("empty")
+
+
+@pytest.fixture(scope="module")
+def sql(folder):
     """Runs `hoplens sql` on an empty database."""
-    folder = tmp_path_factory.mktemp("empty")
     with Store(folder):
         yield lambda *arguments, **options: CliRunner().invoke(
             build_app(), ["sql", "--db", str(folder), *arguments], catch_exceptions=False, **options
@@ -42,6 +47,19 @@ def test_empty_database_is_not_taken_for_a_healthy_cluster(sql, name):
     )
 
 
+@pytest.mark.parametrize("output_format", ["PrettyCompact", "csv", "TSVWithNamesAndTypes", "JSON"])
+def test_empty_answer_is_told_from_one_row_in_any_format(folder, output_format):
+    with Store(folder) as store:
+        statements = [f"SELECT * FROM numbers({count})" for count in (0, 1)]
+        outputs = [b"".join(store.formatted(one, output_format)) for one in statements]
+        # Only JSON may need the database again.
+        again = store if output_format == "JSON" else None
+        found = [
+            has_rows(again, one, output_format, out) for one, out in zip(statements, outputs, strict=True)
+        ]
+    assert found == [False, True]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -50,6 +68,7 @@ def test_empty_database_is_not_taken_for_a_healthy_cluster(sql, name):
         (["SELECT 1", "-p", "node=a"], "are for named queries"),
         (["SELECT nope FROM requests"], "Unknown expression identifier `nope`"),
         ([], "the query is empty"),
+        (["SELECT 1", "--db", ""], "--db: expected a directory or a URL"),
     ],
 )
 def test_mistake_gets_one_message(sql, arguments, message):
