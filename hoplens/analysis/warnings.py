@@ -8,6 +8,7 @@ from hoplens.prose import listed
 from hoplens_schemas.records.bursts import PORT_RATES
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
 from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.records.storage_ops import STORAGE_OPS
 from hoplens_schemas.site.values import join_endpoint
 from hoplens_sql.store import Store
 
@@ -28,6 +29,7 @@ def warnings_of(outcome: Outcome, store: Store) -> list[str]:
     if outcome.taps:
         found += [
             *_silent_endpoints(outcome, store),
+            *_storage_as_requests(outcome, store),
             *_unmatched(outcome, store),
             *_unknown_rates(outcome, store),
         ]
@@ -71,12 +73,17 @@ def _silent_endpoints(outcome: Outcome, store: Store) -> Iterator[str]:
         silent = [str(e) for e in dict.fromkeys(endpoints) if not any(e.holds(*server) for server in seen)]
         if silent:
             yield f"{what} address {listed(silent)} matches no traffic{hint}"
-    roles = {site.role_of(tap) for tap in outcome.taps}
-    if {"storage"} < roles and not site.storage_endpoints and not site.server_endpoints:
-        yield (
-            "no server or storage is named, so storage traffic at the other taps counts as "
-            "requests; add --storage"
-        )
+
+
+def _storage_as_requests(outcome: Outcome, store: Store) -> Iterator[str]:
+    for row in store.rows(
+        f"SELECT server_ip, server_port FROM requests WHERE {outcome.where(REQUESTS)} AND kind != 'probe' "
+        "AND (server_ip, server_port) IN "
+        f"(SELECT server_ip, server_port FROM storage_ops WHERE {outcome.where(STORAGE_OPS)}) "
+        "ORDER BY ALL LIMIT 1"
+    ):
+        store_at = join_endpoint(row["server_ip"], row["server_port"])
+        yield f"traffic to the storage server {store_at} counts as requests too; add --storage {store_at}"
 
 
 def _unmatched(outcome: Outcome, store: Store) -> Iterator[str]:

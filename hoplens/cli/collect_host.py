@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import socket
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -75,18 +74,16 @@ def host(
     if node is not None and not (node.strip() and node.isprintable()):
         raise InputError(f"--node: expected a name, got {node!r}")
     _load_arrow_alone()
+    from hoplens.host_names import host_names
     from hoplens_collectors.publish import open_publisher
     from hoplens_collectors.service import run_service
     from hoplens_collectors.telemetry.daemon import HostCollector
-    from hoplens_collectors.telemetry.nodes import NodeNames, is_address
     from hoplens_collectors.telemetry.sources import host_runners
     from hoplens_schemas.site import load_site
 
     site = load_site(config)
     settings = _with_flags(site.telemetry, scrape or [], slurm, kubernetes)
-    hostname = socket.gethostname()
-    name = NodeNames(site).resolve(node or hostname)
-    scheduler_name = node if node and not is_address(node) else hostname
+    name, scheduler_name = host_names(site, node)
     with (
         run_service("host", listen) as service,
         open_publisher(

@@ -105,7 +105,6 @@ def _draft(locations: dict[str, str], site: "Site", seconds: float) -> str:
 
 
 def _lines(finding: "Finding") -> str:
-
     status = finding.status.upper() if finding.status in ("fail", "warn") else finding.status
     return textwrap.fill(
         spelt_out(f"{finding.text}. {finding.advice}" if finding.advice else finding.text),

@@ -1,13 +1,12 @@
 """One sample of each source that `collect host` would read on this machine."""
 
-import socket
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from hoplens.doctor.findings import Finding
-from hoplens_collectors.telemetry.nodes import NodeNames
+from hoplens.host_names import host_names
 from hoplens_collectors.telemetry.sources import host_runners
 from hoplens_schemas.site import Site
 
@@ -16,9 +15,8 @@ _ADVICE = "`hoplens collect host` goes on without it; see docs/host-collector.md
 
 
 def check_hardware(root: Path, node: str | None, site: Site) -> Iterator[Finding]:
-    hostname = socket.gethostname()
-    name = NodeNames(site).resolve(node or hostname)
-    runners = host_runners(str(root.absolute()).rstrip("/"), name, node or hostname, site.telemetry)
+    name, scheduler_name = host_names(site, node)
+    runners = host_runners(str(root.absolute()).rstrip("/"), name, scheduler_name, site.telemetry)
     for runner in runners:
         runner.start()
     deadline = time.monotonic() + site.telemetry.timeout_s

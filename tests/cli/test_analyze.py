@@ -9,8 +9,10 @@ from backports import zstd
 
 import hoplens as package
 from hoplens import demo
+from hoplens.doctor.database import check_database
 from hoplens_collectors.packets.files import read_capture
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
 from tests.support.cli import hoplens, query
 from tests.support.packets import SSE_HEAD, Connection, chat, chunk, delta, in_order, pcap, post
@@ -174,6 +176,13 @@ def test_server_that_matches_no_traffic_gets_a_warning_with_the_busiest():
         "server address 10.20.2.66:8000 matches no traffic; the busiest TCP servers in the "
         "capture are 10.20.2.66:8443"
     )
+
+
+def test_storage_that_is_taken_for_a_server_is_named_and_the_doctor_judges_by_the_rows(analyzed):
+    (warning,) = package.analyze(taps=demo.TAPS, link_rate="100Gbit").warnings
+    assert warning.endswith("counts as requests too; add --storage 10.20.3.183:9000")
+    findings = check_database(str(analyzed[0]), Site(), live=False)
+    assert [found.text for found in findings if found.status == "warn"] == []
 
 
 def test_port_without_a_rate_gets_a_hint_and_no_bursts():

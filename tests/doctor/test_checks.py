@@ -73,6 +73,13 @@ def test_missing_hardware_is_no_fault_and_a_broken_source_is(tmp_path):
     assert not said(findings, "fail")
 
 
+def test_scheduler_is_asked_by_host_name_when_the_node_is_an_address(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("hoplens.doctor.hardware.host_runners", lambda *names: asked.append(names[1:3]) or [])
+    list(check_hardware(tmp_path, "10.0.2.5", Site()))
+    assert asked == [("10.0.2.5", socket.gethostname())]
+
+
 def analyzed(folder, site, **taps):
     from hoplens.analysis.run import Run
 
