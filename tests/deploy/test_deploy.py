@@ -141,6 +141,13 @@ def test_pods_probe_the_port_that_they_listen_on_and_hold_no_other_capability():
         assert {mount["name"] for mount in container["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
 
 
+def test_mitigators_pod_can_write_the_temporary_files_that_commands_need():
+    manifest = yaml.safe_load((DEPLOY / "kubernetes/mitigate/deployment.yaml").read_text())
+    pod = manifest["spec"]["template"]["spec"]
+    writable = {volume["name"] for volume in pod["volumes"] if "emptyDir" in volume}
+    assert "/tmp" in [m["mountPath"] for m in pod["containers"][0]["volumeMounts"] if m["name"] in writable]
+
+
 def test_systemd_accepts_the_units(tmp_path):
     for path in UNITS:
         (tmp_path / path.name).write_text(

@@ -162,6 +162,12 @@ def test_each_alert_fires_on_its_fault_and_not_otherwise(demo):
     assert {uid: firing(demo, uid, until) for uid, until in quiet.items()} == {uid: [] for uid in RULES}
 
 
+def test_alert_for_an_incident_on_no_node_names_its_service(demo):
+    moved = "start + INTERVAL 3 DAY AS start, end + INTERVAL 3 DAY AS end, NULL AS node, [] AS nodes"
+    copy_rows(demo, "incidents", f"SELECT * REPLACE ({moved}) FROM incidents WHERE cause = 'incast'")
+    assert [row[3] for row in firing(demo, "incident", START + 3 * 86_400 + 500)] == ["sim-llm"]
+
+
 def test_alerts_link_to_sections_of_the_runbook(demo):
     sections = {
         rule["annotations"]["runbook_url"].partition("docs/runbook.md#")[2] for rule in RULES.values()

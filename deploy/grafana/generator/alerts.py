@@ -4,6 +4,7 @@ from grafana_foundation_sdk.builders import alerting, expr
 from grafana_foundation_sdk.models.alerting import RelativeTimeRange
 
 from deploy.grafana.generator.panels import SOURCE, Sql
+from deploy.grafana.generator.sql import OVERLAPS
 
 # The compose file puts the runbook where Grafana serves it.
 _RUNBOOK = "{{ externalURL }}public/docs/runbook.md#"
@@ -18,9 +19,10 @@ def provisioning() -> dict[str, object]:
             "Incident",
             "{{ $labels.cause }} on {{ $labels.nodes }}: hoplens explain {{ $labels.incident }}",
             "{{ $labels.cause }}",
-            """SELECT toString(id) AS incident, toString(scope) AS scope, toString(cause) AS cause,
-ifNull(toString(node), 'several nodes') AS nodes, 1 AS value FROM hoplens.incidents
-WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime""",
+            f"""SELECT toString(id) AS incident, toString(scope) AS scope, toString(cause) AS cause,
+coalesce(toString(node), if(empty(incidents.nodes), toString(service), 'several nodes'), 'no node') AS nodes,
+1 AS value FROM hoplens.incidents
+WHERE {OVERLAPS}""",
             0,
         ),
         _rule(

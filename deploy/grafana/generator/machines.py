@@ -74,7 +74,7 @@ FROM hoplens.gpu_events WHERE $__timeFilter(time) AND {NODE} ORDER BY time DESC 
         listing(
             "Jobs and pods",
             f"""SELECT start, end, node, id, name, user, state, gpus, hex(node) AS node_key
-FROM hoplens.jobs WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime AND {NODE}
+FROM hoplens.jobs WHERE {sql.OVERLAPS} AND {NODE}
 ORDER BY start DESC LIMIT 100""",
             "The latest first.",
             "No jobs in this range. They come from Slurm or Kubernetes.",

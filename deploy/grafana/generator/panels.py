@@ -8,25 +8,20 @@ from grafana_foundation_sdk.cog.variants import Dataquery
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
 
-from deploy.grafana.generator.sql import NODE
+from deploy.grafana.generator.sql import ANY_NODE, NODE, OVERLAPS
 
 SOURCE = models.DataSourceRef("grafana-clickhouse-datasource", "hoplens")
 POINTS = 200
 # A table's column gets its unit from the end of its name.
 _UNITS = {"_ms": "ms", "_us": "µs", "_s": "s", "_bytes": "bytes", "_share": "percentunit"}
-_ANNOTATIONS = {
-    (
-        "Incidents",
-        "red",
-    ): """SELECT start AS time, ifNull(end, $__toTime) AS timeEnd, toString(cause) AS title,
+_INCIDENTS = f"""SELECT start AS time, ifNull(end, $__toTime) AS timeEnd, toString(cause) AS title,
 encodeXMLComponent(concat(summary, ' ', next_step)) AS text FROM hoplens.incidents
-WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime
-AND $__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)
-ORDER BY start DESC LIMIT 200""",
-    ("Jobs", "blue"): f"""SELECT start AS time, 'Job started' AS title,
+WHERE {OVERLAPS}
+AND {ANY_NODE}
+ORDER BY start DESC LIMIT 200"""
+_JOBS = f"""SELECT start AS time, 'Job started' AS title,
 encodeXMLComponent(concat(id, ' ', ifNull(name, ''), ' on ', node)) AS text FROM hoplens.jobs
-WHERE $__timeFilter(start) AND {NODE} ORDER BY start DESC LIMIT 200""",
-}
+WHERE $__timeFilter(start) AND {NODE} ORDER BY start DESC LIMIT 200"""
 
 Panel = timeseries.Panel | table.Panel | stat.Panel
 
@@ -115,7 +110,7 @@ def board(uid: str, title: str, *panels: Panel) -> models.Dashboard:
             )
         )
     )
-    for (name, colour), sql in _ANNOTATIONS.items():
+    for name, colour, sql in (("Incidents", "red", _INCIDENTS), ("Jobs", "blue", _JOBS)):
         built.annotation(
             dashboard.AnnotationQuery().name(name).datasource(SOURCE).icon_color(colour).target(Sql(sql))
         )

@@ -9,6 +9,9 @@ from hoplens_sql.terms import FAILURES
 # A variable's value is the name in hexadecimal. The plugin escapes nothing, and expands macros in names.
 SERVICE = "$__conditionalAll(hex(service) IN (${service:singlequote}), $service)"
 NODE = "$__conditionalAll(hex(node) IN (${node:singlequote}), $node)"
+ANY_NODE = "$__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)"
+OVERLAPS = "start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime"
+"""For what lasts, and has no `end` while it does."""
 BOTH = f"{SERVICE} AND {NODE}"
 LATELY = (
     "greatest($__fromTime, (SELECT toDateTime(max(minute)) - 840 FROM hoplens.request_minutes_data "

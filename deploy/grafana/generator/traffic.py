@@ -22,7 +22,7 @@ if(node IS NULL, '$' || '__all', hex(node)) AS node_key,
 toString(toUnixTimestamp64Milli(start) - 600000) AS from_key,
 toString(toUnixTimestamp64Milli(ifNull(end, toDateTime64($__toTime, 9))) + 300000) AS to_key
 FROM hoplens.incidents
-WHERE start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime AND {where}
+WHERE {sql.OVERLAPS} AND {where}
 ORDER BY end IS NULL DESC, start DESC LIMIT 100"""
 
 
@@ -30,7 +30,6 @@ def overview() -> Dashboard:
     def total(measure: sql.Measure, streams: bool = False) -> str:
         return sql.of_requests({"value": measure}, {}, streams=streams, timed=False)
 
-    on_nodes = "$__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)"
     return board(
         "overview",
         "Overview and objectives",
@@ -52,7 +51,7 @@ def overview() -> Dashboard:
         ),
         listing(
             "Incidents",
-            _incidents(f"(service IS NULL OR {SERVICE}) AND {on_nodes}"),
+            _incidents(f"(service IS NULL OR {SERVICE}) AND {sql.ANY_NODE}"),
             "hoplens explain gives the evidence for one.",
             "No incident in this range.",
             drill="hops",

@@ -13,6 +13,8 @@ spec:
     spec:
       serviceAccountName: hoplens-mitigate
       enableServiceLinks: false
+      # An action under way is finished first: two calls of up to 60 s each.
+      terminationGracePeriodSeconds: 150
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -45,6 +47,9 @@ spec:
           volumeMounts:
             - {name: site, mountPath: /etc/hoplens, readOnly: true}
             - {name: policy, mountPath: /etc/hoplens-policy, readOnly: true}
+            # A command's input and output go through temporary files.
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - {name: site, configMap: {name: hoplens-site}}
         - {name: policy, configMap: {name: hoplens-policy}}
+        - {name: scratch, emptyDir: {sizeLimit: 64Mi}}
