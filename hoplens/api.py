@@ -15,7 +15,7 @@ from hoplens.report.output import check_output
 from hoplens_collectors.packets.taps import parse_taps
 from hoplens_schemas.records import all_records
 from hoplens_schemas.site import load_site
-from hoplens_sql.store import Store
+from hoplens_sql.store import Store, query_errors
 
 PathLike = str | os.PathLike[str]
 
@@ -66,7 +66,7 @@ def analyze(
         check_output(os.fspath(report))
     named = [*([("edge", capture)] if capture else []), *(taps or {}).items()]
     run = Run(site, parse_taps([f"{name}={os.fspath(path)}" for name, path in named]), _listed(telemetry))
-    with ExitStack() as stack:
+    with query_errors(), ExitStack() as stack:
         place = os.fspath(db) if db else stack.enter_context(tempfile.TemporaryDirectory(prefix="hoplens-"))
         store = stack.enter_context(Store(place, retention_days=site.store.retention_days))
         outcome = run.into(store)

@@ -97,12 +97,14 @@ def _cell(value: Any) -> str:
 
 def _services(store: Store, where: str) -> Table:
     rows = store.rows(
-        f"SELECT service, count() AS n, count(ttft_ms) AS streams, {_QUANTILES}(ttft_ms) AS ttft "
+        f"SELECT service, count() AS n, count(ttft_ms) AS streams, {_QUANTILES}(ttft_ms) AS ttft, "
+        "count() OVER () AS total "
         f"FROM requests WHERE {where} GROUP BY service ORDER BY n DESC, service LIMIT {_SERVICES_SHOWN}"
     )
     cells = [(r["service"], r["n"], r["streams"], *(r["ttft"] if r["streams"] else [None] * 3)) for r in rows]
+    cut = f", the {len(rows)} busiest of {rows[0]['total']:,} services" * (rows[0]["total"] > len(rows))
     return _table(
-        "Time to first token (ms)", ("service", "requests", "streams", "TTFT p50", "p95", "p99"), cells
+        f"Time to first token (ms){cut}", ("service", "requests", "streams", "TTFT p50", "p95", "p99"), cells
     )
 
 

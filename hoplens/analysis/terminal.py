@@ -16,7 +16,7 @@ from hoplens.analysis.summary import print_summary
 from hoplens.analysis.warnings import warnings_of
 from hoplens_schemas.site import Site
 from hoplens_sql.connect import shown
-from hoplens_sql.store import Store
+from hoplens_sql.store import Store, query_errors
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,10 @@ def analyze_and_print(
     errors = Console(stderr=True)
     columns = TextColumn("Reading"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal or not taps)
-    task = bar.add_task("", total=_size(list(taps.values())))
+    task = bar.add_task("", total=None)
     run = Run(site, taps, telemetry, lambda count: bar.advance(task, count))
-    with Store(db, retention_days=site.store.retention_days) as store:
+    bar.update(task, total=_size(list(taps.values())))
+    with query_errors(), Store(db, retention_days=site.store.retention_days) as store:
         with bar:
             outcome = run.into(store)
         console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)

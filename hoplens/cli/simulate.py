@@ -44,6 +44,10 @@ def simulate(
         kv_retention_s=dict(map(_retention, kv_retention or ())),
         gateway=gateway,
     )
+    if late := [one for one in scenario.faults if one.start_s >= scenario.duration_s]:
+        raise InputError(
+            f"--fault {late[0].kind}: it starts at {late[0].start_s:g} s, after --minutes {minutes:g}"
+        )
     result = simulator.simulate(folder, scenario)
     taps = (word for tap, path in result.taps.items() for word in ("--tap", f"{tap}={path}"))
     command = ["hoplens", "analyze", *taps, "--telemetry", result.telemetry, "--config", result.config]

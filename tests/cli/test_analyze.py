@@ -6,6 +6,7 @@ from importlib import metadata
 
 import pytest
 from backports import zstd
+from clickhouse_connect.driver.exceptions import DatabaseError
 
 import hoplens as package
 from hoplens import demo
@@ -157,6 +158,15 @@ def test_bad_input_exits_2_before_a_database_is_made(tmp_path, arguments, messag
     (tmp_path / "notes.txt").write_text("some notes")
     assert message in refused("analyze", *arguments, cwd=tmp_path)
     assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+def test_database_that_refuses_the_rows_is_bad_input(monkeypatch):
+    def refuse(*_):
+        raise DatabaseError("Not enough privileges")
+
+    monkeypatch.setattr("hoplens_sql.store.migrate", refuse)
+    with pytest.raises(package.InputError, match="Not enough privileges"):
+        package.analyze(demo.TAPS["edge"])
 
 
 def test_right_inputs_get_no_warning():

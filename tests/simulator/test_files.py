@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hoplens.cli.simulate import simulate as simulate_command
 from hoplens.simulator import FAULT_KINDS, Fault, Scenario, simulate
 from hoplens_schemas.errors import InputError
 from tests.support import needs
@@ -134,6 +135,11 @@ def test_command_writes_a_folder_and_overwrites_none(tmp_path):
     again = hoplens(*arguments)
     assert (again.returncode, again.stdout) == (2, "")
     assert "not empty" in again.stderr
+
+
+def test_fault_that_would_never_strike_is_refused(tmp_path):
+    with pytest.raises(InputError, match="starts at 300 s, after --minutes 2"):
+        simulate_command(tmp_path, minutes=2, fault=["xid:300:60"])
 
 
 def test_fabric_adds_roce_and_pause_frames_in_order_and_leaves_the_rest_alone(tmp_path):
