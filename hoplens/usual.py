@@ -4,7 +4,7 @@ from typing import Any
 
 from hoplens_schemas.clock import SECOND
 from hoplens_sql.store import Store
-from hoplens_sql.terms import PARTS, between
+from hoplens_sql.terms import FAILED, PARTS, between
 
 Row = dict[str, Any]
 
@@ -17,10 +17,12 @@ _LEAST_PEERS = 5
 
 
 def medians(store: Store, where: str, parameters: Row) -> Row:
-    """Of those that were answered: their number `n`, and the median of each part and of the `wait`."""
+    """The number `n` of good answers, and the median of each part and of the `wait`. An error comes fast."""
     columns = ", ".join(f"quantileExactOrNull(0.5)({part}_ms) AS {part}" for part in (*PARTS, "wait"))
     (row,) = store.rows(
-        f"SELECT count() AS n, {columns} FROM requests WHERE {where} AND wait_ms IS NOT NULL", parameters
+        f"SELECT count() AS n, {columns} FROM requests "
+        f"WHERE {where} AND wait_ms IS NOT NULL AND ifNull({FAILED}, 0) = 0",
+        parameters,
     )
     return row
 

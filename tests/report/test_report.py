@@ -178,6 +178,9 @@ def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_o
     assert "its usual level" in text
     page = page_of(store, [stream(100 + n, n, status=503) for n in range(25)])
     assert "20% of the requests to chat failed" in text_of(page, "verdict")
+    errors = [stream(200 + n, 99.5, status=503, wait_ms=1) for n in range(200)]
+    page = page_of(store, [*errors, stream(400, 100, wait_ms=900)])
+    assert "where 100 ms is usual" in text_of(page, "request")
 
 
 def test_one_services_baseline_does_not_vouch_for_another_and_a_real_loss_is_not_called_simulated(store):
