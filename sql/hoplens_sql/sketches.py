@@ -86,7 +86,7 @@ SELECT
     {", ".join((*_KEYS, *(column.of_requests for column in _COLUMNS)))}, {{version:d}},
     quantileExact(0.5)(ttft_ms), quantileExact(0.95)(ttft_ms), quantileExact(0.99)(ttft_ms),
     {", ".join(f"avg({hop}_ms)" for hop in (*PARTS, "wait"))}
-FROM hoplens.requests_data FINAL
+FROM hoplens.requests
 WHERE {{spans}}
 GROUP BY minute, service, node, kind
 SETTINGS max_partitions_per_insert_block = 0

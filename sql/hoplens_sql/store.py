@@ -13,7 +13,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.ipc import write_table
 from hoplens_schemas.record import Batch
-from hoplens_sql import ddl
+from hoplens_sql import ddl, derived
 from hoplens_sql.connect import connect, is_url
 from hoplens_sql.migrate import migrate
 
@@ -48,7 +48,7 @@ class Store:
         """Store a batch. A second insert under one token, by default the content's hash, does nothing."""
         if len(batch.table):
             settings = _INSERT_SETTINGS | {"insert_deduplication_token": token or _content_hash(batch.table)}
-            self.client.insert_arrow(ddl.table_of(batch.record), batch.table, settings=settings)
+            self.client.insert_arrow(ddl.table_of(batch.record), derived.with_marks(batch), settings=settings)
 
     def arrow(self, query: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
         """Run a query with `{name:Type}` parameters."""
