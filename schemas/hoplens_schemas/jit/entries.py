@@ -3,13 +3,14 @@
 import ctypes
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hoplens_schemas.jit import machine
 from hoplens_schemas.jit.kernels import Kernel, digest_of_file, fingerprint, is_named_tuple, record_of
@@ -29,50 +30,55 @@ def entry(function: Callable[..., R]) -> Callable[..., R]:
     unless the cache has it.
     """
     *parameters, result = inspect.get_annotations(function).values()
+    flatteners = [_flattener(annotation) for annotation in parameters]
+    arrays = [place for place, flatten in enumerate(flatteners) if flatten is _array_words]
 
     @cache
-    def loaded(kinds: tuple[Any, ...]) -> Any:
+    def loaded(array_kinds: tuple[Any, ...]) -> Any:
+        by_place = dict(zip(arrays, array_kinds, strict=True))
+        kinds = tuple(by_place.get(place, annotation) for place, annotation in enumerate(parameters))
         with _LOADING:
             return ctypes.CFUNCTYPE(ctypes.c_int32)(_load(Kernel(function), kinds))
 
     def call(*arguments: Any) -> Any:
-        pairs = list(zip(parameters, arguments, strict=True))
-        code = loaded(tuple(_kind(*pair) for pair in pairs))
         # Numba's convention: places for the result and for an exception come first, and 0 means success.
-        value, words = _SCALARS[result](), (word for pair in pairs for word in _flattened(*pair))
-        if code(ctypes.byref(value), ctypes.byref(ctypes.c_void_p()), *words):
+        value = _SCALARS[result]()
+        words = [ctypes.byref(value), ctypes.byref(ctypes.c_void_p())]
+        for flatten, argument in zip(flatteners, arguments, strict=True):
+            words += flatten(argument)
+        if loaded(tuple([_kind(arguments[place]) for place in arrays]))(*words):
             raise IndexError(f"{function.__name__} reached out of bounds")
         return value.value
 
     return call
 
 
-def _kind(annotation: Any, value: Any) -> Any:
-    """The annotation, or for an array its dtype, dimensions and whether it may be written to."""
-    if isinstance(value, np.ndarray):
-        if not value.flags.c_contiguous:
-            raise TypeError("compiled code takes only contiguous arrays")
-        return value.dtype, value.ndim, value.flags.writeable
-    record = record_of(annotation)
-    if record is not None and record != value.dtype:
-        raise TypeError(f"expected a record of {annotation.__name__}")
-    return annotation
+def _kind(array: NDArray[Any]) -> tuple[Any, ...]:
+    return array.dtype, array.ndim, array.flags.writeable
 
 
-def _flattened(annotation: Any, value: Any) -> Iterator[Any]:
-    if isinstance(value, np.ndarray):
-        # Numba's array: two owners, which are not used, then the fields below.
-        words = 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
-        yield from map(ctypes.c_int64, words)
-    elif is_named_tuple(annotation):
-        yield from (
-            _SCALARS[kind](item)
-            for kind, item in zip(annotation.__annotations__.values(), value, strict=True)
-        )
-    elif annotation in _SCALARS:
-        yield _SCALARS[annotation](value)
-    else:
-        yield ctypes.c_void_p(np.frombuffer(value, np.uint8).ctypes.data)
+def _flattener(annotation: Any) -> Callable[[Any], Iterable[Any]]:
+    """What turns an argument into the machine words that compiled code takes."""
+    if is_named_tuple(annotation):
+        kinds = [_SCALARS[kind] for kind in annotation.__annotations__.values()]
+        return lambda value: [kind(item) for kind, item in zip(kinds, value, strict=True)]
+    if annotation in _SCALARS:
+        return lambda value: [_SCALARS[annotation](value)]
+    return _array_words if record_of(annotation) is None else partial(_record_words, annotation)
+
+
+def _array_words(array: NDArray[Any]) -> Iterable[Any]:
+    if not array.flags.c_contiguous:
+        raise TypeError("compiled code takes only contiguous arrays")
+    # Numba's array: two owners, which are not used, then the fields below.
+    words = 0, 0, array.size, array.itemsize, array.ctypes.data, *array.shape, *array.strides
+    return map(ctypes.c_int64, words)
+
+
+def _record_words(struct: Any, record: Any) -> Iterable[Any]:
+    if record.dtype != struct.dtype:
+        raise TypeError(f"expected a record of {struct.__name__}")
+    return [ctypes.c_void_p(np.frombuffer(record, np.uint8).ctypes.data)]
 
 
 def _load(kernel: Kernel, kinds: tuple[Any, ...]) -> int:
