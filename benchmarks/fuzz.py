@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 SCRATCH = Path(__file__).parent / "scratch/fuzz"
-TARGETS = ("telemetry", "host", "messages", "recordings", "incidents", "checkpoints")
+TARGETS = ("telemetry", "host", "messages", "batches", "recordings", "incidents", "checkpoints")
 _PACKAGES = ["hoplens", "hoplens_schemas", "hoplens_collectors", "hoplens_streams"]
 _HANG_S = 5
 
@@ -43,7 +43,7 @@ def _compiled_modules() -> list[str]:
 
 
 def fuzz(name: str, seconds: int) -> None:
-    """One run of libFuzzer, which ends the process."""
+    """One run of libFuzzer, for so many CPU seconds, which ends the process."""
     import atheris
 
     with atheris.instrument_imports(include=_PACKAGES, exclude=_compiled_modules()):
@@ -59,6 +59,8 @@ def fuzz(name: str, seconds: int) -> None:
         raise Hang
 
     def run(data: bytes) -> None:
+        if time.process_time() > until_s:
+            signal.raise_signal(signal.SIGUSR1)  # libFuzzer prints its counts, and exits.
         signal.setitimer(signal.ITIMER_VIRTUAL, _HANG_S)
         try:
             target.run(data)
@@ -76,22 +78,26 @@ def fuzz(name: str, seconds: int) -> None:
         return target.change(data, rng)[:max_size] if rng.random() < 0.5 else atheris.Mutate(data, max_size)
 
     signal.signal(signal.SIGVTALRM, interrupt)
-    options = {"max_total_time": seconds, "artifact_prefix": f"{folder}/finds/", "print_final_stats": 1}
+    until_s = time.process_time() + seconds
+    options = {"artifact_prefix": f"{folder}/finds/", "print_final_stats": 1}
     options |= {"max_len": target.max_bytes, "rss_limit_mb": 2500, "timeout": 300, "report_slow_units": 300}
     flags = [f"-{key}={value}" for key, value in options.items()]
     atheris.Setup([name, str(folder / "corpus"), *flags], run, custom_mutator=mutate)
     atheris.Fuzz()
 
 
+def _children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def campaign(name: str, minutes: float) -> str:
-    """Fuzz until the time is up, starting again after a crash. Returns the table's row."""
+    """Fuzz until that much CPU time is spent, starting again after a crash. Returns the table's row."""
     folder = SCRATCH / name
     for part in ("corpus", "finds", "work"):
         (folder / part).mkdir(parents=True, exist_ok=True)
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    inputs, left = 0, round(minutes * 60)
-    while left > 0:
-        began = time.monotonic()
+    inputs, before_s = 0, _children_cpu_s()
+    while (left := round(60 * minutes - (_children_cpu_s() - before_s))) > 0:
         command = [sys.executable, "-m", "benchmarks.fuzz", "--child", json.dumps([name, left])]
         with (folder / "log").open("w") as log:
             status = subprocess.run(command, stdout=log, stderr=log).returncode
@@ -101,17 +107,14 @@ def campaign(name: str, minutes: float) -> str:
         if not counts:
             sys.exit(f"{name} ended with status {status} and no statistics; see {folder / 'log'}")
         inputs += int(counts[0].split()[-1])
-        left = left - round(time.monotonic() - began) if status else 0
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     finds = ", ".join(sorted(path.name for path in (folder / "finds").iterdir()))
-    return f"| {name} | {minutes:g} | {cpu_s / 60:.1f} | {inputs:,} | {finds or 'none'} |"
+    return f"| {name} | {(_children_cpu_s() - before_s) / 60:.1f} | {inputs:,} | {finds or 'none'} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"Default: {' '.join(TARGETS)}")
-    parser.add_argument("--minutes", type=float, default=0.5, help="For each target")
+    parser.add_argument("--minutes", type=float, default=0.5, help="Of CPU time, for each target")
     parser.add_argument("--again", type=Path, metavar="FILE")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -127,7 +130,7 @@ def main() -> None:
             for name in options.targets:
                 fuzz_targets.TARGETS[name](Path(scratch)).run(options.again.read_bytes())
     else:
-        print("| Target | Minutes | CPU minutes | Inputs | Finds |\n|---|---|---|---|---|", flush=True)
+        print("| Target | CPU minutes | Inputs | Finds |\n|---|---|---|---|", flush=True)
         for name in options.targets or TARGETS:
             print(campaign(name, options.minutes), flush=True)
         sys.exit(any(any((SCRATCH / name / "finds").iterdir()) for name in options.targets or TARGETS))

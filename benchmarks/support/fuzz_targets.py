@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
+from aiokafka.errors import CorruptRecordException
 
 from hoplens.mitigate.incident import Incident, MalformedError
 from hoplens.simulator import Scenario, simulate
@@ -32,11 +33,12 @@ from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site, load_site
 from hoplens_sql.store import Store
-from hoplens_streams.worker import bundles, snapshot
+from hoplens_streams.worker import batches, bundles, intake, snapshot
 from hoplens_streams.worker.effects import TICKS, Entry
 from hoplens_streams.worker.sink import Sink
 from tests.formats import sets
 from tests.streams.worker.chain import Chain
+from tests.support import kafka_batches
 from tests.support.needs import SHARED
 
 _PUBLIC = SHARED / "public/telemetry"
@@ -210,7 +212,7 @@ class Messages(Target):
         if small or batch:
             chain = Chain(self._site, partitions=1)
             # From this many on, the router reads messages with code of its own.
-            for _ in range(8 if small else 1):
+            for _ in range(intake.LEAST_BUNDLE if small else 1):
                 chain.append((small or batch).record.topic or topics.WATERMARKS, data)
             chain.tick()
             chain.router.save()
@@ -221,6 +223,29 @@ class Messages(Target):
 
 def _plain(table: pa.Table) -> list[list[object]]:
     return [(c.cast(pa.int64()) if pa.types.is_timestamp(c.type) else c).to_pylist() for c in table.columns]
+
+
+class Batches(Target):
+    """A record batch from Kafka, with a right checksum."""
+
+    max_bytes = 2048
+    change = staticmethod(change_numbers)
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._unpacker = batches.Unpacker()
+
+    def seeds(self) -> Iterator[bytes]:
+        for codec in kafka_batches.CODECS:
+            yield kafka_batches.batch([b"ab" * 90, b"", b"c"], 5, codec, headers=[("age_ms", b"12")])
+
+    def run(self, data: bytes) -> None:
+        whole = kafka_batches.sealed(data.ljust(kafka_batches.HEAD_BYTES, b"\0"))
+        for batch in (*batches.split(data), *batches.split(whole)):
+            with suppress(CorruptRecordException):
+                entries, end = self._unpacker.unpack(TICKS, batch)
+                offsets = [*(entry.offset for entry in entries), end]
+                assert offsets == sorted(set(offsets))
 
 
 class Recordings(Target):

@@ -1,5 +1,6 @@
 """Wrong messages, addresses and topics, against the real broker."""
 
+import asyncio
 import re
 import socket
 import subprocess
@@ -7,19 +8,23 @@ import sys
 
 import pyarrow as pa
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import ConfigResource, NewPartitions
 
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END
+from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import with_columns
+from hoplens_streams.worker import batches
+from hoplens_streams.worker.effects import Place
+from hoplens_streams.worker.reader import Reader
 from tests.live.checks import assert_same_rows, one_message, publish
 from tests.support import needs
 from tests.support.cli import query
-from tests.support.stack import wait_for
+from tests.support.stack import PATIENCE_S, wait_for
 from tests.support.traffic import exchanges, reports, straight_run
 
 TAPS = {tap: reports(tap, 200, steps=4) for tap in ("edge", "cluster")}
@@ -68,6 +73,37 @@ def test_bad_messages_become_dead_letters_once_and_stop_nothing(stack):
     assert len(letters) == len(reasons) == 6
     assert reasons["hoplens.packets/0@2"].startswith("oversized: 5000000 bytes")
     assert reasons["hoplens.packets/0@3"].startswith("wire format 2 is unknown")
+
+
+def test_any_producers_batches_are_read_in_order_and_a_bomb_is_a_dead_letter(stack):
+    publish_both(stack)
+    topic, sent = "hoplens.gpu", []
+    for codec in ("none", "gzip", "snappy", "lz4", "zstd"):
+        producer = Producer(Kafka(stack.kafka).settings() | {"compression.type": codec, "linger.ms": 200})
+        producer.list_topics(topic, PATIENCE_S)
+        for number in range(3):
+            sent.append(f"{codec} {number} ".encode() * 5000)
+            producer.produce(topic, sent[-1], partition=0)
+        assert producer.flush(PATIENCE_S) == 0
+    stack.produce(topic, bytes(batches.MAX_UNPACKED_BYTES), b"after")
+
+    async def read(offsets):
+        reader = Reader(Kafka(stack.kafka))
+        try:
+            return [item async for item in reader.read({Place(topic, 0): offsets})]
+        finally:
+            await reader.close()
+
+    *entries, bomb, after = asyncio.run(read(range(1, 17)))
+    assert [(entry.offset, entry.value) for entry in entries] == list(enumerate(sent))[1:]
+    assert (bomb.offset, after.value) == (15, b"after")
+
+    worker = stack.run("worker", "--config", stack.site(idle_s=600))
+    assert_same_rows(stack, straight_run(Site(), *TAPS.values()), worker)
+    letters = [dict(message.headers()) for message in stack.messages(topics.DEAD_LETTERS)]
+    reasons = {letter["origin"].decode(): letter["reason"].decode() for letter in letters}
+    assert len(reasons) == 17
+    assert "unpacks to over 16,777,216 bytes" in reasons[f"{topic}/0@15"]
 
 
 def test_messages_that_expired_unread_are_a_gap(stack):

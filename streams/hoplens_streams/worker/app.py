@@ -18,8 +18,8 @@ from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.site import Site
 from hoplens_streams.worker.effects import TICKS, Entry, Place
 from hoplens_streams.worker.layout import stage_topics
+from hoplens_streams.worker.leaders import tls_context
 from hoplens_streams.worker.logs import GROUP
-from hoplens_streams.worker.reader import tls_context
 from hoplens_streams.worker.runner import Runner
 from hoplens_streams.worker.threads import wind_up
 

@@ -45,6 +45,8 @@ class Entry(NamedTuple):
     appended_ns: int
     value: bytes
     age_ms: int = 0
+    problem: str = ""
+    """Why the batch that starts here was not unpacked. `value` is then the batch."""
 
     @property
     def origin(self) -> str:

@@ -30,7 +30,7 @@ _MAX_NAME = 512
 _MAX_TAPS = 256
 _MAX_TAPS_TEXT = 32_768
 _LABELS = ("recorded", "taps", "expects", "begins_ns", "ends_ns")
-_LEAST_BUNDLE = 8
+LEAST_BUNDLE = 8
 _IPV4 = "^" + r"\.".join(["(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4) + "$"
 
 
@@ -45,7 +45,9 @@ class Rows(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    header: wire.Message
+    source: str
+    sequence: int
+    watermark_ns: int
     rows: Rows | None
     sighting: Sighting | None
     """None if the message holds no time."""
@@ -73,14 +75,14 @@ def joined(parts: Sequence[Rows]) -> Batch:
     return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks())
 
 
-def _bundled(entries: Sequence[Entry]) -> list[tuple[wire.Message, Rows] | None]:
-    groups: dict[Record, dict[int, bundles.Small]] = defaultdict(dict)
+def _bundled(entries: Sequence[Entry]) -> list[tuple[bundles.Peeked, Rows] | None]:
+    groups: dict[Record, dict[int, bundles.Peeked]] = defaultdict(dict)
     for at, entry in enumerate(entries):
-        if small := bundles.peek(entry.value):
-            groups[small.record][at] = small
-    found: list[tuple[wire.Message, Rows] | None] = [None] * len(entries)
+        if not entry.problem and (peeked := bundles.peek(entry.value)):
+            groups[peeked.record][at] = peeked
+    found: list[tuple[bundles.Peeked, Rows] | None] = [None] * len(entries)
     for record, group in groups.items():
-        if len(group) < _LEAST_BUNDLE:
+        if len(group) < LEAST_BUNDLE:
             continue
         try:
             table, counts = bundles.gather(list(group.values()))
@@ -88,41 +90,52 @@ def _bundled(entries: Sequence[Entry]) -> list[tuple[wire.Message, Rows] | None]
             continue
         ends = counts.cumsum()
         latest = np.maximum.reduceat(integers(table, "time"), ends - counts)
-        spans = np.column_stack([ends - counts, ends, latest]).tolist()
-        for (at, small), span in zip(group.items(), spans, strict=True):
-            found[at] = small.header, Rows(record, table, *span)
+        spans = zip((ends - counts).tolist(), ends.tolist(), latest.tolist(), strict=True)
+        for (at, peeked), (first, end, latest_ns) in zip(group.items(), spans, strict=True):
+            found[at] = peeked, Rows(record, table, first, end, latest_ns)
     return found
 
 
 def _decode(entry: Entry) -> tuple[wire.Message, Rows | None]:
+    if entry.problem:
+        raise WireError(entry.problem)
     if len(entry.value) > topics.MAX_MESSAGE_BYTES:
         raise WireError(f"oversized: {len(entry.value)} bytes, and the limit is {topics.MAX_MESSAGE_BYTES}")
     message = wire.decode(entry.value)
     if message.batch is None:
         return message, None
     record, table = message.batch.record, message.batch.table
-    if table.get_total_buffer_size() > 16 * topics.MAX_MESSAGE_BYTES:
+    # The columns that it lacked have been added since `wire` weighed it.
+    if table.get_total_buffer_size() > wire.MAX_UNPACKED_BYTES:
         raise WireError(f"oversized: its rows take {table.get_total_buffer_size()} bytes when unpacked")
     latest_ns = int(integers(table, "time").max(initial=0)) if record.topic else 0
     return message, Rows(record, table, 0, len(table), latest_ns)
 
 
-def _arrival(entry: Entry, message: wire.Message, rows: Rows | None) -> Arrival:
-    if not (0 < len(message.source) <= _MAX_NAME and message.source.isprintable()):
+def _arrival(entry: Entry, header: wire.Message | bundles.Peeked, rows: Rows | None) -> Arrival:
+    source, sequence, watermark_ns, labels = (
+        header.source,
+        header.sequence,
+        header.watermark_ns,
+        header.labels,
+    )
+    if not (0 < len(source) <= _MAX_NAME and source.isprintable()):
         raise WireError(f"source: expected up to {_MAX_NAME} printable characters")
-    if not (0 <= message.sequence < END and BEGINNING <= message.watermark_ns <= END):
+    if not (0 <= sequence < END and BEGINNING <= watermark_ns <= END):
         raise WireError("sequence and watermark_ns must be between 0 and 2^63 - 1")
-    time_ns = message.watermark_ns if BEGINNING < message.watermark_ns < END else None
+    time_ns = watermark_ns if BEGINNING < watermark_ns < END else None
     if rows is not None:
-        if rows.record.topic != entry.place.topic:
-            raise WireError(f"{rows.record.name} does not belong in {entry.place.topic}")
-        if rows.end > rows.first:
-            time_ns = max(time_ns or 0, rows.latest_ns)
+        record, _, first, end, latest_ns = rows
+        if record.topic != entry.place.topic:
+            raise WireError(f"{record.name} does not belong in {entry.place.topic}")
+        if end > first:
+            time_ns = max(time_ns or 0, latest_ns)
         else:
             rows = None
-    told = _told(*map(message.labels.get, _LABELS))
+    told = _told(*map(labels.get, _LABELS)) if labels else ()
     sent_ns = entry.appended_ns - entry.age_ms * MILLISECOND
-    return Arrival(message, rows, None if time_ns is None else Sighting(time_ns, sent_ns, *told))
+    sighting = None if time_ns is None else Sighting(time_ns, sent_ns, *told)
+    return Arrival(source, sequence, watermark_ns, rows, sighting)
 
 
 @lru_cache(maxsize=1024)

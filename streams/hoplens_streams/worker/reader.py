@@ -2,122 +2,120 @@
 
 import asyncio
 import heapq
-import ssl
+import logging
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.errors import CorruptRecordException, KafkaError
 
-from hoplens_schemas import topics
-from hoplens_schemas.clock import MILLISECOND
-from hoplens_schemas.errors import InputError
 from hoplens_schemas.kafka import Kafka
+from hoplens_streams.worker import batches
 from hoplens_streams.worker.effects import Entry, Place, Skip
-from hoplens_streams.worker.threads import wind_up
+from hoplens_streams.worker.leaders import Leaders
 
 _RETRY_S = 0.5
 
+log = logging.getLogger(__name__)
 
-def tls_context(kafka: Kafka) -> ssl.SSLContext | None:
-    if not kafka.protocol.endswith("SSL"):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=kafka.ca_file)
-        if kafka.cert_file:
-            context.load_cert_chain(kafka.cert_file, kafka.key_file)
-    except ssl.SSLError as error:
-        raise InputError(f"HOPLENS_KAFKA_CA_FILE, _CERT_FILE or _KEY_FILE is not PEM: {error}") from error
-    return context
+
+class _Cursor:
+    """A position in one partition, and what has been fetched from there on."""
+
+    def __init__(self, place: Place, offset: int) -> None:
+        self.place = place
+        self.offset = self.end = offset
+        self.entries: deque[Entry] = deque()
+        self.unpacked_to = offset
+        self.packed: deque[memoryview] = deque()
+
+    def ready(self, unpacker: batches.Unpacker) -> bool:
+        """Whether the message at `offset` is at hand."""
+        while not self.entries and self.packed:
+            entries, end = unpacker.unpack(self.place, self.packed.popleft())
+            # A fetch starts with a whole batch.
+            if entries and entries[0].offset < self.offset:
+                entries = [entry for entry in entries if entry.offset >= self.offset]
+            self.entries += entries
+            self.unpacked_to = end
+        return bool(self.entries) and self.entries[0].offset == self.offset
+
+    @property
+    def dry(self) -> bool:
+        """Whether only another fetch can tell what is at `offset`."""
+        return not (self.entries or self.packed) and self.unpacked_to <= self.offset < self.end
+
+    @property
+    def hole_end(self) -> int:
+        """Offsets before this are known to have no message."""
+        return min(self.entries[0].offset if self.entries else self.unpacked_to, self.end)
 
 
 class Reader:
     """Merges partitions by append time. Each is fetched only as fast as the merge takes it."""
 
     def __init__(self, kafka: Kafka) -> None:
-        self._kafka = kafka
-        self._consumer: Any = None
-        self._fetched: dict[Place, deque[Entry]] = {}
-        self._next: dict[Place, int] = {}
+        self._leaders = Leaders(kafka)
+        self._unpacker = batches.Unpacker()
+        self._cursors: dict[Place, _Cursor] = {}
+        self._damage: tuple[object, ...] = ()
 
     async def read(self, ranges: Mapping[Place, range]) -> AsyncIterator[Entry | Skip]:
         """Everything in `ranges`, in an order that only the logs decide."""
-        ranges = {place: offsets for place, offsets in ranges.items() if offsets}
-        await self._seek({place: offsets.start for place, offsets in ranges.items()})
-        heads: list[tuple[int, Place]] = []
-        empty = sorted(ranges)
-        while empty or heads:
-            for place in empty:
-                async for skip in self._fill(place, ranges[place].stop):
-                    yield skip
-                if self._next[place] < ranges[place].stop:
-                    heapq.heappush(heads, (self._fetched[place][0].appended_ns, place))
-            empty = []
-            if heads:
-                _, place = heapq.heappop(heads)
-                self._next[place] += 1
-                empty = [place] if self._next[place] < ranges[place].stop else []
-                yield self._fetched[place].popleft()
+        cursors = [self._seek(place, offsets) for place, offsets in sorted(ranges.items()) if offsets]
+        heads: list[tuple[int, int]] = []
+        moved = list(range(len(cursors)))
+        while moved:
+            for rank in moved:
+                cursor = cursors[rank]
+                while cursor.offset < cursor.end:
+                    try:
+                        if cursor.ready(self._unpacker):
+                            heapq.heappush(heads, (cursor.entries[0].appended_ns, rank))
+                            break
+                        if skip := await self._move_on(cursor, cursors):
+                            yield skip
+                    except (KafkaError, TimeoutError) as error:
+                        await self._recover(cursor, error)
+            moved = [heapq.heappop(heads)[1]] if heads else []
+            for rank in moved:
+                cursors[rank].offset += 1
+                yield cursors[rank].entries.popleft()
 
     async def close(self) -> None:
-        consumer, self._consumer = self._consumer, None
-        self._fetched, self._next = {}, {}
-        if consumer is not None:
-            await wind_up(consumer.stop())
+        self._cursors = {}
+        await self._leaders.close()
 
-    async def _seek(self, starts: Mapping[Place, int]) -> None:
-        if starts and self._consumer is None:
-            self._consumer = await self._connect()
-        if starts.keys() - self._next.keys():
-            starts, self._next = {**self._next, **starts}, {}
-            self._consumer.assign([TopicPartition(*place) for place in starts])
-        for place, start in starts.items():
-            if self._next.get(place) != start:
-                self._consumer.seek(TopicPartition(*place), start)
-                self._fetched[place], self._next[place] = deque(), start
+    def _seek(self, place: Place, offsets: range) -> _Cursor:
+        if place not in self._cursors or self._cursors[place].offset != offsets.start:
+            self._cursors[place] = _Cursor(place, offsets.start)
+        self._cursors[place].end = offsets.stop
+        return self._cursors[place]
 
-    async def _fill(self, place: Place, end: int) -> AsyncIterator[Skip]:
-        """Fetch until the next offset's message is at hand, or the range is over."""
-        fetched, partition = self._fetched[place], TopicPartition(*place)
-        while (wanted := self._next[place]) < end and not (fetched and fetched[0].offset == wanted):
-            try:
-                if not fetched:
-                    records = await self._consumer.getmany(partition, timeout_ms=500)
-                    fetched.extend(_entries(place, records.get(partition, ())))
-                reached = min(end, fetched[0].offset if fetched else await self._consumer.position(partition))
-                if reached > wanted:
-                    oldest = (await self._consumer.beginning_offsets([partition]))[partition]
-                    self._next[place] = min(reached, oldest) if oldest > wanted else reached
-                    yield Skip(place, range(wanted, self._next[place]), expired=oldest > wanted)
-            except (KafkaError, TimeoutError):
-                await asyncio.sleep(_RETRY_S)
+    async def _move_on(self, cursor: _Cursor, cursors: list[_Cursor]) -> Skip | None:
+        """Fetch more for a cursor that is not ready, or move it past offsets that have no message."""
+        first, hole_end = cursor.offset, cursor.hole_end
+        if cursor.dry:
+            starts = {other.place: other.offset for other in cursors if other.dry}
+            for place, fetched in (await self._leaders.fetch(cursor.place, starts)).items():
+                self._cursors[place].packed += batches.split(fetched)
+            if cursor.packed:
+                return None
+        oldest = await self._leaders.oldest(cursor.place)
+        if oldest > first:
+            cursor.offset = min(oldest, cursor.end if cursor.dry else hole_end)
+        elif cursor.dry:
+            # A partition's new leader may understate its end for a moment.
+            await asyncio.sleep(_RETRY_S)
+            return None
+        else:
+            cursor.offset = hole_end
+        return Skip(cursor.place, range(first, cursor.offset), expired=oldest > first)
 
-    async def _connect(self) -> Any:
-        while True:
-            consumer = AIOKafkaConsumer(
-                bootstrap_servers=self._kafka.address,
-                client_id="hoplens",
-                enable_auto_commit=False,
-                auto_offset_reset="earliest",
-                # A partition that was left out of a waiting fetch is not asked for until that returns.
-                fetch_max_wait_ms=100,
-                security_protocol=self._kafka.protocol,
-                ssl_context=tls_context(self._kafka),
-                sasl_mechanism=self._kafka.mechanism,
-                sasl_plain_username=self._kafka.username,
-                sasl_plain_password=self._kafka.password,
-            )
-            try:
-                await consumer.start()
-                return consumer
-            except (KafkaError, TimeoutError):
-                await wind_up(consumer.stop())
-                await asyncio.sleep(_RETRY_S)
-
-
-def _entries(place: Place, records: Iterable[Any]) -> Iterable[Entry]:
-    for record in records:
-        age = dict(record.headers).get(topics.AGE_HEADER) or b""
-        age_ms = int(age) if age.isdigit() and len(age) < 16 else 0
-        yield Entry(place, record.offset, record.timestamp * MILLISECOND, record.value or b"", age_ms)
+    async def _recover(self, cursor: _Cursor, error: Exception) -> None:
+        if isinstance(error, CorruptRecordException):
+            cursor.packed.clear()
+            if self._damage != error.args:
+                log.error("%s. Waiting for a sound copy", *error.args)
+            self._damage = error.args
+        await self._leaders.close()
+        await asyncio.sleep(_RETRY_S)

@@ -61,11 +61,12 @@ class Router:
         step = self._forwarder.sequence = self.version + 1
         rows: _Rows = defaultdict(list)
         latest: dict[str, int] = {}
+        epoch = f"{self._pipeline_id[:6]}-{self.offset}"
         arrivals = intake.read_all([item for item in items if isinstance(item, Entry)])
         for item in items:
             if isinstance(item, Entry):
                 self.positions[item.place] = item.offset + 1
-                self._take(item, next(arrivals), rows, latest, effects)
+                self._take(item, next(arrivals), rows, epoch, latest, effects)
             else:
                 self.positions[item.place] = item.offsets.stop
                 if item.expired:
@@ -114,6 +115,7 @@ class Router:
         entry: Entry,
         arrival: intake.Arrival | Exception,
         rows: _Rows,
+        epoch: str,
         latest: dict[str, int],
         effects: Effects,
     ) -> None:
@@ -121,13 +123,11 @@ class Router:
         if isinstance(arrival, Exception):
             effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, arrival))
             return
-        message, part, sighting = arrival
-        if not self.timelines.take(message.source, message.sequence, message.watermark_ns):
+        source, sequence, watermark_ns, part, sighting = arrival
+        if not self.timelines.take(source, sequence, watermark_ns):
             metrics.REPEATS.labels(ROUTE).inc()
         elif sighting is not None:
-            name = self.timelines.place(
-                message.source, sighting, f"{self._pipeline_id[:6]}-{self.offset}"
-            ).name
+            name = self.timelines.place(source, sighting, epoch).name
             if part is not None:
                 rows[name, part.record].append((entry, part))
                 latest[name] = max(latest.get(name, 0), sighting.time_ns)

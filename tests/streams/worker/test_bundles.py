@@ -1,4 +1,4 @@
-"""Reading small messages in bulk gives what Arrow's own reader gives."""
+"""Reading messages in bulk gives what Arrow's own reader gives."""
 
 import random
 
@@ -44,7 +44,7 @@ def test_every_public_record_is_read_in_bulk_to_the_same_rows(record):
     table, counts = bundles.gather(peeked)
     assert table.equals(pa.concat_tables(message.batch.table for message in decoded))
     assert counts.tolist() == [len(message.batch.table) for message in decoded]
-    assert [vars(small.header) for small in peeked] == [vars(m) | {"batch": None} for m in decoded]
+    assert [one[:4] for one in peeked] == [(m.source, m.sequence, m.watermark_ns, m.labels) for m in decoded]
 
 
 def test_damaged_message_is_refused_or_sound_and_never_changes_the_others():
