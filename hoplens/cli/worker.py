@@ -16,6 +16,9 @@ def worker(
     listen: live_options.Listen = None,
 ) -> None:
     """Run the stages over Kafka, and store their results. Several workers share the work."""
+    from hoplens_streams.worker.heap import keep_freed_memory
+
+    keep_freed_memory()
     from hoplens_collectors.service import run_service
     from hoplens_schemas.kafka import Kafka
     from hoplens_schemas.site import load_site

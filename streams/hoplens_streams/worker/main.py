@@ -14,7 +14,7 @@ from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.site import Site
 from hoplens_sql.connect import cause_of, shown
 from hoplens_sql.store import Store
-from hoplens_streams.worker import layout
+from hoplens_streams.worker import heap, layout
 from hoplens_streams.worker.app import Agents
 from hoplens_streams.worker.logs import Logs
 from hoplens_streams.worker.runner import Runner
@@ -63,7 +63,8 @@ class Worker:
         asyncio.run(self._run(stop))
 
     async def _run(self, stop: threading.Event) -> None:
-        work = (in_thread(stop.wait), self._agents.serve(), *self._runner.duties(self._agents.commit))
+        work = [heap.give_back_now_and_then(), in_thread(stop.wait), self._agents.serve()]
+        work += self._runner.duties(self._agents.commit)
         tasks: list[asyncio.Task[Any]] = [asyncio.create_task(coroutine) for coroutine in work]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
