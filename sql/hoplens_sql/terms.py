@@ -1,5 +1,7 @@
 """Pieces of SQL that the rollups, the dashboards, the report and the advice must agree on."""
 
+from hoplens_schemas.records.flow_fields import FAILED_ENDINGS, UNSEEN_ENDINGS
+
 PARTS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 """Their columns NAME_ms add up to wait_ms."""
 
@@ -7,8 +9,7 @@ PARTS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 FAILED = (
     "toFloat32(multiIf("
     "ifNull(status >= 500 OR status = 429 OR grpc_status > 1, false), 1, "
-    "ending IN ('stalled', 'unanswered', 'server_closed'), 1, "
-    "ending IN ('multiplexed', 'capture_end', 'evicted', 'lost'), NULL, 0))"
+    f"ending IN {FAILED_ENDINGS}, 1, ending IN {UNSEEN_ENDINGS}, NULL, 0))"
 )
 """SQL for whether a request failed: 1, 0, or NULL where its end was not seen."""
 

@@ -17,6 +17,9 @@ ADDRESSES = (
     Field("server_port", f.UINT16, "Its port"),
 )
 
+FAILED_ENDINGS = ("stalled", "unanswered", "server_closed")
+UNSEEN_ENDINGS = ("multiplexed", "capture_end", "evicted", "lost")
+
 DESCRIPTION = (
     Field(
         "protocol",

@@ -14,6 +14,7 @@ from hoplens_schemas.records.bursts import MICROBURSTS
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
 from hoplens_schemas.records.engines import ENGINE_SAMPLES, JOBS
 from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
+from hoplens_schemas.records.flow_fields import FAILED_ENDINGS, UNSEEN_ENDINGS
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
 from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS, STORAGE_SAMPLES
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS, SILENCES
@@ -32,6 +33,7 @@ _PROMPT_WEIGHT = 0.01
 _SLOWDOWNS = pa.array(["hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake"])
 # UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS. The other codes blame the caller.
 _GRPC_FAULTS = (2, 4, 13, 14, 15)
+_GRPC_CANCELLED = 1
 _LEAST_CHUNKS_MS = 0.5
 """Chunks closer together than this came in one write, and say nothing of the pace of decoding."""
 
@@ -67,7 +69,15 @@ def _requests(rows: Rows, site: Site) -> Iterator[Readings]:
     yield from rows.read("resent", disturbed, real, **own)
     yield from rows.read("demand", prompt, real)
     yield from _top_clients(rows, real, prompt)
-    broken = failed | (status == 429) | (grpc > 0) | equals(table, "ending", "stalled", "unanswered")
+    yield from _objectives(rows, site, real)
+
+
+def _objectives(rows: Rows, site: Site, real: NDArray[np.bool_]) -> Iterator[Readings]:
+    table = rows.table
+    # As hoplens_sql.terms.FAILED has it.
+    failed = (floats(table, "status") >= 500) | (floats(table, "status") == 429)
+    failed |= (floats(table, "grpc_status") > _GRPC_CANCELLED) | equals(table, "ending", *FAILED_ENDINGS)
+    known = failed | ~equals(table, "ending", *UNSEEN_ENDINGS)
     for service, promises in ((name, s.objectives) for name, s in site.services.items()):
         if all(getattr(promises, name) is None for name in names_of("objective")):
             continue
@@ -79,7 +89,7 @@ def _requests(rows: Rows, site: Site) -> Iterator[Readings]:
                     name, ms > limit, its & ~np.isnan(ms), node="", subject="service", size=ms
                 )
         if promises.error_ratio is not None:
-            yield from rows.read("error_ratio", broken, its, node="", subject="service")
+            yield from rows.read("error_ratio", failed, its & known, node="", subject="service")
 
 
 def _top_clients(rows: Rows, real: NDArray[np.bool_], prompt: NDArray[np.float64]) -> Iterator[Readings]:

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_schemas.records.flow_fields import DESCRIPTION
+from hoplens_schemas.records.flow_fields import DESCRIPTION, UNSEEN_ENDINGS
 from hoplens_schemas.records.requests import MATCHED_REQUESTS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint
@@ -16,8 +16,6 @@ from hoplens_streams.hashing import mix
 from hoplens_streams.match.gateways import real_clients, sides_of
 from hoplens_streams.match.hops import split_wait, transit_ms
 from hoplens_streams.pairing import Paired
-
-_UNSEEN_ENDINGS = ("multiplexed", "capture_end", "evicted", "lost")
 
 
 def matched_requests(paired: Paired, site: Site, directory: Directory) -> pa.Table:
@@ -92,7 +90,7 @@ def _best_account(paired: Paired) -> pa.Table:
     """The outer copy, which is nearer to what the client felt, unless the inner one shows more."""
 
     def worth(table: pa.Table) -> NDArray[np.int64]:
-        seen_end = ~equals(table, "ending", *_UNSEEN_ENDINGS)
+        seen_end = ~equals(table, "ending", *UNSEEN_ENDINGS)
         return 4 * (integers(table, "first_content") >= 0) + 2 * seen_end + ~flags(table, "inferred")
 
     better = worth(paired.inner) > worth(paired.outer)

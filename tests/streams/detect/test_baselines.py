@@ -136,6 +136,22 @@ def test_burn_rates_and_an_incident_when_no_hop_explains_them():
     }
 
 
+@pytest.mark.parametrize(
+    ("told", "requests_and_missed"),
+    [
+        ({"ending": "server_closed"}, [60, 30]),
+        ({"grpc_status": 14}, [60, 30]),
+        ({"grpc_status": 1, "ending": "client_left"}, [60, 0]),
+        ({"ending": "capture_end"}, [30, 0]),
+    ],
+)
+def test_error_budget_counts_failures_as_the_dashboards_do(told, requests_and_missed):
+    rows = requests(400, lambda t, node: told if int(t) % 2 else {})
+    rates = rows_of("burn_rates", detect(rows, site=promising(error_ratio=0.01)))
+    (rate,) = (row for row in rates if row["time"] == at(300))
+    assert [rate["requests"], rate["missed"]] == requests_and_missed
+
+
 def test_a_fault_that_burns_the_budget_is_still_one_incident():
     found = incidents(requests(900, during(100, 500, {"switch_ms": 900})), site=promising(ttft_ms=800))
     assert [row["cause"] for row in found] == ["switch_delay"]
