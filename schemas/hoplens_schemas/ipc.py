@@ -8,6 +8,7 @@ import pyarrow as pa
 _MESSAGE_HEADER = 2
 _DICTIONARY_DATA = 1
 _BATCH_LENGTH, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = range(4)
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 class IpcError(ValueError):
@@ -15,11 +16,10 @@ class IpcError(ValueError):
 
 
 def write_table(table: pa.Table) -> bytes:
-    """An uncompressed stream with one batch, however the table is chunked."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return bytes(sink.getvalue())
+    """An uncompressed stream with one batch, however the table is chunked. It may have no dictionaries."""
+    # Arrow's stream writer gives the same bytes, but copies them again each time that its buffer grows.
+    batches = (batch.serialize() for batch in table.combine_chunks().to_batches())
+    return b"".join([table.schema.serialize(), *batches, _END_OF_STREAM])
 
 
 def read_table(data: bytes, max_bytes: int) -> pa.Table:
@@ -46,15 +46,15 @@ def _unpacked_size(message: pa.ipc.Message) -> int:
     batch = _follow(head, _field(head, _follow(head, 0), _MESSAGE_HEADER))
     if message.type == "dictionary":
         batch = _follow(head, _field(head, batch, _DICTIONARY_DATA))
-    buffers = _pairs(head, _field(head, batch, _BATCH_BUFFERS))
+    starts, lengths = _pairs(head, _field(head, batch, _BATCH_BUFFERS))
     if _field(head, batch, _BATCH_COMPRESSION):
         # A compressed buffer starts with its full length, or with -1 if it was left as it is.
-        body = message.body or b""
+        body, buffers = message.body or b"", zip(starts, lengths, strict=True)
         size = sum(max(length, struct.unpack_from("<q", body, at)[0]) for at, length in buffers if length)
     else:
-        size = sum(length for _, length in buffers)
+        size = sum(lengths)
     # A column of NULLs has no buffers, and a batch needs no columns, so a value counts as a byte at least.
-    values = sum(length for length, _ in _pairs(head, _field(head, batch, _BATCH_NODES)))
+    values = sum(_pairs(head, _field(head, batch, _BATCH_NODES))[0])
     at = _field(head, batch, _BATCH_LENGTH)
     rows: int = struct.unpack_from("<Q", head, at)[0] if at else 0
     return max(size, values, rows)
@@ -74,10 +74,11 @@ def _field(head: bytes, table: int, number: int) -> int:
     return table + offset if offset else 0
 
 
-def _pairs(head: bytes, at: int) -> list[tuple[int, int]]:
-    """A vector of two 64-bit integers each. They are read unsigned, so a negative one is too large."""
+def _pairs(head: bytes, at: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The firsts and seconds of a vector of pairs. They are read unsigned, so a negative one is too large."""
     if not at:
-        return []
+        return (), ()
     start = _follow(head, at) + 4
     count = struct.unpack_from("<I", head, start - 4)[0]
-    return list(struct.iter_unpack("<QQ", head[start : start + 16 * count]))
+    numbers = struct.unpack_from(f"<{2 * count}Q", head, start)
+    return numbers[::2], numbers[1::2]

@@ -60,6 +60,11 @@ def ranges(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[
     return numbers
 
 
+def ranks_in(counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Numbers the members of groups that follow each other, each group from 0."""
+    return ranges(np.zeros_like(counts), counts)
+
+
 def rows_at(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
     return table.take(rows) if len(rows) else none_of(table)
 
@@ -92,9 +97,11 @@ def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
 def map_endpoints(table: pa.Table, side: str, describe: Callable[[str, int], str | None]) -> pa.Array:
     """`describe(address, port)` for each row's client or server, called once per distinct endpoint."""
     addresses, ports = table[f"{side}_ip"], integers(table, f"{side}_port")
-    _, first, inverse = np.unique(mix(hash_text(addresses), ports), return_index=True, return_inverse=True)
-    names = map(describe, addresses.take(first).to_pylist(), ports[first].tolist())
-    return pa.array(names, pa.string()).take(inverse)
+    coded = pa.array(mix(hash_text(addresses), ports)).dictionary_encode()
+    examples = np.empty(len(coded.dictionary), np.int64)
+    examples[coded.indices.to_numpy()] = np.arange(len(coded))
+    names = map(describe, addresses.take(examples).to_pylist(), ports[examples].tolist())
+    return pa.array(names, pa.string()).take(coded.indices)
 
 
 def flags(table: pa.Table, name: str) -> NDArray[np.bool_]:

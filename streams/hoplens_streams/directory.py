@@ -1,16 +1,13 @@
 """The site's names for the endpoints in a table."""
 
-import ipaddress
-from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.site import Site
-from hoplens_schemas.site.values import Address
 from hoplens_streams.columns import integers, map_endpoints, with_columns
 from hoplens_streams.hashing import hash_text, mix
 
@@ -28,7 +25,7 @@ class Directory:
     """Look-ups in the site file, a column at a time. A name is NULL where the site has none."""
 
     def __init__(self, site: Site) -> None:
-        self._node = _cached(_NodeIndex(site).node_of)
+        self._node = _cached(site.node_of)
         self._service = _cached(site.service_of)
         self._gateway = _cached(site.gateway_of)
         self._store = _cached(site.storage_of)
@@ -48,28 +45,6 @@ class Directory:
 
     def stores(self, table: pa.Table) -> pa.Array:
         return map_endpoints(table, "server", self._store)
-
-
-class _NodeIndex:
-    """Asks the site about only those nodes that can have an address, since it would try them all."""
-
-    def __init__(self, site: Site) -> None:
-        self._site = site
-
-    def node_of(self, address: str, port: int) -> str:
-        names = (*self._names.get(ipaddress.ip_address(address), ()), *self._names.get(None, ()))
-        nodes = {name: self._site.nodes[name] for name in names}
-        return self._site.model_copy(update={"nodes": nodes}).node_of(address, port)
-
-    @cached_property
-    def _names(self) -> dict[Address | None, list[str]]:
-        """Under None are the nodes that list more than single addresses."""
-        names = defaultdict(list)
-        for name, node in self._site.nodes.items():
-            for network in (*node.addresses, *(endpoint.network for endpoint in node.endpoints)):
-                single = network is not None and network.prefixlen == network.max_prefixlen
-                names[network.network_address if network and single else None].append(name)
-        return names
 
 
 def _cached(look_up: Callable[[str, int], str | None]) -> Callable[[str, int], str | None]:

@@ -13,10 +13,12 @@ from hoplens_streams.directory import Directory
 from hoplens_streams.hashing import hash_text
 
 
-@pytest.mark.parametrize(("count", "longest"), [(5, 128), (900, 128), (900, 129)])
-def test_hash_is_blake2b_however_many_texts_there_are(count, longest):
-    rng = random.Random(count)
-    texts = [rng.randbytes(64).hex()[: n % 129] for n in range(count)] + ["é" * 64, "x" * longest, None]
+def test_hash_is_blake2b_for_texts_of_any_length_and_for_those_that_it_has_seen():
+    rng = random.Random(1)
+    # More than it remembers, so that they take each other's places.
+    texts = [rng.randbytes(24).hex()[: n % 49] for n in range(100_000)]
+    texts += [rng.randbytes(200).hex()[:n] for n in range(400)] + ["é" * 64, "a", "a\0", "\0", None]
+    texts += rng.sample(texts, 20_000)
     digests = (hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts[1:])
     assert hash_text(pa.array(texts)[1:]).tobytes() == b"".join(digests)
 
@@ -41,5 +43,6 @@ def test_nodes_are_named_as_the_site_names_them():
     ]
     table = pa.table(list(zip(*asked, strict=True)), ["server_ip", "server_port"])
     found = Directory(site).server_nodes(table).to_pylist()
-    assert found == [site.node_of(*endpoint) for endpoint in asked]
-    assert set(found) == {*nodes, "10.9.9.9"}
+    expected = "one any port  rack any rack  one any one  10.9.9.9 any 10.9.9.9"
+    assert found == expected.split()
+    assert site.model_copy(update={"nodes": {}}).node_of("10.0.2.5") == "10.0.2.5"

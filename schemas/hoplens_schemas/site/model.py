@@ -1,7 +1,9 @@
 """The tables of the site file, and the look-ups that they answer."""
 
 import ipaddress
-from typing import Literal, Self, get_args
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -9,6 +11,7 @@ from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.detect import Detect
 from hoplens_schemas.site.telemetry import Telemetry
 from hoplens_schemas.site.values import (
+    Address,
     Endpoints,
     EndpointValue,
     Names,
@@ -186,13 +189,28 @@ class Site(Section):
         return _most_specific(sides, address, port)
 
     def node_of(self, address: str, port: int = 0) -> str:
-        if name := _most_specific({name: n.endpoints for name, n in self.nodes.items()}, address, port):
-            return name
         parsed = ipaddress.ip_address(address)
-        owners = [
-            (n.prefixlen, name) for name, node in self.nodes.items() for n in node.addresses if parsed in n
-        ]
+        nodes = self._nodes_at.get(parsed, {}) | self._nodes_at.get(None, {})
+        if name := _most_specific({name: node.endpoints for name, node in nodes.items()}, address, port):
+            return name
+        owners = [(n.prefixlen, name) for name, node in nodes.items() for n in node.addresses if parsed in n]
         return max(owners)[1] if owners else address
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        if update and "nodes" in update:
+            vars(copy).pop("_nodes_at", None)
+        return copy
+
+    @cached_property
+    def _nodes_at(self) -> dict[Address | None, dict[str, Node]]:
+        """So that a look-up need not try every node. Under None are those that list whole networks."""
+        found: dict[Address | None, dict[str, Node]] = {}
+        for name, node in self.nodes.items():
+            for network in (*node.addresses, *(endpoint.network for endpoint in node.endpoints)):
+                single = network is not None and network.prefixlen == network.max_prefixlen
+                found.setdefault(network.network_address if network and single else None, {})[name] = node
+        return found
 
 
 def _most_specific(candidates: dict[str, Endpoints], address: str, port: int) -> str | None:

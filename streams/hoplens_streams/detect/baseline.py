@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hoplens_streams.detect.readings import Floats, Ints, Mask, ranks_in
+from hoplens_streams.columns import ranks_in
+from hoplens_streams.detect.readings import Floats, Ints, Mask
 
 LEAST_SAMPLES: Final = 12
 WELL_KNOWN: Final = 36

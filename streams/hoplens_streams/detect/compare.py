@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from hoplens_streams.columns import ranks_in
 from hoplens_streams.detect.baseline import NONE, SIGMAS_PER_JITTER, WELL_KNOWN, Baselines
-from hoplens_streams.detect.readings import SEPARATOR, Floats, Ints, Mask, Readings, Texts, ranks_in
+from hoplens_streams.detect.readings import SEPARATOR, Floats, Ints, Mask, Readings, Texts
 from hoplens_streams.detect.signals import HOUR, IN_ORDER, Signal
 
 _LEAST_HEADROOM = 0.1

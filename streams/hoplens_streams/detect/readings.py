@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hoplens_streams.columns import ranges
 from hoplens_streams.detect.signals import IN_ORDER, RANKS, TICK_NS, Signal
 
 SEPARATOR = "\x1f"
@@ -24,12 +25,6 @@ Texts = NDArray[Any]
 
 def key_of(*parts: str) -> str:
     return SEPARATOR.join(parts)
-
-
-def ranks_in(counts: Ints) -> Ints:
-    """Numbers the members of groups that follow each other, each group from 0."""
-    ranks: Ints = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return ranks
 
 
 class Sample(NamedTuple):
@@ -120,7 +115,7 @@ class Readings:
 
     def take(self, rows: Ints) -> "Readings":
         series = _take(self.series, rows)
-        samples = np.repeat(self.bounds[rows], series.samples) + ranks_in(series.samples)
+        samples = ranges(self.bounds[rows], series.samples)
         return Readings(series, _take(self.samples, samples))
 
     def between(self, begin: int, end: int) -> "Readings":

@@ -10,18 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hoplens_streams.columns import integers
-from hoplens_streams.detect.readings import (
-    SEPARATOR,
-    Floats,
-    Ints,
-    Mask,
-    Readings,
-    Samples,
-    Series,
-    Texts,
-    ranks_in,
-)
+from hoplens_streams.columns import integers, ranges
+from hoplens_streams.detect.readings import SEPARATOR, Floats, Ints, Mask, Readings, Samples, Series, Texts
 from hoplens_streams.detect.signals import RANKS, SIGNALS, TICK_NS
 from hoplens_streams.hashing import hash_text, mix
 
@@ -112,7 +102,7 @@ class Rows:
             highest = np.flatnonzero(own == np.repeat(np.maximum.reduceat(own, firsts), counts))
             kept = rows[highest[np.searchsorted(highest, firsts)]]
         else:
-            kept = rows[np.repeat(firsts, taken) + ranks_in(taken)]
+            kept = rows[ranges(firsts, taken)]
             kept = kept[np.lexsort((times[kept], np.repeat(firsts, taken)))]
         if size is None:
             sizes = np.zeros(len(kept))

@@ -104,7 +104,7 @@ class Layer(Join):
         samples = self.relevant(samples)
         if len(samples):
             nodes = hash_text(samples["node"])
-            names = (hash_text(_as_text(samples[name])) for name in self.inputs[0].key[2:])
+            names = (hash_text(samples[name]) for name in self.inputs[0].key[2:])
             measured = self.measure(samples)
             values = np.column_stack([measured[name] for name in self.measures])
             devices = mix(nodes, *names, self.origins(samples))
@@ -122,12 +122,8 @@ class Layer(Join):
         nodes = hash_text(samples["node"])
         keep = ~np.isin(nodes, owners)
         for name in names:
-            keep |= np.isin(mix(nodes, hash_text(_as_text(samples[name]))), mix(owners, devices))
+            keep |= np.isin(mix(nodes, hash_text(samples[name])), mix(owners, devices))
         return samples.filter(keep)
-
-
-def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return column if column.type == pa.string() else column.cast(pa.string())
 
 
 class GpuLayer(Layer):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
 from hoplens_schemas.jit import entry, kernel
-from hoplens_streams.columns import NO_TIME
+from hoplens_streams.columns import NO_TIME, ranges
 from hoplens_streams.stage import State
 
 Reducer = Literal["mean", "sum", "max"]
@@ -78,8 +78,7 @@ def pairs(keys: Keys, among: Keys) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The indexes of every two equal keys, in the order of `keys`. `among` is sorted."""
     first = np.searchsorted(among, keys)
     counts = np.searchsorted(among, keys, "right") - first
-    left = np.repeat(np.arange(len(keys)), counts)
-    return left, np.arange(len(left)) - np.repeat(counts.cumsum() - counts - first, counts)
+    return np.repeat(np.arange(len(keys)), counts), ranges(first, counts)
 
 
 def pieces(keys: Keys, among: Keys) -> list[slice]:
