@@ -1,6 +1,7 @@
 """Tables as Arrow IPC streams: the bytes of messages and checkpoints."""
 
 import struct
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,9 +18,13 @@ class IpcError(ValueError):
 
 def write_table(table: pa.Table) -> bytes:
     """An uncompressed stream with one batch, however the table is chunked. It may have no dictionaries."""
-    # Arrow's stream writer gives the same bytes, but copies them again each time that its buffer grows.
+    return b"".join(stream_parts(table))
+
+
+def stream_parts(table: pa.Table) -> list[Any]:
+    """Buffers that make up the stream. Arrow's own writer copies them each time its buffer grows."""
     batches = (batch.serialize() for batch in table.combine_chunks().to_batches())
-    return b"".join([table.schema.serialize(), *batches, _END_OF_STREAM])
+    return [table.schema.serialize(), *batches, _END_OF_STREAM]
 
 
 def read_table(data: bytes, max_bytes: int) -> pa.Table:

@@ -9,7 +9,7 @@ from hoplens_streams.worker import metrics, snapshot
 from hoplens_streams.worker.effects import INTERNAL, Place
 from hoplens_streams.worker.sink import Checkpoint
 
-ROUND_BYTES = 4 << 20
+ROUND_BYTES = 1 << 20
 """A unit sits out a round for each such amount in its last checkpoint, so saving keeps to a steady cost."""
 MAX_ROUNDS = 24
 

@@ -39,6 +39,12 @@ class Checkpoint(NamedTuple):
     state: bytes
 
 
+def _as_array(value: bytes) -> pa.Array:
+    """Without a copy."""
+    offsets = pa.array([0, len(value)], pa.int64()).buffers()[1]
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(value)])
+
+
 class Sink:
     """Its methods block. Rows with the same key replace each other, so a replay may batch them anew."""
 
@@ -65,7 +71,7 @@ class Sink:
                 "pipeline": [self._pipeline_id] * len(checkpoints),
                 "name": [checkpoint.name for checkpoint in checkpoints],
                 "version": pa.array([checkpoint.version for checkpoint in checkpoints], pa.uint64()),
-                "state": pa.array([checkpoint.state for checkpoint in checkpoints], pa.large_binary()),
+                "state": pa.chunked_array([_as_array(checkpoint.state) for checkpoint in checkpoints]),
             }
         )
         settings = {"async_insert": 0}

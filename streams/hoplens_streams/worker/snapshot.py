@@ -1,5 +1,6 @@
 """A checkpoint's bytes: a line of JSON, one Arrow IPC stream for each table that it lists, and a CRC-32."""
 
+import itertools
 import json
 import zlib
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hoplens_schemas.ipc import read_table, write_table
+from hoplens_schemas.ipc import read_table, stream_parts
 
 FORMAT = 1
 MAX_BYTES = 1 << 30
@@ -16,10 +17,10 @@ _CRC_BYTES = 4
 
 
 def pack(values: Mapping[str, Any], tables: Mapping[str, pa.Table] = {}) -> bytes:
-    streams = {name: write_table(table) for name, table in tables.items()}
-    sizes = {name: len(stream) for name, stream in streams.items()}
+    streams = {name: stream_parts(table) for name, table in tables.items()}
+    sizes = {name: sum(map(len, stream)) for name, stream in streams.items()}
     head = json.dumps({"format": FORMAT, "values": values, "tables": sizes, "crc32": True}).encode()
-    parts, checksum = [head, b"\n", *streams.values()], 0
+    parts, checksum = [head, b"\n", *itertools.chain(*streams.values())], 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     return b"".join([*parts, checksum.to_bytes(_CRC_BYTES, "little")])
