@@ -7,7 +7,6 @@ from hoplens_collectors.packets.app.pattern import note_piece
 from hoplens_collectors.packets.app.reading import (
     COLON,
     SPACE,
-    begin_unit,
     gather_line,
     leading_number,
     leading_word,
@@ -77,10 +76,8 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         return turns.step(engine, flow, direction, span)
     if reader.phase >= _BODY:
         return _body(engine, flow, direction, data, span)
-    if reader.phase == AT_START:
-        begin_unit(engine, side)
     phase = int(reader.phase)
-    line = gather_line(engine, reader, data, span)
+    line = gather_line(engine, side, data, span)
     if reader.whole and phase == AT_START and line.size > 0:
         _start_line(engine, flow, direction, line)
         if reader.exchange != NONE:

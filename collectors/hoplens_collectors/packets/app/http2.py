@@ -8,7 +8,7 @@ from hoplens_collectors.packets.app.exchanges import (
     open_exchange,
 )
 from hoplens_collectors.packets.app.hpack import decode_headers, forget_headers
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place, resume
+from hoplens_collectors.packets.app.reading import gather, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be32, be64, bytes_of, copy, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE, take
 from hoplens_collectors.packets.state.engine import Engine
@@ -75,13 +75,11 @@ def is_greeting(data: Bytes) -> bool:
 
 @kernel
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
-    side = flow.sides[direction]
-    reader = side.reader
+    reader = flow.sides[direction].reader
     if reader.phase == ADRIFT and not resume(engine, reader, _may_be_frames(data, span)):
         return span
     if reader.phase == AT_START:
-        begin_unit(engine, side)
-        header = gather(engine, reader, data, span, _HEADER_BYTES)
+        header = gather(engine, flow.sides[direction], data, span, _HEADER_BYTES)
         used = int(reader.used)
         if not reader.whole:
             return used

@@ -29,26 +29,34 @@ def begin_unit(engine: Engine, side: Side) -> None:
 
 
 @kernel
-def gather(engine: Engine, reader: Reader, data: Bytes, span: int, want: int) -> Bytes:
+def gather(engine: Engine, side: Side, data: Bytes, span: int, want: int) -> Bytes:
     """The next `want` bytes, once `reader.whole`. Fewer come back where the rest was not captured."""
+    reader = _reader_for_more(engine, side)
     count = min(want - reader.have, span)
     reader.used = min(count, data.size)
     return _collect(engine, reader, part(data, 0, count), reader.have + count == want or data.size < count)
 
 
 @kernel
-def gather_line(engine: Engine, reader: Reader, data: Bytes, span: int) -> Bytes:
+def gather_line(engine: Engine, side: Side, data: Bytes, span: int) -> Bytes:
     """The next line without its end, once `reader.whole`. A long line is cut to one block.
 
     If its end was not captured, what there is comes back with the reader ADRIFT.
     """
-    at = find(data, LF)
+    reader, at = _reader_for_more(engine, side), find(data, LF)
     reader.used = min(at + 1, data.size)
     cut = at == data.size and data.size < span
     line = _collect(engine, reader, part(data, 0, at), at < data.size or cut)
     if cut:
         lose_place(engine, reader)
     return part(line, 0, line.size - 1) if line.size > 0 and u8(line, line.size - 1) == CR else line
+
+
+@kernel
+def _reader_for_more(engine: Engine, side: Side) -> Reader:
+    if side.reader.phase == AT_START:
+        begin_unit(engine, side)
+    return side.reader
 
 
 @kernel

@@ -1,7 +1,7 @@
 """WebSocket. Messages name no request, so it goes by turns, with pings and other control frames left out."""
 
 from hoplens_collectors.packets.app import turns
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place
+from hoplens_collectors.packets.app.reading import gather, lose_place
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be64, u8
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, Flow
@@ -24,10 +24,8 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         used = min(reader.remaining, span)
         reader.remaining -= used
     else:
-        if reader.phase == AT_START:
-            begin_unit(engine, side)
         want = 8 if reader.phase == _LENGTH and reader.word & 0x7F == _LONG_LENGTH else 2
-        head = gather(engine, reader, data, span, want)
+        head = gather(engine, side, data, span, want)
         used = int(reader.used)
         if not reader.whole:
             return used

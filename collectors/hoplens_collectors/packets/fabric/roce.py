@@ -25,40 +25,7 @@ _WRITE_STARTS, _WRITE_ENDS = (0x06, 0x0A, 0x0B), (0x08, 0x09, 0x0A, 0x0B)
 _READ_REQUEST, _READ_FIRST, _READ_MIDDLE, _READ_LAST, _READ_ONLY, _ACK, _ATOMIC_ACK = range(0x0C, 0x13)
 _ATOMICS = (0x13, 0x14)
 # What follows the BTH for each operation: RETH 16, immediate 4, AETH 4, AtomicETH 28, AtomicAckETH 8, IETH 4.
-_EXTRA_BYTES = (
-    0,
-    0,
-    0,
-    4,
-    0,
-    4,
-    16,
-    0,
-    0,
-    4,
-    16,
-    20,
-    16,
-    4,
-    0,
-    4,
-    4,
-    4,
-    12,
-    28,
-    28,
-    0,
-    4,
-    4,
-    0,
-    0,
-    0,
-    0,
-    0,
-    0,
-    0,
-    0,
-)
+_EXTRA_BYTES = (0, 0, 0, 4, 0, 4, 16, 0, 0, 4, 16, 20, 16, 4, 0, 4, 4, 4, 12, 28, 28, 0, 4, 4) + (0,) * 8
 _DETH_BYTES = 8
 
 _POSITIVE, _RNR, _NAK = 0x00, 0x20, 0x60

@@ -1,7 +1,7 @@
 """NFS 3 and 4 over TCP: each call to its reply, by transaction id."""
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place, resume
+from hoplens_collectors.packets.app.reading import gather, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be32
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -58,15 +58,8 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         used = min(reader.remaining, span)
         reader.remaining -= used
     else:
-        if reader.phase == AT_START:
-            begin_unit(engine, side)
-        head = gather(
-            engine,
-            reader,
-            data,
-            span,
-            min(reader.remaining, _WANTED_BYTES) if reader.phase == _HEAD else _MARK_BYTES,
-        )
+        want = min(reader.remaining, _WANTED_BYTES) if reader.phase == _HEAD else _MARK_BYTES
+        head = gather(engine, side, data, span, want)
         used = int(reader.used)
         if not reader.whole:
             return used

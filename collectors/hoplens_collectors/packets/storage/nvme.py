@@ -1,7 +1,7 @@
 """NVMe/TCP: each command from its capsule to its completion, by command id."""
 
 from hoplens_collectors.packets.app.exchanges import add_bytes, find_exchange, finish, open_exchange
-from hoplens_collectors.packets.app.reading import begin_unit, gather, lose_place, resume
+from hoplens_collectors.packets.app.reading import gather, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, le16, le32, u8
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -35,8 +35,7 @@ def is_pdu(data: Bytes, direction: int) -> bool:
 
 @kernel
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
-    side = flow.sides[direction]
-    reader = side.reader
+    reader = flow.sides[direction].reader
     if reader.phase == ADRIFT and not resume(engine, reader, is_pdu(data, direction)):
         return span
     if reader.phase == _DATA:
@@ -44,11 +43,9 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         reader.remaining -= used
     else:
         want = _COMMON_BYTES
-        if reader.phase == AT_START:
-            begin_unit(engine, side)
-        else:
+        if reader.phase == _SPECIFIC:
             want = min(_HEADER_BYTES[reader.word & 0xFF] - _COMMON_BYTES, _WANTED_BYTES)
-        head = gather(engine, reader, data, span, want)
+        head = gather(engine, flow.sides[direction], data, span, want)
         used = int(reader.used)
         if not reader.whole:
             return used

@@ -4,7 +4,6 @@ from hoplens_collectors.packets.app import turns
 from hoplens_collectors.packets.app.exchanges import add_bytes, finish, open_exchange
 from hoplens_collectors.packets.app.reading import (
     LF,
-    begin_unit,
     gather_line,
     is_digit,
     leading_number,
@@ -54,9 +53,7 @@ def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> 
         reader.remaining -= used
         reader.phase = _STRING if reader.remaining else _ELEMENT
     else:
-        if reader.phase == AT_START:
-            begin_unit(engine, side)
-        line = gather_line(engine, reader, data, span)
+        line = gather_line(engine, side, data, span)
         used = int(reader.used)
         if reader.whole and reader.phase != ADRIFT:
             _line(engine, flow, direction, line)
