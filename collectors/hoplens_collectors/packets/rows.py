@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hoplens_collectors.packets import text
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_collectors.packets.state.fabric import RATE_BIN_NS
-from hoplens_collectors.packets.state.packet import TCP
+from hoplens_collectors.packets.state.packet import TCP, Address
 from hoplens_schemas.clock import MICROSECOND, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.bursts import MICROBURSTS, PORT_RATES
@@ -40,6 +40,8 @@ class RowMaker:
         self._port_names = [None, *site.ports]
         self._link_rate = site.link_rate or np.nan
         self._routes = text.Routes()
+        # Compile now, before a live capture's buffer starts to fill.
+        text.addresses(np.zeros(0, Address.dtype))
         self._outputs: dict[str, tuple[Record, Callable[[Rows], Columns]]] = {
             "start_rows": (REQUEST_STARTS, lambda rows: _ends(rows["ends"])),
             "request_rows": (EXCHANGES, self._exchanges),

@@ -12,11 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets.state.exchange import ROUTE_BYTES
+from hoplens_collectors.packets.state.packet import IPV4_MAPPED
+from hoplens_schemas.jit import entry
 
 MAX_ROUTES = 10_000
 OTHER_ROUTES = "(other)"
 
-_IPV4_PREFIX = np.frombuffer(bytes(10) + b"\xff\xff", np.uint8)
+_IPV4_BYTES = len("255.255.255.255")
+_DIGIT_0, _DOT = b"0."
 _WORD = re.compile(r"[A-Za-z0-9._:+-]{0,48}")
 _SERVICE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9.]{0,80}")
 _ID = re.compile(r"[0-9]{4}|^[0-9]+$|[0-9a-fA-F]{12}|(?:[A-Za-z]+[0-9]+){4}")
@@ -30,29 +33,38 @@ _PROBE_AGENTS = ("kube-probe", "Prometheus", "ELB-HealthChecker", "GoogleHC", "v
 
 def texts(raw: NDArray[Any], convert: Callable[[bytes], str | None]) -> pa.Array:
     """`convert` of each row's bytes, called once per distinct value."""
-    encoded = _distinct(raw)
+    kind, content = pa.binary(raw.nbytes // len(raw)), pa.py_buffer(np.ascontiguousarray(raw))
+    encoded = pa.Array.from_buffers(kind, len(raw), [None, content]).dictionary_encode()
     return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
 def addresses(raw: NDArray[np.void]) -> pa.Array:
-    encoded = _distinct(np.column_stack([raw["high"], raw["low"]]).astype(">i8"))
-    packed = np.frombuffer(encoded.dictionary.buffers()[1], np.uint8, 16 * len(encoded.dictionary)).reshape(
-        -1, 16
-    )
-    # Short connections bring thousands of addresses at once, so IPv4's are written without a loop.
-    numbers = pa.array(np.arange(256)).cast(pa.string())
-    written = pc.binary_join_element_wise(*(numbers.take(packed[:, at].copy()) for at in range(12, 16)), ".")
-    is_ipv6 = (packed[:, :12] != _IPV4_PREFIX).any(axis=1)
+    offsets, letters = np.zeros(len(raw) + 1, np.int32), np.empty(len(raw) * _IPV4_BYTES, np.uint8)
+    size = _write_ipv4(raw["low"].copy(), offsets, letters)
+    written = pa.StringArray.from_buffers(len(raw), pa.py_buffer(offsets), pa.py_buffer(letters[:size]))
+    is_ipv6 = (raw["high"] != 0) | (raw["low"] >> 32 != IPV4_MAPPED >> 32)
     if is_ipv6.any():
-        written = pc.replace_with_mask(written, pa.array(is_ipv6), texts(packed[is_ipv6], _ipv6))
-    return written.take(encoded.indices)
+        packed = np.column_stack([raw["high"], raw["low"]])[is_ipv6].astype(">i8")
+        written = pc.replace_with_mask(written, pa.array(is_ipv6), texts(packed, _ipv6))
+    return written
 
 
-def _distinct(raw: NDArray[Any]) -> pa.DictionaryArray:
-    kind = pa.binary(raw.nbytes // len(raw))
-    return pa.Array.from_buffers(
-        kind, len(raw), [None, pa.py_buffer(np.ascontiguousarray(raw))]
-    ).dictionary_encode()
+@entry
+def _write_ipv4(values: NDArray[np.int64], offsets: NDArray[np.int32], letters: NDArray[np.uint8]) -> int:
+    """The low 32 bits of each as a dotted quad, in Arrow's layout. Returns the number of letters."""
+    at = 0
+    for row in range(len(values)):
+        for shift in (24, 16, 8, 0):
+            number = values[row] >> shift & 0xFF
+            for place in (100, 10, 1):
+                if number >= place or place == 1:
+                    letters[at] = _DIGIT_0 + number // place % 10
+                    at += 1
+            if shift != 0:
+                letters[at] = _DOT
+                at += 1
+        offsets[row + 1] = at
+    return at
 
 
 @lru_cache(maxsize=65_536)
