@@ -73,15 +73,15 @@ class PacketCollector:
     def _run(self, frames: Frames, until_ns: int) -> None:
         engine = self._engine
         attach(engine["frames"], frames.index, count=len(frames.index))
-        engine["cursor"] = 0
+        engine["cursor"] = engine["decoded"] = 0
         stuck = 0
         while True:
-            cursor = int(engine["cursor"])
+            progress = int(engine["cursor"] + engine["decoded"])
             try:
                 if run(engine, view(frames.data), until_ns):
                     return
             except IndexError:
-                stuck = stuck + 1 if engine["cursor"] == cursor else 0
+                stuck = stuck + 1 if engine["cursor"] + engine["decoded"] == progress else 0
                 if stuck >= _MAX_FAULTS_IN_A_ROW:
                     raise
                 self._note_fault()

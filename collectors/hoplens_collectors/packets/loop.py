@@ -2,26 +2,31 @@
 
 from typing import Final
 
+from hoplens_collectors.packets.ahead import decode_next
 from hoplens_collectors.packets.fabric.bursts import sweep_ports, weigh
 from hoplens_collectors.packets.fabric.pfc import handle_pause, sweep_pauses
 from hoplens_collectors.packets.fabric.queue_pairs import sweep_pairs
 from hoplens_collectors.packets.fabric.roce import ROCE_PORT, handle_roce
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, part, zero
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, zero
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at
-from hoplens_collectors.packets.state.engine import CAPTURE_STAMPS, Engine, emit
+from hoplens_collectors.packets.state.engine import (
+    CAPTURE_STAMPS,
+    LOOK_AHEAD,
+    Counts,
+    Engine,
+    emit,
+    packet_of,
+)
 from hoplens_collectors.packets.state.flow import OPEN, flow_at
-from hoplens_collectors.packets.state.packet import TCP, Frame, frame_at
+from hoplens_collectors.packets.state.packet import TCP, Packet, frame_at
 from hoplens_collectors.packets.transport.lifecycle import TCP_IDLE_NS, retire, wake
-from hoplens_collectors.packets.transport.prefetch import look_ahead
 from hoplens_collectors.packets.transport.tcp import handle_tcp
 from hoplens_collectors.packets.transport.timers import SLOTS, TICK_NS, TICKS_PER_SECOND
 from hoplens_collectors.packets.transport.udp import handle_udp
-from hoplens_collectors.packets.wire.decode import decode
 from hoplens_collectors.packets.wire.layers import DONE, MAC_CONTROL, MALFORMED
-from hoplens_collectors.packets.wire.link import note_vlan
 from hoplens_collectors.packets.wire.stamps import apply_hardware_time
 from hoplens_schemas.clock import END, SECOND
-from hoplens_schemas.jit import entry, kernel
+from hoplens_schemas.jit import entry, inlined, kernel
 
 LATEST_TIME: Final = (1 << 32) * SECOND
 # Interfaces that share a file are out of order by less than this.
@@ -37,52 +42,49 @@ def run(engine: Engine, data: Bytes, until: int) -> bool:
     """
     engine.crowded = False
     while engine.cursor < engine.frames.count:
-        look_ahead(engine, data)
-        if not _take_frame(engine, data) or engine.crowded:
+        while engine.decoded < min(engine.cursor + LOOK_AHEAD, engine.frames.count):
+            decode_next(engine, data)
+        if not _take_packet(engine) or engine.crowded:
             return False
     return _end(engine) if until == END else _advance(engine, until)
 
 
-@kernel
-def _take_frame(engine: Engine, data: Bytes) -> bool:
-    frame, packet = frame_at(engine.frames, engine.cursor), engine.packet
-    content = part(data, frame.offset, frame.offset + frame.captured)
+@inlined
+def _take_packet(engine: Engine) -> bool:
+    packet = engine.packet
+    copy(bytes_of(packet), bytes_of(packet_of(engine, engine.cursor)))
+    content = Bytes(packet.content_address, packet.content_size)
     # It moves on first, so that a frame that raises an error is not taken again.
     engine.cursor += 1
-    zero(bytes_of(packet))
-    packet.time, packet.length, packet.end = frame.time, frame.length, frame.length
-    note_vlan(packet, frame.vlan)
-    layer = decode(engine, content, frame.link_type)
     if engine.stamps != CAPTURE_STAMPS:
         apply_hardware_time(engine, content)
     packet.time = min(max(packet.time - engine.clock_offset, 1), LATEST_TIME)
     if abs(packet.time - engine.now) > _DISORDER_NS:
-        _judge_jump(engine, frame)
+        _judge_jump(engine)
     if (packet.time >= engine.next_tick_time or engine.stepping) and not _advance(engine, packet.time):
         engine.cursor -= 1
         return False
     engine.now = max(engine.now, packet.time)
-    _count(engine, frame)
+    _count(engine.counts, packet)
     engine.burst = NONE
-    _handle(engine, content, layer)
+    _handle(engine, content)
     engine.burst = NONE
     return True
 
 
 @kernel
-def _count(engine: Engine, frame: Frame) -> None:
-    counts = engine.counts
+def _count(counts: Counts, packet: Packet) -> None:
     if counts.frames == 0:
-        counts.start = engine.packet.time
+        counts.start = packet.time
     counts.frames += 1
-    counts.wire_bytes += frame.length
-    counts.captured_bytes += frame.captured
-    counts.bad_times += engine.packet.bad_time
+    counts.wire_bytes += packet.length
+    counts.captured_bytes += packet.content_size
+    counts.bad_times += packet.bad_time
 
 
-@kernel
-def _handle(engine: Engine, frame: Bytes, layer: int) -> None:
-    packet = engine.packet
+@inlined
+def _handle(engine: Engine, frame: Bytes) -> None:
+    packet, layer = engine.packet, engine.packet.layer
     if layer == DONE and packet.transport == TCP:
         handle_tcp(engine, frame)
     elif layer == DONE:
@@ -95,15 +97,16 @@ def _handle(engine: Engine, frame: Bytes, layer: int) -> None:
     else:
         engine.counts.undecoded += layer == MALFORMED
         if packet.addressed:
-            weigh(engine)
+            weigh(engine, NONE)
 
 
 @kernel
-def _judge_jump(engine: Engine, frame: Frame) -> None:
+def _judge_jump(engine: Engine) -> None:
     """One frame far from its neighbours has a wrong time. If the next agrees with it, the clock has moved."""
     packet = engine.packet
     if engine.cursor < engine.frames.count:
-        following = packet.time + frame_at(engine.frames, engine.cursor).time - frame.time
+        step = frame_at(engine.frames, engine.cursor).time - frame_at(engine.frames, engine.cursor - 1).time
+        following = packet.time + step
         alone = following < packet.time - _DISORDER_NS
         if engine.now > packet.time:
             alone = following >= engine.now - _DISORDER_NS

@@ -37,6 +37,10 @@ _STEP_ROWS = 16_384
 _LEAST_BURST_BYTES = 32_000
 _BURST_NS = 100_000
 
+# Packets hit these rows at random, so small pages would cost a TLB miss each.
+_HOT = (Flow, Exchange, fabric.Port)
+_HUGE_PAGE_BYTES = 2 << 20
+
 Rows = NDArray[np.void]
 
 
@@ -77,7 +81,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
     }
     tables = {name: _zeroed(struct, rows + 1) for name, (struct, rows) in pools.items()}
     tables |= {name: _zeroed(struct, 1 << (rows - 1).bit_length()) for name, (struct, rows) in hashed.items()}
-    engine = np.zeros(1, Engine.dtype)[0]
+    engine = _zeroed(Engine, 1)[0]
     for name, rows in tables.items():
         attach(engine[name], rows)
     fill_static_table(tables["header_tables"][0])
@@ -89,14 +93,14 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
 
 def _zeroed(struct: type[Struct], rows: int) -> Rows:
     """Pages cost nothing until they are touched, so a table takes memory as it is used."""
-    dtype = struct.dtype
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
-    memory = mmap.mmap(-1, dtype.itemsize * rows, flags=flags)
-    if struct in (Flow, Exchange, fabric.Port) and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Packets hit these rows at random, so small pages would cost a TLB miss each.
+    memory = mmap.mmap(-1, struct.dtype.itemsize * rows + 2 * _HUGE_PAGE_BYTES, flags=flags)
+    if struct in _HOT and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype)
+    # The first rows are used most, and lie in a huge page only if they begin one.
+    padding = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE_BYTES
+    return np.frombuffer(memory, struct.dtype, rows, padding)
 
 
 def _configure(engine: Any, tables: dict[str, Rows], site: Site, tap: str) -> None:

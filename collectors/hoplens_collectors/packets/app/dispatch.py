@@ -24,7 +24,7 @@ from hoplens_collectors.packets.state.flow import (
     Flow,
 )
 from hoplens_collectors.packets.storage import nfs, nvme, redis
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 
 @kernel
@@ -42,7 +42,7 @@ def deliver(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) 
     side.delivered = end
 
 
-@kernel
+@inlined
 def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
     if direction == CLIENT and side.sent_syn and (side.delivered - 1) & 0xFFFFFFFF == side.initial_seq:

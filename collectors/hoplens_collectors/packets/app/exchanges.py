@@ -25,7 +25,7 @@ from hoplens_collectors.packets.state.fabric import burst_at
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, STORAGE, Flow
 from hoplens_collectors.packets.transport.round_trips import estimate, restart
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 MAX_OPEN = 4096
 # Round-trip samples this fresh still count as being from around the time of a request.
@@ -136,7 +136,7 @@ def add_request_bytes(engine: Engine, exchange: Exchange, count: int) -> None:
         exchange.request_end = max(exchange.request_end, engine.stamp)
 
 
-@kernel
+@inlined
 def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: int) -> None:
     if exchange.index == NONE:
         engine.counts.unpaired_bytes += count

@@ -30,7 +30,7 @@ from hoplens_collectors.packets.state.exchange import (
 )
 from hoplens_collectors.packets.state.flow import TLS_HTTP2, Flow
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _TAIL_PIECES = 5
 # A sender that has more to say fills its records or segments to one size, and does not pause between them.
@@ -52,7 +52,7 @@ def note_chunk(exchange: Exchange, time: int, offset: int) -> None:
     exchange.chunks += 1
 
 
-@kernel
+@inlined
 def note_piece(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> None:
     """Log a piece, which `response_bytes` already includes."""
     if exchange.logged == PIECES:

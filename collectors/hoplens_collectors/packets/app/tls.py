@@ -10,7 +10,7 @@ from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, SERVER, TLS_HTTP2, Flow, Reader
 from hoplens_collectors.packets.wire.headers import seq_diff
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 CHANGE_CIPHER, ALERT, HANDSHAKE, DATA, HEARTBEAT = range(20, 25)
 HEADER_BYTES = 5
@@ -94,8 +94,11 @@ def _read_header(engine: Engine, reader: Reader, data: Bytes, span: int) -> int:
         lose_place(engine, reader)
         return 0
     header = reader.word if reader.have else 0
-    for at in range(count):
-        header = header << 8 | u8(data, at)
+    if count == HEADER_BYTES:
+        header = u8(data, 0) << 32 | be32(data, 1)
+    else:
+        for at in range(count):
+            header = header << 8 | u8(data, at)
     reader.have += count
     reader.word = header
     if reader.have == HEADER_BYTES:
@@ -128,7 +131,7 @@ def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int
             tls.no_http2 &= be32(data, place) >> 8 != _ALPN_HTTP2
 
 
-@kernel
+@inlined
 def _record(engine: Engine, flow: Flow, direction: int, kind: int, length: int) -> None:
     tls = flow.tls
     if kind == DATA:
@@ -225,7 +228,7 @@ def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
     return False
 
 
-@kernel
+@inlined
 def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     if _is_ticket(engine, flow, turns.current(engine, flow), size) or tls_http2.server_control(
         engine, flow, wire_size, size

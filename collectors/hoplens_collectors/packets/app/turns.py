@@ -12,7 +12,7 @@ from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import COMPLETE, LOST, Exchange, exchange_at
 from hoplens_collectors.packets.state.flow import CLIENT, HTTP1, SERVER, TLS, TLS_HTTP2, Flow
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 
 @kernel
@@ -78,7 +78,7 @@ def request_piece(engine: Engine, flow: Flow, wire_size: int, size: int, anew: b
     exchange.last_request_piece = min(size, 1 << 30)
 
 
-@kernel
+@inlined
 def response_piece(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     exchange = exchange_at(engine.exchanges, flow.first_open)
     add_response_bytes(engine, flow, exchange, wire_size)

@@ -39,12 +39,26 @@ _IDLE_NS = 2 * SECOND
 
 
 @inlined
-def weigh(engine: Engine) -> None:
-    """Add the current packet to its port. Sets `engine.burst` if a burst holds it up."""
+def weigh(engine: Engine, likely_row: int) -> int:
+    """Add the current packet to its port. Sets `engine.burst` if a burst holds it up.
+
+    Returns the row of its destination, which saves a flow's next packet the search.
+    """
+    packet, port = engine.packet, port_at(engine.ports, likely_row)
+    if port.index == NONE or not same_address(port.address, packet.destination):
+        port = _find_port(engine)
+    row = port.index
+    if port.named != NONE:
+        port.last = packet.time
+        port = port_at(engine.ports, port.named)
+    if row != NONE:
+        _pass_through(engine, port)
+    return row
+
+
+@inlined
+def _pass_through(engine: Engine, port: Port) -> None:
     packet = engine.packet
-    port = _port_of(engine)
-    if port.index == NONE:
-        return
     if port.bytes == 0:
         port.start = packet.time
     port.bytes += packet.length
@@ -57,7 +71,7 @@ def weigh(engine: Engine) -> None:
 
 
 @kernel
-def _port_of(engine: Engine) -> Port:
+def _find_port(engine: Engine) -> Port:
     address = engine.packet.destination
     hash = keyed_hash(engine, address, 0)
     port = port_at(engine.ports, first_with(engine.port_buckets, hash))
@@ -72,13 +86,10 @@ def _port_of(engine: Engine) -> Port:
         set_address(port.address, address)
         port.named = look_up(engine.port_rules, address, 0)
         port.bytes_per_ns, port.threshold = engine.link_bytes_per_ns, engine.link_threshold
-    if port.named == NONE:
-        return port
-    port.last = engine.packet.time
-    return port_at(engine.ports, port.named)
+    return port
 
 
-@kernel
+@inlined
 def _enqueue(engine: Engine, port: Port) -> None:
     packet = engine.packet
     backlog = port.queue - max(packet.time - port.last, 0) * port.bytes_per_ns
@@ -87,7 +98,13 @@ def _enqueue(engine: Engine, port: Port) -> None:
             _drain(engine, port)
         port.queue = packet.length
         _describe(engine, port.opener)
-        return
+    else:
+        _join_queue(engine, port, backlog)
+
+
+@kernel
+def _join_queue(engine: Engine, port: Port, backlog: float) -> None:
+    packet = engine.packet
     port.queue = backlog + packet.length
     if port.burst == NONE:
         _begin(engine, port)
@@ -143,15 +160,19 @@ def _in_use(burst: Burst, place: int) -> bool:
 def _add_sender(burst: Burst, senders: Senders, packet: Share) -> None:
     name = digest(packet.ends.client.high, packet.ends.client.low)
     tag, place = name >> 33 | 1, name % SENDER_SLOTS
-    while _in_use(burst, place) and senders.slots[place].tag != tag:
-        place = (place + 1) % SENDER_SLOTS
-    sender = senders.slots[place]
-    if not _in_use(burst, place):
-        if burst.senders == MAX_SENDERS:
-            return
-        burst.in_use[place // 64] |= 1 << place % 64
-        sender.tag, sender.bytes = tag, 0
-        burst.senders += 1
+    sender = burst.first
+    if burst.senders == 0:
+        sender.tag, burst.senders = tag, 1
+    elif sender.tag != tag:
+        while _in_use(burst, place) and senders.slots[place].tag != tag:
+            place = (place + 1) % SENDER_SLOTS
+        sender = senders.slots[place]
+        if not _in_use(burst, place):
+            if burst.senders == MAX_SENDERS:
+                return
+            burst.in_use[place // 64] |= 1 << place % 64
+            sender.tag, sender.bytes = tag, 0
+            burst.senders += 1
     sender.bytes = min(sender.bytes + (packet.bytes + 15) // 16, 0x7FFFFFFF)
     burst.largest_sender = max(burst.largest_sender, sender.bytes * 16)
 

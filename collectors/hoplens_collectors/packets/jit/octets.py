@@ -92,6 +92,14 @@ part: Callable[[Bytes, int, int], Bytes] = primitive(Bytes, (Bytes, int, int), _
 """data[start:stop], with both ends clamped to the view."""
 
 
+def _emit_exactly(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return pack(builder, builder.ptrtoint(_pointer(context, builder, *args), WORD), args[2])
+
+
+exactly: Callable[[Bytes, int, int], Bytes] = primitive(Bytes, (Bytes, int, int), _emit_exactly)
+"""So many bytes from a place on. With a constant size, this one check serves all reads of a header."""
+
+
 def _emit_put(context: Any, builder: Any, signature: Any, args: Any) -> None:
     builder.store(
         builder.trunc(args[2], ir.IntType(8)), _pointer(context, builder, args[0], args[1], WORD(1))

@@ -52,9 +52,14 @@ def give_back(pool: Table, index: int) -> None:
 
 
 @kernel
+def bucket_for(buckets: Table, hash: int) -> Bucket:
+    """The `count` of buckets in use is a power of two."""
+    return bucket_at(buckets, hash & (buckets.count - 1))
+
+
+@kernel
 def first_with(buckets: Table, hash: int) -> int:
-    """The first row in this hash's bucket. The `count` of buckets in use is a power of two."""
-    return bucket_at(buckets, hash & (buckets.count - 1)).first
+    return bucket_for(buckets, hash).first
 
 
 @kernel
@@ -75,7 +80,7 @@ def insert(buckets: Table, pool: Table, index: int, hash: int) -> None:
 
 @kernel
 def _link(buckets: Table, entry: Entry) -> None:
-    bucket = bucket_at(buckets, entry.hash & (buckets.count - 1))
+    bucket = bucket_for(buckets, entry.hash)
     entry.chain = bucket.first
     bucket.first = entry.index
 
@@ -83,7 +88,7 @@ def _link(buckets: Table, entry: Entry) -> None:
 @kernel
 def unindex(buckets: Table, pool: Table, index: int) -> None:
     entry = entry_at(pool, index)
-    bucket = bucket_at(buckets, entry.hash & (buckets.count - 1))
+    bucket = bucket_for(buckets, entry.hash)
     if bucket.first == index:
         bucket.first = entry.chain
     else:

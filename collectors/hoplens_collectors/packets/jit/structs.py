@@ -69,6 +69,9 @@ class Table(Struct):
 def _row_address(context: Any, builder: Any, table: Any, index: Any, least_stride: int) -> tuple[Any, Any]:
     words = builder.bitcast(table, WORD.as_pointer())
     address, capacity, stride = (builder.load(builder.gep(words, [WORD(i)])) for i in range(3))
+    for load in (address, capacity, stride):
+        # Only Python sets these, so LLVM need not read and check them again after each store.
+        load.set_metadata("invariant.load", builder.module.add_metadata([]))
     fits = builder.icmp_signed(">=", stride, WORD(least_stride))
     require(context, builder, builder.and_(builder.icmp_unsigned("<", index, capacity), fits))
     return builder.add(address, builder.mul(index, stride)), stride

@@ -12,6 +12,7 @@ CAPTURE_STAMPS, ARISTA, CPACKET, METAMAKO = range(len(STAMPS))
 
 ANY_PORT: Final = -1
 LOOK_AHEAD: Final = 16
+"""Frames are decoded so many ahead of their turn."""
 
 OUTPUT_ROWS: Final = 8192
 """The engine hands over its rows once a table has this many. Each has room for one more step's beyond."""
@@ -53,18 +54,11 @@ class Recent(Struct):
     microseconds: Int32
 
 
-class Upcoming(Struct):
-    """A frame that is yet to be taken, as far as prefetching has got with it."""
-
-    flow_hash: int
-    port_hash: int
-    flow: Int32
-    exchange: Int32
-    has_payload: bool
-
-
 class Engine(Struct):
     packet: Packet
+    """The one whose turn it is."""
+    upcoming: Annotated[list[Packet], LOOK_AHEAD]
+    """Frame n is decoded into place n % LOOK_AHEAD."""
     counts: Counts
     now: int
     """The latest time seen. Rows are reported at it."""
@@ -84,14 +78,14 @@ class Engine(Struct):
     """The microburst that holds up the current packet."""
     frames: Table
     cursor: int
+    decoded: int
+    """How many of `frames` have had their turn, and how many are decoded."""
     tick: int
     next_tick_time: int
     hand: int
     """Where the search for a flow to evict goes on."""
     stamp_offset: int
     """The last hardware time less its capture time."""
-    upcoming: Annotated[list[Upcoming], LOOK_AHEAD]
-    spare_address: Address
     key: Annotated[list[int], 4]
 
     # Settings.
@@ -161,16 +155,15 @@ def emit(engine: Engine, rows: Table, struct: Bytes) -> int:
 
 
 @kernel
+def packet_of(engine: Engine, frame_number: int) -> Packet:
+    return engine.upcoming[frame_number & (LOOK_AHEAD - 1)]
+
+
+@kernel
 def keyed_hash(engine: Engine, address: Address, number: int) -> int:
     """Nobody who lacks the key can make traffic that collides in it."""
     key = engine.key
     return fold(fold(address.high ^ key[0], address.low ^ key[1]) ^ key[2], number ^ key[3])
-
-
-@kernel
-def either_way(source: int, destination: int) -> int:
-    """A flow's hash from those of its ends. With `^`, all flows from an endpoint to itself would collide."""
-    return (source >> 1) + (destination >> 1)
 
 
 @kernel
@@ -180,14 +173,8 @@ def digest(a: int, b: int) -> int:
 
 
 @kernel
-def recent_name(tcp_digest: int, network: int, source: int, destination: int) -> int:
-    """What a packet is known by among the recent ones. It takes the low halves of its addresses."""
-    return digest(tcp_digest ^ network, source ^ destination << 16)
-
-
-@kernel
-def recent_slot(engine: Engine, name: int) -> Recent:
-    return _recent_at(engine.recent, name >> 32 & (engine.recent.capacity - 1))
+def recent_slot(engine: Engine, packet: Packet) -> Recent:
+    return _recent_at(engine.recent, packet.digest >> 32 & (engine.recent.capacity - 1))
 
 
 @kernel

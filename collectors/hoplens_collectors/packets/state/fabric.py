@@ -72,6 +72,8 @@ class Burst(BurstSummary):
     drained: bool
     bin: int
     bin_bytes: int
+    first: Sender
+    """Most bursts have no other, and so never touch their row of `senders`."""
     in_use: Annotated[list[int], SENDER_SLOTS // 64]
     """A bit for each of the slots in its row of `senders`."""
 

@@ -105,7 +105,8 @@ class Side(Struct, whole_lines=True):
     bytes: int
     held: Int32
     """The first block of its segments that wait for a hole to be filled."""
-    held_last: Int32
+    egress: Int32
+    """The row in `ports` that its last packet went to."""
     acked_time: int
     """When `acked` first went beyond `delivered`."""
     initial_seq: int
@@ -115,6 +116,7 @@ class Side(Struct, whole_lines=True):
     repeats: Int32
     refills: Int32
     needless: Int32
+    held_last: Int32
     held_count: Int32
     burst: Int32
     burst_start: int

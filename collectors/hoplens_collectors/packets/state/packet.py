@@ -35,9 +35,14 @@ class Address(Struct):
     low: int
 
 
-class Packet(Struct):
+class Packet(Struct, whole_lines=True):
     """The innermost packet of a frame."""
 
+    layer: int
+    """Where decoding ended: DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
+    content_address: int
+    content_size: int
+    """The frame's captured bytes."""
     time: int
     length: int
     """Of the whole frame on the wire."""
@@ -72,7 +77,11 @@ class Packet(Struct):
     window: int
     timestamp: int
     digest: int
-    """Of the TCP header, to know a mirror port's copy by."""
+    """Of the TCP header, the addresses and the network, to know a mirror port's copy by."""
+    flow_hash: int
+    flow: Int32
+    exchange: Int32
+    """Where its state is likely to be. These two serve only to prefetch it."""
 
 
 class Fragmented(Struct):

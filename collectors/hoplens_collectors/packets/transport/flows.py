@@ -2,14 +2,7 @@
 
 from hoplens_collectors.packets.app.purpose import assign_purpose
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, take
-from hoplens_collectors.packets.state.engine import (
-    Engine,
-    either_way,
-    keyed_hash,
-    look_up,
-    same_address,
-    set_address,
-)
+from hoplens_collectors.packets.state.engine import Engine, look_up, same_address, set_address
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, OPEN, OTHER, SERVER, Flow, Side, flow_at
 from hoplens_collectors.packets.state.packet import ACK, SYN, TCP, Address, Packet
 from hoplens_collectors.packets.transport.lifecycle import retire
@@ -25,13 +18,6 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 
 
 @kernel
-def _flow_hash(engine: Engine) -> int:
-    packet = engine.packet
-    source = keyed_hash(engine, packet.source, packet.source_port)
-    return either_way(source, keyed_hash(engine, packet.destination, packet.destination_port))
-
-
-@kernel
 def _is_at(side: Side, address: Address, port: int) -> bool:
     return side.port == port and same_address(side.address, address)
 
@@ -44,7 +30,7 @@ def direction_of(flow: Flow, packet: Packet) -> int:
 @inlined
 def find_flow(engine: Engine) -> int:
     """Each direction keeps to one network, but the two may differ, as when a mirror tags only one."""
-    packet, hash = engine.packet, _flow_hash(engine)
+    packet, hash = engine.packet, engine.packet.flow_hash
     index, adoptive, networks = first_with(engine.flow_buckets, hash), NONE, 0
     while index != NONE:
         flow = flow_at(engine.flows, index)
@@ -73,7 +59,7 @@ def open_flow(engine: Engine) -> int:
         _evict(engine)
         index = take(engine.flows)
     flow = flow_at(engine.flows, index)
-    insert(engine.flow_buckets, engine.flows, index, _flow_hash(engine))
+    insert(engine.flow_buckets, engine.flows, index, packet.flow_hash)
     schedule(engine, flow, 0)
     flow.transport, flow.vlan = packet.transport, packet.vlan
     flow.start = packet.time

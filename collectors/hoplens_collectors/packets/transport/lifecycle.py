@@ -8,9 +8,9 @@ from hoplens_collectors.packets.state.engine import Engine, emit
 from hoplens_collectors.packets.state.exchange import CAPTURE_END, CLIENT_LEFT, EVICTED, LOST, SERVER_CLOSED
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, IDLE, OPEN, SERVER, Flow, flow_at
 from hoplens_collectors.packets.state.packet import TCP
-from hoplens_collectors.packets.transport.prefetch import warm_flow
+from hoplens_collectors.packets.transport.prefetch import warm_sleepers
 from hoplens_collectors.packets.transport.reassembly import drop_held, skip_missed
-from hoplens_collectors.packets.transport.timers import schedule, unschedule
+from hoplens_collectors.packets.transport.timers import reschedule, unschedule
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.jit import kernel
 
@@ -60,7 +60,7 @@ def retire(engine: Engine, flow: Flow, state: int) -> None:
 def wake(engine: Engine, index: int) -> None:
     """Do what is due for a flow, and schedule it for whatever is due next."""
     flow, now = flow_at(engine.flows, index), engine.now
-    warm_flow(flow_at(engine.flows, flow.later))
+    warm_sleepers(engine, flow)
     established = (
         flow.transport == TCP
         and flow.state == OPEN
@@ -84,5 +84,4 @@ def wake(engine: Engine, index: int) -> None:
     report_at = flow.reported + REPORT_EVERY_NS if flow.state == OPEN else flow.last + _SETTLED_NS
     if now >= report_at:
         report(engine, flow)
-    unschedule(engine, flow)
-    schedule(engine, flow, min(due, report_at if flow.changed else now + REPORT_EVERY_NS))
+    reschedule(engine, flow, min(due, report_at if flow.changed else now + REPORT_EVERY_NS))

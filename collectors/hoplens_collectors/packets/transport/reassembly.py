@@ -5,7 +5,7 @@ from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, part
 from hoplens_collectors.packets.jit.pools import NONE, give_back, take
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import BLOCK_BYTES, OTHER, Flow, Side, block_at
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 MAX_HELD_BLOCKS = 4096
 # The rest of the pool is kept for headers that span segments.
@@ -80,7 +80,7 @@ def _skip(engine: Engine, flow: Flow, direction: int, target: int, blame_tap: bo
     side.next = max(side.next, side.delivered)
 
 
-@kernel
+@inlined
 def _pass(
     engine: Engine, flow: Flow, direction: int, position: int, data: Bytes, size: int, time: int, whole: bool
 ) -> None:

@@ -5,7 +5,7 @@ from hoplens_collectors.packets.app.sniff import orient
 from hoplens_collectors.packets.fabric.bursts import note_retransmission, note_segment, weigh
 from hoplens_collectors.packets.jit.octets import Bytes, part
 from hoplens_collectors.packets.jit.pools import NONE
-from hoplens_collectors.packets.state.engine import Engine, recent_name, recent_slot
+from hoplens_collectors.packets.state.engine import Engine, recent_slot
 from hoplens_collectors.packets.state.flow import (
     CLIENT,
     CLOSED,
@@ -26,7 +26,7 @@ from hoplens_collectors.packets.transport.round_trips import take_sample, time_s
 from hoplens_collectors.packets.transport.timers import wake_soon
 from hoplens_collectors.packets.wire.headers import seq_diff
 from hoplens_schemas.clock import MICROSECOND, MILLISECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 # Positions start here, so that 0 can mean "none".
 _FIRST_LAP = 1 << 32
@@ -37,7 +37,7 @@ _COPY_WINDOW_WITH_ID_US = 50_000
 _REORDER_NS = 3 * MILLISECOND
 
 
-@kernel
+@inlined
 def handle_tcp(engine: Engine, frame: Bytes) -> None:
     packet = engine.packet
     data = part(frame, packet.at, packet.end)
@@ -50,7 +50,7 @@ def handle_tcp(engine: Engine, frame: Bytes) -> None:
         flow.duplicates += 1
         engine.counts.duplicates += 1
         return
-    weigh(engine)
+    side.egress = weigh(engine, side.egress)
     if packet.congested:
         flow.ecn_marked += 1
     if packet.flags & (ECE | SYN) == ECE:
@@ -103,13 +103,12 @@ def _is_new_use(flow: Flow, packet: Packet) -> bool:
 def _is_copy(engine: Engine) -> bool:
     """Whether a mirror port has shown this very packet a moment ago."""
     packet = engine.packet
-    name = recent_name(packet.digest, packet.network, packet.source.low, packet.destination.low)
-    recent = recent_slot(engine, name)
+    recent = recent_slot(engine, packet)
     now = packet.time // MICROSECOND
     window = _COPY_WINDOW_WITH_ID_US if packet.ip_id > 1 else _COPY_WINDOW_US
-    if seq_diff(recent.digest, name) == 0 and abs(seq_diff(now, recent.microseconds)) < window:
+    if seq_diff(recent.digest, packet.digest) == 0 and abs(seq_diff(now, recent.microseconds)) < window:
         return True
-    recent.digest, recent.microseconds = name, now
+    recent.digest, recent.microseconds = packet.digest, now
     return False
 
 

@@ -34,8 +34,13 @@ def schedule(engine: Engine, flow: Flow, time: int) -> None:
 
 
 @kernel
+def reschedule(engine: Engine, flow: Flow, time: int) -> None:
+    unschedule(engine, flow)
+    schedule(engine, flow, time)
+
+
+@kernel
 def wake_soon(engine: Engine, flow: Flow) -> None:
     """Cheaper than working out on each packet when the flow's next deadline is."""
     if flow.wake_tick > engine.tick + _SOON_TICKS:
-        unschedule(engine, flow)
-        schedule(engine, flow, (engine.tick + _SOON_TICKS) * TICK_NS)
+        reschedule(engine, flow, (engine.tick + _SOON_TICKS) * TICK_NS)

@@ -18,7 +18,7 @@ def handle_udp(engine: Engine, frame: Bytes, may_be_quic: bool) -> None:
     flow = flow_at(engine.flows, open_flow(engine) if index == NONE else index)
     direction = count_packet(flow, packet)
     flow.ecn_marked += packet.congested
-    weigh(engine)
+    flow.sides[direction].egress = weigh(engine, flow.sides[direction].egress)
     if may_be_quic:
         datagram(engine, flow, direction, part(frame, packet.at, packet.at + packet.size))
     if flow.first_open != NONE:

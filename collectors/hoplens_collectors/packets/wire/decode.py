@@ -26,9 +26,8 @@ MAX_HEADERS = 32
 
 
 @kernel
-def decode(engine: Engine, frame: Bytes, link_type: int) -> int:
-    """Fill in the engine's packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
-    packet = engine.packet
+def decode(engine: Engine, packet: Packet, frame: Bytes, link_type: int) -> int:
+    """Fill in a zeroed packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
     layer = link.first_layer(packet, frame, link_type)
     for _ in range(MAX_HEADERS):
         if layer == ETHERNET:
@@ -39,9 +38,9 @@ def decode(engine: Engine, frame: Bytes, link_type: int) -> int:
         elif layer == IPV6:
             layer = ip.ipv6(packet, frame)
         if packet.fragment_offset != 0 and layer >= IP_PROTOCOL:
-            return headers.later_fragment(engine, layer)
+            return headers.later_fragment(engine, packet, layer)
         if layer == IP_PROTOCOL + TCP:
-            return headers.tcp_header(engine, frame)
+            return headers.tcp_header(engine, packet, frame)
         if layer <= MALFORMED or layer == MAC_CONTROL:
             return layer
         if layer == IP_PROTOCOL + UDP:

@@ -1,13 +1,15 @@
 """TCP and UDP headers, and the fragments that lack one."""
 
-from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, u8
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, u8
 from hoplens_collectors.packets.state.engine import Engine, digest
 from hoplens_collectors.packets.state.packet import ACK, TCP, UDP, Packet, fragmented_at
 from hoplens_collectors.packets.wire.layers import DONE, IP_PROTOCOL, MALFORMED, UNINTERESTING
 from hoplens_schemas.jit import kernel
 
 _END, _PADDING, _SACK, _TIMESTAMP = 0, 1, 5, 8
-USUAL_TIMESTAMP = 0x0101080A
+_USUAL_TIMESTAMP = 0x0101080A
+# The checksum and the urgent pointer need not have been captured.
+_TCP_READ_BYTES = 16
 
 
 @kernel
@@ -17,21 +19,21 @@ def seq_diff(a: int, b: int) -> int:
 
 
 @kernel
-def tcp_header(engine: Engine, frame: Bytes) -> int:
-    packet = engine.packet
+def tcp_header(engine: Engine, packet: Packet, frame: Bytes) -> int:
     at = packet.at
-    if at + 16 > frame.size:
+    if at + _TCP_READ_BYTES > frame.size:
         return MALFORMED
-    header_bytes = (u8(frame, at + 12) >> 4) * 4
+    header = exactly(frame, at, _TCP_READ_BYTES)
+    header_bytes = (u8(header, 12) >> 4) * 4
     if header_bytes < 20 or at + header_bytes > packet.end:
         return MALFORMED
     packet.transport = TCP
-    packet.source_port, packet.destination_port = be16(frame, at), be16(frame, at + 2)
-    packet.seq, packet.ack = be32(frame, at + 4), be32(frame, at + 8)
-    packet.flags, packet.window = u8(frame, at + 13), be16(frame, at + 14)
+    packet.source_port, packet.destination_port = be16(header, 0), be16(header, 2)
+    packet.seq, packet.ack = be32(header, 4), be32(header, 8)
+    packet.flags, packet.window = u8(header, 13), be16(header, 14)
     packet.at += header_bytes
     packet.size = packet.end - packet.at
-    packet.digest = header_digest(frame, at, packet.ip_id, packet.size)
+    packet.digest = digest(be64(header, 0) ^ packet.ip_id << 40, be64(header, 8) ^ packet.size << 44)
     _options(packet, frame, at + 20, min(packet.at, frame.size))
     if packet.more_fragments:
         name = _datagram(packet)
@@ -42,14 +44,8 @@ def tcp_header(engine: Engine, frame: Bytes) -> int:
 
 
 @kernel
-def header_digest(frame: Bytes, at: int, ip_id: int, size: int) -> int:
-    """Of a TCP header without its options."""
-    return digest(be64(frame, at) ^ ip_id << 40, be64(frame, at + 8) ^ size << 44)
-
-
-@kernel
 def _options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
-    if at + 12 <= end and be32(frame, at) == USUAL_TIMESTAMP:
+    if at + 12 <= end and be32(frame, at) == _USUAL_TIMESTAMP:
         packet.timestamp = be32(frame, at + 4)
         at += 12
     while at + 2 <= end and u8(frame, at) != _END:
@@ -95,9 +91,8 @@ def udp_header(packet: Packet, frame: Bytes) -> int:
 
 
 @kernel
-def later_fragment(engine: Engine, layer: int) -> int:
+def later_fragment(engine: Engine, packet: Packet, layer: int) -> int:
     """Make a TCP segment of a fragment whose first was seen."""
-    packet = engine.packet
     name = _datagram(packet)
     kept = fragmented_at(engine.fragmented, name & (engine.fragmented.capacity - 1))
     if layer != IP_PROTOCOL + TCP or kept.digest != name or packet.at > packet.end:

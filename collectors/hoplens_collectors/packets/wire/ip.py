@@ -1,6 +1,6 @@
 """IPv4 and IPv6."""
 
-from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, u8
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, u8
 from hoplens_collectors.packets.state.packet import CONGESTION_EXPERIENCED, IPV4_MAPPED, Packet
 from hoplens_collectors.packets.wire.layers import IP_PROTOCOL, IPV4, IPV6, MALFORMED
 from hoplens_schemas.jit import kernel
@@ -32,39 +32,41 @@ def _limit(packet: Packet, length: int, header_bytes: int) -> None:
 
 @kernel
 def ipv4(packet: Packet, frame: Bytes) -> int:
-    at = packet.at
-    if at + 20 > frame.size or u8(frame, at) >> 4 != 4:
+    if packet.at + 20 > frame.size:
         return MALFORMED
-    header_bytes, length = (u8(frame, at) & 0xF) * 4, be16(frame, at + 2)
-    if header_bytes < 20 or 0 < length < header_bytes:
+    header = exactly(frame, packet.at, 20)
+    header_bytes, length = (u8(header, 0) & 0xF) * 4, be16(header, 2)
+    if u8(header, 0) >> 4 != 4 or header_bytes < 20 or 0 < length < header_bytes:
         return MALFORMED
     _limit(packet, length, 0)
-    packet.congested |= u8(frame, at + 1) & 3 == CONGESTION_EXPERIENCED
-    packet.ip_id = be16(frame, at + 4)
-    packet.more_fragments = be16(frame, at + 6) & _MORE_FRAGMENTS != 0
-    packet.fragment_offset = (be16(frame, at + 6) & 0x1FFF) * 8
+    packet.congested |= u8(header, 1) & 3 == CONGESTION_EXPERIENCED
+    packet.ip_id = be16(header, 4)
+    packet.more_fragments = be16(header, 6) & _MORE_FRAGMENTS != 0
+    packet.fragment_offset = (be16(header, 6) & 0x1FFF) * 8
     packet.source.high = packet.destination.high = 0
-    packet.source.low = IPV4_MAPPED | be32(frame, at + 12)
-    packet.destination.low = IPV4_MAPPED | be32(frame, at + 16)
+    packet.source.low = IPV4_MAPPED | be32(header, 12)
+    packet.destination.low = IPV4_MAPPED | be32(header, 16)
     packet.addressed = True
     packet.at += header_bytes
-    return IP_PROTOCOL + u8(frame, at + 9)
+    return IP_PROTOCOL + u8(header, 9)
 
 
 @kernel
 def ipv6(packet: Packet, frame: Bytes) -> int:
-    at = packet.at
-    if at + 40 > frame.size or u8(frame, at) >> 4 != 6:
+    if packet.at + 40 > frame.size:
         return MALFORMED
-    _limit(packet, be16(frame, at + 4), 40)
-    packet.congested |= u8(frame, at + 1) >> 4 & 3 == CONGESTION_EXPERIENCED
+    header = exactly(frame, packet.at, 40)
+    if u8(header, 0) >> 4 != 6:
+        return MALFORMED
+    _limit(packet, be16(header, 4), 40)
+    packet.congested |= u8(header, 1) >> 4 & 3 == CONGESTION_EXPERIENCED
     packet.ip_id = packet.fragment_offset = 0
     packet.more_fragments = False
-    packet.source.high, packet.source.low = be64(frame, at + 8), be64(frame, at + 16)
-    packet.destination.high, packet.destination.low = be64(frame, at + 24), be64(frame, at + 32)
+    packet.source.high, packet.source.low = be64(header, 8), be64(header, 16)
+    packet.destination.high, packet.destination.low = be64(header, 24), be64(header, 32)
     packet.addressed = True
     packet.at += 40
-    return IP_PROTOCOL + u8(frame, at + 6)
+    return IP_PROTOCOL + u8(header, 6)
 
 
 @kernel

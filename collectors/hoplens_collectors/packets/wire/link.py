@@ -84,14 +84,9 @@ def _nflog(packet: Packet, frame: Bytes) -> int:
 
 
 @kernel
-def network_within(outer: int, number: int) -> int:
-    return digest(outer, number) & 0x7FFFFFFF
-
-
-@kernel
 def join_network(packet: Packet, number: int) -> None:
     """Note a VLAN id or a tunnel's network id."""
-    packet.network = network_within(packet.network, number)
+    packet.network = digest(packet.network, number) & 0x7FFFFFFF
 
 
 @kernel
