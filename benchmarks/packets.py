@@ -71,9 +71,10 @@ ALWAYS: dict[str, Callable[[Path], Cost]] = {
     "`tcptrace -n -l -r`": peer("tcptrace -n -l -r"),
     "`tcpdump --count`, a bare read": peer("tcpdump --count -r"),
 }
+NFSTREAM = "NFStream, its defaults"
 SLOW: dict[str, Callable[[Path], Cost]] = {
     "`hoplens analyze`": analyze,
-    "NFStream, its defaults": nfstream(""),
+    NFSTREAM: nfstream(""),
     "NFStream with statistics": nfstream("statistical_analysis=True"),
     TSHARK: peer(f"tshark -n -q -z conv,tcp -c {TSHARK_PACKETS} -r"),
 }
@@ -91,11 +92,12 @@ WORKLOADS: dict[str, Callable[[Path, float], int]] = {
 
 
 def speed(workload: str, tools: list[str], capture: Path, packets: int, tiny: Path, rounds: int) -> None:
-    """Start-up is the cost of a file of one connection, and is taken off. The slow tools run once."""
+    """Start-up is the cost of a file of one connection, and is taken off. Most slow tools run once."""
     rates: dict[str, list[float]] = {name: [] for name in tools}
     peaks: dict[str, float] = {}
+    repeated = [name for name in tools if name in ALWAYS or name == NFSTREAM]
     for number in range(rounds):
-        for name in tools if number == rounds // 2 else ALWAYS:
+        for name in tools if number == rounds // 2 else repeated:
             tool = (ALWAYS | SLOW)[name]
             before, cost, after = tool(tiny), tool(capture), tool(tiny)
             read = min(packets, TSHARK_PACKETS) if name == TSHARK else packets
