@@ -214,3 +214,17 @@ def test_pause_frames_count_per_priority(tmp_path):
         )
         == 66535
     )
+
+
+@pytest.mark.parametrize(
+    ("link_type", "header", "sources"),
+    [
+        (113, "0000 0001 0006 020000000009 0000 8808", ["02:00:00:00:00:09"]),
+        (276, "8808 0000 00000002 0001 00 06 020000000009 0000", ["02:00:00:00:00:09"]),
+        (104, "0f00 8808", []),
+    ],
+    ids=["Linux cooked", "Linux cooked v2", "Cisco HDLC, which has none"],
+)
+def test_pause_frame_has_its_source_where_its_link_type_puts_it(link_type, header, sources):
+    rows = collect([(at(0), bytes.fromhex(f"{header} 0001 0032"))], link_type=link_type)
+    assert [row["source_mac"] for row in rows["pfc_pauses"]] == sources

@@ -14,6 +14,8 @@ WHOLE_LINK = _PRIORITIES
 @kernel
 def handle_pause(engine: Engine, frame: Bytes) -> None:
     at = engine.packet.at
+    if engine.packet.source_mac_at == 0:
+        return
     if at + 4 <= frame.size and be16(frame, at) == _PAUSE:
         _count(engine, frame, WHOLE_LINK, be16(frame, at + 2))
     elif at + 4 + 2 * _PRIORITIES <= frame.size and be16(frame, at) == _PRIORITY_PAUSE:
@@ -24,7 +26,7 @@ def handle_pause(engine: Engine, frame: Bytes) -> None:
 
 @kernel
 def _count(engine: Engine, frame: Bytes, priority: int, quanta: int) -> None:
-    source = engine.packet.ethernet_at + 6
+    source = engine.packet.source_mac_at
     mac = be16(frame, source) << 32 | be32(frame, source + 2)
     hash = digest(mac ^ engine.key[0], priority ^ engine.key[1])
     pause = pause_at(engine.pauses, first_with(engine.pause_buckets, hash))

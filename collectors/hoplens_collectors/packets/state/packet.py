@@ -50,7 +50,8 @@ class Packet(Struct, whole_lines=True):
     """Where the next header begins, and at last the payload."""
     end: int
     """Where the packet ends on the wire, which may be beyond what was captured."""
-    ethernet_at: int
+    source_mac_at: int
+    """0 where the link type has none."""
     stamp_at: int
     """Where an Arista header begins, or 0."""
     vlan: int

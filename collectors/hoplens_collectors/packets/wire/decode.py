@@ -31,7 +31,7 @@ def decode(engine: Engine, packet: Packet, frame: Bytes, link_type: int) -> int:
     layer = link.first_layer(packet, frame, link_type)
     for _ in range(MAX_HEADERS):
         if layer == ETHERNET:
-            packet.ethernet_at = packet.at
+            packet.source_mac_at = packet.at + 6
             layer = link.next_type(packet, frame, 12, 14)
         if layer == IPV4:
             layer = ip.ipv4(packet, frame)

@@ -53,8 +53,10 @@ def first_layer(packet: Packet, frame: Bytes, link_type: int) -> int:
     if link_type == _ETHERNET:
         return ETHERNET
     if link_type == _SLL:
+        packet.source_mac_at = 6
         return next_type(packet, frame, 14, 16)
     if link_type == _SLL2:
+        packet.source_mac_at = 12
         return next_type(packet, frame, 0, 20)
     if link_type in _RAW or link_type in (_IPV4, _IPV6):
         return ANY_IP
