@@ -15,10 +15,15 @@ from hoplens_collectors.packets import tables
 from hoplens_collectors.packets.app import hpack
 from hoplens_collectors.packets.app.exchanges import MAX_OPEN
 from hoplens_collectors.packets.collector import PacketCollector
+from hoplens_collectors.packets.fabric.bursts import MAX_SENDERS
 from hoplens_collectors.packets.files import read_capture
+from hoplens_collectors.packets.files.pcapng import MAX_INTERFACES
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES
 from hoplens_collectors.packets.frames import Frames
+from hoplens_collectors.packets.state.exchange import AGENT_BYTES
+from hoplens_collectors.packets.state.fabric import PENDING_MESSAGES
 from hoplens_collectors.packets.text import MAX_ROUTES
+from hoplens_collectors.packets.transport.flows import MAX_NETWORKS
 from hoplens_collectors.packets.transport.reassembly import MAX_HELD_BLOCKS
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
@@ -41,7 +46,8 @@ from tests.support.packets import (
 )
 from tests.support.rows import at
 
-SOURCE, DESTINATION = 26, 30
+VLAN, SOURCE, DESTINATION, ROCE_PSN = 12, 26, 30, 50
+SECTION = struct.pack("<IIIHHqI", 0x0A0D0D0A, 28, 0x1A2B3C4D, 1, 0, -1, 28)
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MORE = 100
 
@@ -59,7 +65,7 @@ def copies(frames, count, *places, step=1):
 
 
 def outcome(frames, **site):
-    """The sums of `captures`, the number of rows of each record, and the distinct routes."""
+    """The sums of `captures`, the number of rows of each record, and the distinct values of a few columns."""
     collector = PacketCollector("edge", Site(**site))
     batches = [batch for report in collector.collect([frames]) for batch in report.batches]
     assert collector.faults == 0
@@ -67,8 +73,9 @@ def outcome(frames, **site):
     rows = {name: pa.concat_tables(b.table for b in batches if b.record.name == name) for name in names}
     sums = {n: sum(rows["captures"][n].to_pylist()) for n in ("frames", "undecoded", "evicted", "overflows")}
     assert sums.pop("frames") == len(frames.index)
-    routes = rows["exchanges"]["route"].unique().to_pylist() if "exchanges" in rows else []
-    return sums | {name: len(table) for name, table in rows.items()} | {"routes": routes}
+    columns = ("exchanges", "route"), ("exchanges", "user_agent"), ("microbursts", "senders")
+    values = {column: rows[name][column].unique().to_pylist() for name, column in columns if name in rows}
+    return sums | {name: len(table) for name, table in rows.items()} | values
 
 
 def sent(payload):
@@ -87,11 +94,11 @@ def tunnelled(depth):
 
 
 def after_a_hole(count):
-    c = Connection().open()
+    c = Connection().packet(0, CLIENT, b"x")
     c.next[CLIENT] += 1
     for _ in range(count):
         c.packet(0, CLIENT, b"x")
-    return block(c.frames)
+    return c.frames
 
 
 def many_routes(count):
@@ -115,6 +122,7 @@ def engine_floods():
     # An entry for the table, as often as the table has room and once more, and then the oldest by its index.
     entries = b"\x44\x02/a" + b"\x7a\x01a" * hpack.MAX_ENTRIES
     oldest = b"\xff" + bytes([61 + hpack.MAX_ENTRIES + 1 - 127])
+    tagged = [(at(0), MACS + b"\x81\0\0\0" + datagram[0][1][12:])]
     request = sent(b"GET / HTTP/1.1\r\n\r\n")
     return {
         "flows": outcome(copies(datagram, 10_000, SOURCE), capture={"max_flows": 1000}),
@@ -124,19 +132,25 @@ def engine_floods():
         "pipelined": outcome(
             block(Connection().open().ask(0, request[0][1][54:] * (MAX_OPEN + MORE)).frames)
         ),
-        "held": outcome(after_a_hole(MAX_HELD_BLOCKS + MORE)),
+        "held": outcome(block(after_a_hole(MAX_HELD_BLOCKS + MORE))),
+        # Eight connections fit in three quarters of the blocks.
+        "held in all": outcome(copies(after_a_hole(tables.MAX_BLOCKS * 3 // 4 // 8), 10, SOURCE)),
+        "networks": outcome(copies(tagged, MAX_NETWORKS + MORE, VLAN)),
         "header tables": outcome(
             copies(sent(PREFACE + headers(1, b"\x83")), tables.MAX_HEADER_TABLES + MORE, SOURCE)
         ),
         "header entries": outcome(block(sent(PREFACE + headers(1, entries) + headers(3, oldest)))),
         "ports": outcome(copies(datagram, tables.MAX_PORTS + MORE, DESTINATION)),
         "bursts": outcome(copies(datagram * 2, tables.MAX_BURSTS + MORE, DESTINATION), link_rate="1Mbit"),
+        "senders": outcome(copies(datagram, MAX_SENDERS + MORE, SOURCE), link_rate="1Mbit"),
+        "messages": outcome(copies(write, PENDING_MESSAGES + MORE, ROCE_PSN), storage_servers=["10.0.0.2"]),
         "queue pairs": outcome(copies(write, tables.MAX_QUEUE_PAIRS + MORE, SOURCE)),
         "pausers": outcome(copies(pause, tables.MAX_PAUSERS + MORE, 8)),
         "usual depth": outcome(tunnelled(8)),
         "depth": outcome(tunnelled(1000)),
         "routes": outcome(many_routes(MAX_ROUTES + MORE)),
         "long header": outcome(long_header()),
+        "long agent": outcome(block(sent(post(headers=f"User-Agent: {'a' * 60_000}\r\n")))),
     }
 
 
@@ -150,10 +164,9 @@ def file_floods(folder):
     # A frame whose header asks for a window of 2 GB, and has one raw block.
     wide = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (len(frames) << 3 | 1).to_bytes(3, "little") + frames
     record = struct.pack("<4I", 1, 0, 1 << 20, 1 << 20) + bytes(1 << 20)
-    section = struct.pack("<IIIHHqI", 0x0A0D0D0A, 28, 0x1A2B3C4D, 1, 0, -1, 28)
     contents = {
         "record": frames + struct.pack("<4I", 1, 0, MAX_RECORD_BYTES, MAX_RECORD_BYTES),
-        "block": section + struct.pack("<III", 6, MAX_RECORD_BYTES + 4, 0),
+        "block": SECTION + struct.pack("<III", 6, MAX_RECORD_BYTES + 4, 0),
         "xz window": xz,
         "xz streams": lzma.compress(frames[:99]) + bytes(8) + lzma.compress(frames[99:], preset=9),
         "zstd window": wide,
@@ -174,8 +187,21 @@ def file_floods(folder):
     return results
 
 
+def interface_flood(folder):
+    """A frame on the last interface that fits, and one on the next."""
+    frame = udp_frame("10.0.0.1", "10.0.0.2", b"44")
+    packets = (
+        struct.pack("<7I44sI", 6, 76, interface, 1, 0, 44, 44, frame, 76)
+        for interface in (MAX_INTERFACES - 1, MAX_INTERFACES)
+    )
+    path = Path(folder, "interfaces")
+    path.write_bytes(SECTION + struct.pack("<5I", 1, 20, 1, 0, 20) * (MAX_INTERFACES + 1) + b"".join(packets))
+    (frames,) = read_capture(str(path))
+    return {"interfaces": outcome(frames)}
+
+
 def floods(folder):
-    return engine_floods() | file_floods(folder)
+    return engine_floods() | file_floods(folder) | interface_flood(folder)
 
 
 @pytest.fixture(scope="module")
@@ -193,15 +219,21 @@ def results(tmp_path_factory):
         "requests": {"overflows": 70_000 - tables.LEAST_EXCHANGES, "exchanges": tables.LEAST_EXCHANGES},
         "pipelined": {"overflows": MORE, "exchanges": MAX_OPEN + MORE},
         "held": {"overflows": 1},
+        "held in all": {"overflows": 2},
+        "networks": {"connections": MAX_NETWORKS},
+        "interfaces": {"undecoded": 1, "connections": 1},
+        "senders": {"senders": [MAX_SENDERS]},
+        "messages": {"overflows": MORE},
+        "long agent": {"user_agent": ["a" * AGENT_BYTES]},
         "header tables": {"overflows": MORE, "exchanges": tables.MAX_HEADER_TABLES + MORE},
-        "header entries": {"overflows": 1, "routes": ["/a", None]},
+        "header entries": {"overflows": 1, "route": ["/a", None]},
         "ports": {"overflows": MORE, "connections": tables.MAX_PORTS + MORE},
         "bursts": {"overflows": MORE},
         "queue pairs": {"overflows": MORE, "roce_flows": tables.MAX_QUEUE_PAIRS},
         "pausers": {"overflows": MORE, "pfc_pauses": tables.MAX_PAUSERS},
         "usual depth": {"undecoded": 0, "connections": 1},
         "depth": {"undecoded": 1},
-        "long header": {"overflows": 0, "exchanges": 1, "routes": ["/v1/" + "x/" * 46 + "*"]},
+        "long header": {"overflows": 0, "exchanges": 1, "route": ["/v1/" + "x/" * 46 + "*"]},
     }.items(),
 )
 def test_what_passes_a_limit_is_counted(results, flood, expected):
@@ -209,7 +241,7 @@ def test_what_passes_a_limit_is_counted(results, flood, expected):
 
 
 def test_routes_past_the_limit_share_one_name(results):
-    routes = results["routes"]["routes"]
+    routes = results["routes"]["route"]
     assert (len(routes), routes[-1], results["routes"]["exchanges"]) == (
         MAX_ROUTES + 1,
         "(other)",
