@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support import needs
 from tests.support.cli import hoplens
 
 
@@ -16,6 +17,17 @@ def store(tmp_path):
 
     with Store(tmp_path / "db") as opened:
         yield opened
+
+
+@pytest.fixture
+def network():
+    """A client, a switch and a server, each in a network namespace of its own."""
+    from tests.support.network import Network
+
+    needs.root()
+    needs.program("ip")
+    with Network() as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

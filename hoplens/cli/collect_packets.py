@@ -110,6 +110,8 @@ def packets(
             labels=labels,
         ) as publisher:
             for report in reports:
+                if report.watermark_ns < publisher.watermark_ns:
+                    publisher.start_over()
                 publisher.publish(report)
                 service.checks = [publisher.problem]
                 if recording and service.stop.is_set():

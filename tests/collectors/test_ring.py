@@ -3,26 +3,21 @@
 import select
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from hoplens.cli import collect_packets
+from hoplens_collectors.packets import live
 from hoplens_collectors.packets.frames import NO_VLAN
 from hoplens_collectors.packets.live_ring import Ring
+from hoplens_collectors.publish.recording import read_recording
+from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.errors import InputError
-from tests.support import needs
-from tests.support.network import Network
 
 # To another host, so that only a promiscuous interface has a use for it, with a type kept for experiments.
 HEAD = bytes.fromhex("020000000001 020000000002")
 OURS = "ether proto 0x88b5"
-
-
-@pytest.fixture
-def network():
-    needs.root()
-    needs.program("ip")
-    with Network() as made:
-        yield made
 
 
 def drain(ring, count):
@@ -81,3 +76,33 @@ def test_interface_may_go_down_but_not_away(network):
 def test_wrong_filter_is_named(network):
     with pytest.raises(InputError, match=r"--filter 'tcp prot 80': .*syntax error"):
         network.inside("switch", lambda: Ring("edge", 2, "tcp prot 80"))
+
+
+def test_clock_that_is_set_far_back_is_followed_under_a_new_source(network, monkeypatch, tmp_path):
+    hour, rounds = 3600 * SECOND, []
+
+    def exists(ring):
+        rounds.append(ring)
+        return len(rounds) < 4
+
+    def time_ns():
+        return time.time_ns() + (0 if rounds else hour)
+
+    monkeypatch.setattr(Ring, "exists", exists)
+    monkeypatch.setattr(live, "time", SimpleNamespace(time_ns=time_ns, monotonic=time.monotonic))
+    monkeypatch.setattr(live, "_REPORT_S", 0.001)
+    monkeypatch.setattr(live, "_IN_KERNEL_NS", 1)
+    options = {
+        "taps": ["edge=edge"],
+        "expression": OURS,
+        "ring_mb": 2,
+        "out": tmp_path / "rows",
+        "listen": "0",
+    }
+    with pytest.raises(InputError, match="the interface was removed"):
+        network.inside("switch", lambda: collect_packets.packets(**options))
+    hours_ahead = {}
+    for message in read_recording(tmp_path / "rows"):
+        ahead = END if message.watermark_ns == END else round((message.watermark_ns - time.time_ns()) / hour)
+        hours_ahead.setdefault(message.source, set()).add(ahead)
+    assert list(hours_ahead.values()) == [{1, END}, {0, END}]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.live.checks import one_message
 from tests.support import needs
-from tests.support.network import CLIENT, SERVER, TOKENS, Network
+from tests.support.network import CLIENT, SERVER, TOKENS
 from tests.support.stack import wait_for
 
 DELAY_MS, THINK_MS = 100, 500
@@ -14,12 +14,10 @@ ARGUMENTS = ("collect", "packets", "--tap", "edge=edge", "--tap", "cluster=clust
 
 
 @pytest.fixture
-def network():
-    needs.root()
-    for name in ("ip", "curl", "setpriv"):
+def network(network):
+    for name in ("curl", "setpriv"):
         needs.program(name)
-    with Network() as made:
-        yield made
+    return network
 
 
 def only(network, capabilities):

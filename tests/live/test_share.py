@@ -12,22 +12,12 @@ from hoplens_collectors.packets.live_ring import Ring
 from hoplens_collectors.packets.live_share import Share, parse_share
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.errors import InputError
-from tests.support import needs
 from tests.support.corpus import by_record
-from tests.support.network import Network
 from tests.support.packets import MACS, Connection, chat, in_order, ip_packet, total, udp_frame
 from tests.support.stack import wait_for
 
 PAIRS = 40
 TAG = struct.pack(">HH", 0x8100, 7)
-
-
-@pytest.fixture
-def network():
-    needs.root()
-    needs.program("ip")
-    with Network() as made:
-        yield made
 
 
 def between(a, b, mark):

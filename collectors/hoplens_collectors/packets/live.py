@@ -5,7 +5,7 @@ import select
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from hoplens_collectors.packets.collector import PacketCollector
 from hoplens_collectors.packets.live_metrics import count_frames
 from hoplens_collectors.packets.live_ring import RETIRE_MS, Ring, compile_ring
 from hoplens_collectors.packets.live_share import Share
+from hoplens_collectors.service import SET_BACK_NS
 from hoplens_schemas.clock import BEGINNING, MILLISECOND, SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch, Record, Report
@@ -29,10 +30,16 @@ log = logging.getLogger(__name__)
 class _Taps:
     """Gathers all taps' rows, so that each record takes one message however busy the rings are."""
 
-    def __init__(self, collectors: Mapping[Ring, PacketCollector]) -> None:
-        self._collectors = collectors
-        self._watermarks = dict.fromkeys(collectors, BEGINNING)
+    def __init__(self, rings: Sequence[Ring], collectors: Sequence[PacketCollector]) -> None:
+        self._collectors = dict(zip(rings, collectors, strict=True))
+        self._watermarks = dict.fromkeys(rings, BEGINNING)
         self._tables: dict[Record, list[pa.Table]] = defaultdict(list)
+        self._latest_ns = 0
+
+    @property
+    def set_back_ns(self) -> int:
+        """How far the clock is behind the latest time that it has shown."""
+        return self._latest_ns - time.time_ns()
 
     def read_for(self, seconds: float) -> None:
         """The last look at the rings comes after that time, however late this process runs."""
@@ -46,6 +53,7 @@ class _Taps:
 
     def tick(self) -> None:
         now_ns = time.time_ns()
+        self._latest_ns = max(self._latest_ns, now_ns)
         for ring, collector in self._collectors.items():
             self._add(ring, collector.report() if ring.ready else collector.tick(now_ns - _IN_KERNEL_NS))
 
@@ -72,23 +80,40 @@ def capture(
     expression: str | None,
     share: Share | None = None,
 ) -> Iterator[Report]:
-    """A few reports a second for all taps together. The last closes what is still open."""
+    """A few reports a second for all taps together. The last closes what is still open.
+
+    So does one where the clock was set far back. The watermark then falls: what follows is a new source's.
+    """
+
+    def new_collectors() -> list[PacketCollector]:
+        return [PacketCollector(tap, site) for tap in interfaces]
+
     with ExitStack() as opened:
         # A ring of one block finds a missing right or a wrong filter before the engine is compiled.
         for interface in interfaces.values():
             Ring(interface, 1, expression, share).close()
         compile_ring()
-        collectors = [PacketCollector(tap, site) for tap in interfaces]
+        collectors = new_collectors()
         rings = [
             opened.enter_context(closing(Ring(i, megabytes, expression, share))) for i in interfaces.values()
         ]
-        taps = _Taps(dict(zip(rings, collectors, strict=True)))
+        taps = _Taps(rings, collectors)
+        # Else the first engines would outlive a step of the clock.
+        del collectors
         log.info("capturing on %s", ", ".join(interfaces.values()))
         gone: list[str] = []
         while not (stop.is_set() or gone):
             taps.read_for(_REPORT_S)
             taps.tick()
-            yield taps.take()
+            if taps.set_back_ns > SET_BACK_NS:
+                log.warning("the clock was set back by %.0f s", taps.set_back_ns / SECOND)
+                # The frames that still bear the old time go to the old engines.
+                taps.read_for(_IN_KERNEL_NS / SECOND)
+                taps.finish()
+                yield taps.take()
+                taps = _Taps(rings, new_collectors())
+            else:
+                yield taps.take()
             gone = [ring.interface for ring in rings if not ring.exists()]
         taps.read_for(_IN_KERNEL_NS / SECOND)
     taps.finish()

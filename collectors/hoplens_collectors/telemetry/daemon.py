@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import Gauge
 
 from hoplens_collectors.sampling.rows import BASELINE, Row, merge, to_table
+from hoplens_collectors.service import SET_BACK_NS
 from hoplens_collectors.telemetry.runner import Outcome, Runner
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch, Record, Report
@@ -23,8 +24,6 @@ _GRACE_S = 0.5
 """Samples that are done this soon share their round's time, so that one device's rows merge."""
 _WATERMARK_EVERY_S = 1.0
 _STATUS_EVERY_S = 30.0
-_SET_BACK_NS = 30 * SECOND
-"""Time stands still for a clock that is set back by less, and follows one that is set back by more."""
 _NEVER_STALE = (GPU_EVENTS, JOBS)
 
 _UP = Gauge("hoplens_source_up", "Whether a source's last sample succeeded or found no hardware", ["source"])
@@ -55,7 +54,7 @@ class HostCollector:
         try:
             while not stop.is_set():
                 rounds += 1
-                if (ahead_ns := self._time_ns - time.time_ns()) > _SET_BACK_NS:
+                if (ahead_ns := self._time_ns - time.time_ns()) > SET_BACK_NS:
                     _log.warning("the clock was set back by %.0f s", ahead_ns / SECOND)
                     self._time_ns = 0
                 self._sample(late_s, everything=rounds == count)
