@@ -40,7 +40,8 @@ class RowMaker:
         self._port_names = [None, *site.ports]
         self._link_rate = site.link_rate or np.nan
         self._routes = text.Routes()
-        # Compile now, before a live capture's buffer starts to fill.
+        # Done now, before a live capture's buffer fills: the first imports pandas, and the second compiles.
+        pa.array([0])
         text.addresses(np.zeros(0, Address.dtype))
         self._outputs: dict[str, tuple[Record, Callable[[Rows], Columns]]] = {
             "start_rows": (REQUEST_STARTS, lambda rows: _ends(rows["ends"])),
