@@ -16,6 +16,7 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.support.pinned import cpu_seconds
 from hoplens_collectors.publish.recording import read_recording
 from tests.support import machines
 
@@ -50,11 +51,6 @@ def advance(root: Path, second: int) -> None:
     lines = [f"cpu{n}" + f" {1_000_000 + 12 * second}" * 10 for n in ("", *range(CPUS))]
     lines += [f"intr {second}" + " 0" * 2000, f"ctxt {second}", "procs_running 9", "softirq" + " 1" * 11]
     machines.write(root, {"proc/stat": "\n".join(lines)})
-
-
-def cpu_seconds(pid: int) -> float:
-    """Of all its threads, from the process's CPU clock, since proc/ rounds to 10 ms."""
-    return time.clock_gettime((~pid << 3) | 2)
 
 
 def peak_megabytes(pid: int) -> float:

@@ -5,9 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 HOPLENS = (sys.executable, "-m", "hoplens")
 
@@ -26,20 +26,21 @@ def on_core(core: int, *command: object) -> list[str]:
 
 @contextmanager
 def running(command: list[str], ready: str) -> Iterator[subprocess.Popen[str]]:
-    """From when it writes `ready` to standard error. It is stopped by SIGTERM, unless it has ended."""
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    """From when it prints `ready`. It is stopped by SIGTERM, unless it has ended."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             said = ""
             while ready not in said:
-                if not (line := process.stderr.readline()):
+                if not (line := process.stdout.readline()):
                     raise SystemExit(f"failed: {' '.join(command)}\n{said}")
                 said += line
             yield process
         finally:
             process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGCONT)
             process.wait()
 
 
-def cpu_seconds(process: subprocess.Popen[str]) -> float:
-    user, system = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, from the process's CPU clock, since proc/ rounds to 10 ms."""
+    return time.clock_gettime((~pid << 3) | 2)
