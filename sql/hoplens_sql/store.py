@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # An insert may span many days, and is not done until it is on disk.
 _INSERT_SETTINGS = {"max_partitions_per_insert_block": 0, "async_insert": 0}
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(\w+)(\s+SETTINGS\s[^()]*)?$", re.IGNORECASE)
+_NOISE = re.compile(r"Code: \d+\. DB::Exception: | Expected one of: .{200,}(?= \(SYNTAX_ERROR\))")
+"""What ClickHouse puts before each message, and its list of every word that could have come next."""
 _HAS_RESULT = re.compile(
     r"(?!(INSERT|CREATE|ALTER|DROP|DELETE|TRUNCATE|RENAME|SYSTEM|SET|USE)\b)", re.IGNORECASE
 )
@@ -93,7 +95,7 @@ def query_errors() -> Iterator[None]:
     try:
         yield
     except ClickHouseError as error:
-        raise InputError(f"the query failed: {error}") from error
+        raise InputError(f"the query failed: {_NOISE.sub('', ' '.join(str(error).split()))}") from error
 
 
 def _content_hash(table: pa.Table) -> str:

@@ -116,3 +116,8 @@ def test_every_column_of_every_view_has_a_comment_with_its_unit(store):
     for column in columns:
         if ending := next((ending for ending in units if column["name"].endswith(f"_{ending}")), None):
             assert column["comment"].endswith(units[ending]), column
+
+
+def test_syntax_error_is_one_short_line_that_names_the_place(store):
+    with pytest.raises(InputError, match=r"^the query failed: Syntax error: .*line 1, col 7.{,80}$"):
+        list(store.formatted("SELEC 1", "CSV"))
