@@ -89,7 +89,7 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
         rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S)))
     else:
         wait_for(
-            lambda: _stored(started) >= mix.requests and _drained(logs, started), "the rows", _PATIENCE_S
+            lambda: _drained(logs, started) and _stored(started) >= mix.requests, "the rows", _PATIENCE_S
         )
     *worker_s, clickhouse_s, broker_s = (_cpu_s(c) - s for c, s in zip(measured, before, strict=True))
     wall_s = time.monotonic() - began

@@ -78,7 +78,7 @@ def _word(data: Any, start: Any, end: Any) -> Any:
 
 
 @kernel
-def _digest(data: Any, start: int, end: int, h: Any, block: Any) -> Any:
+def _digest(data: Any, start: Any, end: Any, h: Any, block: Any) -> Any:
     for at in range(len(h)):
         h[at] = _IV[at]
     h[0] ^= np.uint64(_PARAMETERS)

@@ -24,6 +24,11 @@ def test_chunks_do_not_change_the_bytes():
     assert write_table(pa.concat_tables([whole.slice(0, 1), whole.slice(1)])) == write_table(whole)
 
 
+@pytest.mark.parametrize("table", [TABLE, TABLE.slice(1), pa.table({}, metadata={"a": "b"})])
+def test_bytes_are_those_of_arrows_own_writer(table):
+    assert write_table(table) == stream(table, None)
+
+
 @pytest.mark.parametrize("compression", ["zstd", "lz4"])
 def test_compressed_table_is_read_up_to_the_limit_and_refused_past_it(compression):
     table = pa.table({"n": pa.repeat(0, 100_000)})

@@ -1,5 +1,8 @@
 """Checkpoints that parse, but whose values make no sense."""
 
+import json
+
+import pyarrow as pa
 import pytest
 
 from hoplens_schemas.site import Site
@@ -8,6 +11,7 @@ from hoplens_streams.worker import snapshot
 from hoplens_streams.worker.effects import Mark
 from hoplens_streams.worker.lane import Lane
 from tests.streams.worker.chain import Chain
+from tests.support import capped
 from tests.support.traffic import reports
 
 
@@ -25,6 +29,21 @@ def test_router_refuses_them_at_once(damage):
     damage(values["timelines"]["sources"])
     with pytest.raises(ValueError, match=r"does not know|moved_at"):
         chain.new_router().restore(snapshot.pack(values))
+
+
+def load_checkpoint_that_unpacks_past_the_limit():
+    zeros, sink = pa.record_batch({"n": pa.repeat(0, 1 << 20)}), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, zeros.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        for _ in range(snapshot.MAX_BYTES // zeros.nbytes + 1):
+            writer.write_batch(zeros)
+    stream = bytes(sink.getvalue())
+    head = json.dumps({"format": snapshot.FORMAT, "values": {}, "tables": {"rows": len(stream)}})
+    with pytest.raises(ValueError, match="and the limit is 1,073,741,824"):
+        snapshot.unpack(head.encode() + b"\n" + stream)
+
+
+def test_checkpoint_that_stands_for_too_much_is_refused_in_little_memory():
+    capped.call(load_checkpoint_that_unpacks_past_the_limit, memory_mb=500, cpu_s=30)
 
 
 def test_stage_that_cannot_save_its_state_still_starts_over(monkeypatch):
