@@ -16,7 +16,7 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.support.pinned import cpu_seconds
+from benchmarks.support.pinned import cpu_seconds, peak_bytes
 from hoplens_collectors.publish.recording import read_recording
 from tests.support import machines
 
@@ -51,10 +51,6 @@ def advance(root: Path, second: int) -> None:
     lines = [f"cpu{n}" + f" {1_000_000 + 12 * second}" * 10 for n in ("", *range(CPUS))]
     lines += [f"intr {second}" + " 0" * 2000, f"ctxt {second}", "procs_running 9", "softirq" + " 1" * 11]
     machines.write(root, {"proc/stat": "\n".join(lines)})
-
-
-def peak_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def main() -> None:
@@ -108,7 +104,7 @@ def main() -> None:
         elapsed = time.monotonic() - began
         for name, process in processes.items():
             share = (cpu_seconds(process.pid) - before[name]) / elapsed
-            print(f"{name:22} {share:6.2%} of one core  {peak_megabytes(process.pid):5.0f} MB at its peak")
+            print(f"{name:22} {share:6.2%} of one core  {peak_bytes(process.pid) / 1e6:5.0f} MB at most")
         stack.close()
         if not arguments.kafka:
             last = {m.batch.record.name: len(m.batch.table) for m in read_recording(out) if m.batch}

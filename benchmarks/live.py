@@ -13,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.support.pinned import cpu_seconds
 from tests.live.checks import publish
 from tests.support.network import SERVER, Network
-from tests.support.stack import Command, Stack, wait_for
+from tests.support.stack import Stack, wait_for
 from tests.support.traffic import reports
 
 _TAPS = ("edge", "cluster")
@@ -39,7 +40,7 @@ def latency(stack: Stack) -> None:
         )
         collector = stack.run(*arguments, prefix=network.prefix("switch"))
         wait_for(lambda: collector.alive() and "capturing on" in collector.output, "the capture")
-        before_s, began = _cpu_s(worker), time.monotonic()
+        before_s, began = cpu_seconds(worker.pid), time.monotonic()
         clients = [threading.Thread(target=lambda: [network.ask() for _ in range(125)]) for _ in range(4)]
         for client in clients:
             client.start()
@@ -52,7 +53,7 @@ def latency(stack: Stack) -> None:
             return len(delays) >= 500
 
         wait_for(all_seen, "500 requests")
-        share = (_cpu_s(worker) - before_s) / (time.monotonic() - began)
+        share = (cpu_seconds(worker.pid) - before_s) / (time.monotonic() - began)
         collector.stop()
     median, p99, worst = np.percentile(list(delays.values()), [50, 99, 100])
     print(f"| A request's end to a query | Median {median:.1f} s, p99 {p99:.1f} s, worst {worst:.1f} s |")
@@ -70,10 +71,6 @@ def takeover(stack: Stack) -> None:
         publish(stack, tap, reports(tap, 1000))
     wait_for(lambda: stack.count("requests") == 1000, "the requests")
     print(f"| Takeover after `kill -9` | {time.monotonic() - began:.1f} s |")
-
-
-def _cpu_s(command: Command) -> float:
-    return float(command.metric("process_cpu_seconds_total"))
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import itertools
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from statistics import median
 from confluent_kafka import Producer
 
 from benchmarks.support.mix import TURNS_PER_S, Mix
-from hoplens.lab.process import Child
+from benchmarks.support.pinned import cpu_seconds, peak_bytes
 from hoplens_collectors.publish.outlet import Letter
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import MILLISECOND
@@ -84,14 +83,16 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
         with _frozen(started):
             rows, messages = _publish(stack, turns)
     measured = (*started, stack.database, stack.broker)
-    before, began = [_cpu_s(child) for child in measured], time.monotonic()
+    before, began = [cpu_seconds(child.pid) for child in measured], time.monotonic()
     if paced:
         rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S)))
     else:
         wait_for(
             lambda: _drained(logs, started) and _stored(started) >= mix.requests, "the rows", _PATIENCE_S
         )
-    *worker_s, clickhouse_s, broker_s = (_cpu_s(c) - s for c, s in zip(measured, before, strict=True))
+    *worker_s, clickhouse_s, broker_s = (
+        cpu_seconds(c.pid) - s for c, s in zip(measured, before, strict=True)
+    )
     wall_s = time.monotonic() - began
     assert paced or stack.count("requests") == mix.requests, "requests were lost or doubled"
     assert not any(w.metric("hoplens_worker_dead_letters_total") for w in started), "messages were set aside"
@@ -101,7 +102,7 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
     ]
     sizes = (now - then for now, then in zip(_disk_bytes(stack), sizes_before, strict=True))
     node_seconds = mix.nodes * (_PACED_S if paced else mix.seconds - _WARM_UP_S)
-    peaks = [int(_proc(w, "status").partition("VmHWM:")[2].split()[0]) // 1024 for w in started]
+    peaks = [peak_bytes(worker.pid) >> 20 for worker in started]
     return Run(rows, node_seconds, messages, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
 
 
@@ -164,15 +165,6 @@ def _stored(workers: list[Command]) -> float:
 
 def _unit_s(worker: Command) -> dict[str, float]:
     return {name: worker.metric("hoplens_worker_stage_seconds_total", f'"{name}"') for name in UNITS}
-
-
-def _proc(child: Child, name: str) -> str:
-    return Path("/proc", str(child.pid), name).read_text()
-
-
-def _cpu_s(child: Child) -> float:
-    """User and system time of all its threads."""
-    return sum(map(int, _proc(child, "stat").rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def _disk_bytes(stack: Stack) -> tuple[int, int, int]:

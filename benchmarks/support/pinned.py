@@ -1,4 +1,4 @@
-"""Running programs on one core each, in the namespaces of tests.support.network."""
+"""Running programs on one core each, and reading what they have used."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 HOPLENS = (sys.executable, "-m", "hoplens")
 
@@ -44,3 +45,7 @@ def running(command: list[str], ready: str) -> Iterator[subprocess.Popen[str]]:
 def cpu_seconds(pid: int) -> float:
     """Of all its threads, from the process's CPU clock, since proc/ rounds to 10 ms."""
     return time.clock_gettime((~pid << 3) | 2)
+
+
+def peak_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
