@@ -8,7 +8,6 @@ from typing import NamedTuple
 import cramjam
 import zstandard
 from aiokafka.errors import CorruptRecordException
-from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.util import calc_crc32c
 
 from hoplens_schemas import topics
@@ -17,23 +16,30 @@ from hoplens_streams.worker.effects import Entry, Place
 
 MAX_UNPACKED_BYTES = 16 << 20
 MAX_MESSAGES = 65_536
+_MAX_HEADERS = 64
+"""The age is looked for among so many."""
 
-# First offset, length from the next field on, format, checksum, attributes, last offset less the first,
-# latest time, and the number of messages.
-_HEAD = struct.Struct(">qi4xBIHi8xq14xi")
+_HEAD = struct.Struct(">q8xBIHiqq14xi")
 _LENGTH = struct.Struct(">i")
 _LENGTH_AT, _LENGTH_END, _ATTRIBUTES_AT = 8, 12, 21
 _FORMAT = 2
-_CODEC_BITS, _CONTROL_BIT = 0x07, 0x20
+_CODEC_BITS, _APPEND_TIME_BIT, _CONTROL_BIT = 0x07, 0x08, 0x20
+_AGE = topics.AGE_HEADER.encode()
 _XERIAL = b"\x82SNAPPY\0"
 _XERIAL_HEAD_BYTES = 16
-_UNREADABLE = (
-    cramjam.DecompressionError,
-    zstandard.ZstdError,
-    CorruptRecordException,
-    ValueError,
-    struct.error,
-)
+_UNREADABLE = cramjam.DecompressionError, zstandard.ZstdError, ValueError, IndexError, struct.error
+
+
+class _Head(NamedTuple):
+    first: int
+    format: int
+    checksum: int
+    attributes: int
+    last: int
+    """The last offset, less the first."""
+    first_ms: int
+    latest_ms: int
+    messages: int
 
 
 class Unpacked(NamedTuple):
@@ -55,9 +61,8 @@ def split(fetched: bytes) -> Iterator[memoryview]:
 
 class Unpacker:
     def __init__(self) -> None:
-        self._plain = memoryview(mmap.mmap(-1, _HEAD.size + MAX_UNPACKED_BYTES))
-        """The batch as it would be without compression. Only the pages that were used take memory."""
-        self._body = self._plain[_HEAD.size :]
+        self._plain = memoryview(mmap.mmap(-1, MAX_UNPACKED_BYTES))
+        """Only the pages that were used take memory."""
         self._zstd = zstandard.ZstdDecompressor()
         self._codecs: dict[int, Callable[[memoryview, memoryview], int]] = {
             1: cramjam.gzip.decompress_into,
@@ -71,30 +76,27 @@ class Unpacker:
 
         Raises CorruptRecordException if it is not what its producer sent, since another copy may be.
         """
-        first, _, version, checksum, attributes, last, latest_ms, count = _HEAD.unpack_from(batch)
-        if version != _FORMAT or calc_crc32c(batch[_ATTRIBUTES_AT:]) != checksum:
-            raise CorruptRecordException(f"{place}@{first} is damaged, or in a format before Kafka 0.11")
-        end = first + max(last, 0) + 1
-        if attributes & _CONTROL_BIT:
+        head = _Head._make(_HEAD.unpack_from(batch))
+        if head.format != _FORMAT or calc_crc32c(batch[_ATTRIBUTES_AT:]) != head.checksum:
+            raise CorruptRecordException(f"{place}@{head.first} is damaged, or in a format before Kafka 0.11")
+        end = head.first + max(head.last, 0) + 1
+        if head.attributes & _CONTROL_BIT:
             return Unpacked([], end)
-        if not 0 <= count <= MAX_MESSAGES:
-            problem = f"oversized: a batch of {count:,} messages, and the limit is {MAX_MESSAGES:,}"
+        if not 0 <= head.messages <= MAX_MESSAGES:
+            problem = f"oversized: a batch of {head.messages:,} messages, and the limit is {MAX_MESSAGES:,}"
         else:
             try:
-                return Unpacked(_entries(place, self._decompressed(batch, attributes), first, end), end)
+                body = self._decompressed(batch[_HEAD.size :], head.attributes & _CODEC_BITS)
+                return Unpacked(_entries(place, head, body), end)
             except _UNREADABLE:
                 problem = f"its batch is unreadable, or unpacks to over {MAX_UNPACKED_BYTES:,} bytes"
-        return Unpacked([Entry(place, first, latest_ms * MILLISECOND, bytes(batch), problem=problem)], end)
+        refused = Entry(place, head.first, head.latest_ms * MILLISECOND, bytes(batch), problem=problem)
+        return Unpacked([refused], end)
 
-    def _decompressed(self, batch: memoryview, attributes: int) -> memoryview:
-        if not (codec := attributes & _CODEC_BITS):
-            return batch
-        if codec not in self._codecs:
+    def _decompressed(self, body: memoryview, codec: int) -> memoryview:
+        if codec and codec not in self._codecs:
             raise ValueError(f"codec {codec} is unknown")
-        size = self._codecs[codec](batch[_HEAD.size :], self._body)
-        self._plain[: _HEAD.size] = batch[: _HEAD.size]
-        self._plain[_ATTRIBUTES_AT + 1] &= ~_CODEC_BITS
-        return self._plain[: _HEAD.size + size]
+        return self._plain[: self._codecs[codec](body, self._plain)] if codec else body
 
     def _zstd_into(self, packed: memoryview, target: memoryview) -> int:
         """Collectors use this codec. cramjam makes a new decoder for each call, which is most of the cost."""
@@ -105,18 +107,50 @@ class Unpacker:
         return size
 
 
-def _entries(place: Place, batch: memoryview, first: int, end: int) -> list[Entry]:
-    entries = []
-    for record in DefaultRecordBatch(batch):
-        if not first <= record.offset < end:
-            raise ValueError("its offsets are out of order")
-        first, age_ms = record.offset + 1, 0
-        for name, age in record.headers:
-            if name == topics.AGE_HEADER and age and age.isdigit() and len(age) < 16:
-                age_ms = int(age)
-        appended_ns = (record.timestamp or 0) * MILLISECOND
-        entries.append(Entry(place, record.offset, appended_ns, record.value or b"", age_ms))
+def _entries(place: Place, head: _Head, body: memoryview) -> list[Entry]:
+    """aiokafka's compiled reader overflows on a huge length."""
+    entries, end, previous = [], 0, -1
+    for _ in range(head.messages):
+        size, at = _number(body, end)
+        end = at + size
+        # A byte of attributes, which has no use, comes first.
+        later_ms, at = _number(body, at + 1)
+        number, at = _number(body, at)
+        _, at = _field(body, at)
+        value, at = _field(body, at)
+        headers, at = _number(body, at)
+        age_ms = 0
+        for _ in range(min(headers, _MAX_HEADERS)):
+            name, at = _field(body, at)
+            text, at = _field(body, at)
+            if name == _AGE and len(text) < 16 and bytes(text).isdigit():
+                age_ms = int(bytes(text))
+        if not (at <= end <= len(body) and previous < number <= head.last):
+            raise ValueError("a message passes its end, or is out of order")
+        time_ms = head.latest_ms if head.attributes & _APPEND_TIME_BIT else head.first_ms + later_ms
+        entries.append(Entry(place, head.first + number, time_ms * MILLISECOND, bytes(value), age_ms))
+        previous = number
     return entries
+
+
+def _number(body: memoryview, at: int) -> tuple[int, int]:
+    """A signed number, seven bits to a byte and its sign in the lowest, and where it ends."""
+    bits = byte = body[at]
+    shift = 0
+    while byte > 0x7F:
+        at, shift = at + 1, shift + 7
+        if shift > 63:
+            raise ValueError("a number is too long")
+        byte = body[at]
+        bits = bits & (1 << shift) - 1 | byte << shift
+    return (bits >> 1) ^ -(bits & 1), at + 1
+
+
+def _field(body: memoryview, at: int) -> tuple[memoryview, int]:
+    """The bytes after a length, and where they end. NULL has a length of -1."""
+    size, at = _number(body, at)
+    end = at + size if size > 0 else at
+    return body[at:end], end
 
 
 def _snappy_into(packed: memoryview, target: memoryview) -> int:

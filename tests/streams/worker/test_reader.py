@@ -34,6 +34,16 @@ def test_batch_that_the_broker_cut_off_is_left_for_the_next_fetch():
     assert [len(list(batches.split(data[:end]))) for end in (5, len(data) - 1, len(data))] == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "length", [b"\xfe" + b"\xff" * 8 + b"\x01", b"\xc0" + b"\xff" * 8 + b"\x01", b"\xff" * 11]
+)
+def test_message_with_a_huge_length_is_refused(length):
+    sound = batch([b"value"])
+    for field in (b"\x06key", b"\x0avalue"):
+        (entry,) = unpack(sealed(sound.replace(field, length + field[1:]))).entries
+        assert "unreadable" in entry.problem
+
+
 def refuse_bombs():
     """Each would take 2 GB."""
     head, zeros = bytearray(batch([b""])[:HEAD_BYTES]), bytes(4 << 20)
