@@ -132,6 +132,8 @@ class Baselines:
                 baselines[name][np.repeat(slots, lengths), ranks_in(lengths)] = column.flatten().to_numpy()
             else:
                 baselines[name][slots] = column.to_numpy()
+        if not 0 <= baselines["count"].min() <= baselines["count"].max() <= MAX_SAMPLES:
+            raise ValueError(f"a baseline does not have 0 to {MAX_SAMPLES} samples")
         return baselines
 
     @classmethod

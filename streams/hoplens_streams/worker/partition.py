@@ -59,7 +59,8 @@ class Partition:
 
     def restore(self, data: bytes) -> None:
         saved, tables = snapshot.unpack(data)
-        self.offset, self._seen = saved["offset"], saved["seen"]
+        self.offset = int(saved["offset"])
+        self._seen = {source: int(sequence) for source, sequence in saved["seen"].items()}
         for name, values in saved["lanes"].items():
             self._lane(name).restore(values, within(name, tables))
 

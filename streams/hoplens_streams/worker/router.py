@@ -106,8 +106,8 @@ class Router:
 
     def restore(self, data: bytes) -> None:
         saved, _ = snapshot.unpack(data)
-        self.offset, self._forwarder.sequence = saved["offset"], saved["sequence"]
-        self.positions = {Place(topic, partition): at for topic, partition, at in saved["positions"]}
+        self.offset, self._forwarder.sequence = int(saved["offset"]), int(saved["sequence"])
+        self.positions = {Place(str(topic), int(number)): int(at) for topic, number, at in saved["positions"]}
         self.timelines.restore(saved["timelines"])
 
     def _take(

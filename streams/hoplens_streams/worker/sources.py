@@ -20,7 +20,7 @@ class Source:
     """The lowest sequence number that has neither arrived nor been given up."""
     ahead: dict[str, int] = field(default_factory=dict)
     """The watermarks of the messages beyond that one, by sequence number as JSON spells it."""
-    holes: list[list[int]] = field(default_factory=list)
+    holes: list[tuple[int, int]] = field(default_factory=list)
     """Ranges [first, end) that were given up. Their messages are still taken if they come."""
     moved_at: int = 0
     """The router's clock when the watermark last rose, or the source joined its timeline."""
@@ -49,7 +49,7 @@ class Source:
                 lost.append(range(self.expected, sequence))
                 self.expected = sequence
                 self._close_up(clock)
-        self.holes = [*self.holes, *([hole.start, hole.stop] for hole in lost)][-_MAX_HOLES:]
+        self.holes = [*self.holes, *((hole.start, hole.stop) for hole in lost)][-_MAX_HOLES:]
         return lost
 
     def _close_up(self, clock: int) -> None:
@@ -62,7 +62,7 @@ class Source:
     def _fill(self, sequence: int) -> bool:
         for index, (first, end) in enumerate(self.holes):
             if first <= sequence < end:
-                rest = ([first, sequence], [sequence + 1, end])
+                rest = (first, sequence), (sequence + 1, end)
                 self.holes[index : index + 1] = [hole for hole in rest if hole[0] < hole[1]]
                 del self.holes[:-_MAX_HOLES]
                 return True

@@ -68,8 +68,8 @@ class Timeline:
     """While more taps may join, the watermark stays at the beginning."""
     quiet_since: int | None = None
     lost_a_source: bool = False
-    held: list[list[int]] = field(default_factory=list)
-    """[time, rows] for the rows that the watermark has not passed."""
+    held: list[tuple[int, int]] = field(default_factory=list)
+    """The time and number of the rows that the watermark has not passed."""
 
 
 class Timelines:
@@ -134,7 +134,7 @@ class Timelines:
         if len(timeline.held) >= _MAX_HELD_STEPS:
             last_ns, last_rows = timeline.held.pop()
             time_ns, rows = max(time_ns, last_ns), rows + last_rows
-        timeline.held.append([time_ns, rows])
+        timeline.held.append((time_ns, rows))
 
     def overdue(self) -> Iterator[tuple[str, range]]:
         """Give up the messages that should have come by now."""

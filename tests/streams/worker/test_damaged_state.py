@@ -6,6 +6,8 @@ import pyarrow as pa
 import pytest
 
 from hoplens_schemas.site import Site
+from hoplens_streams.columns import with_columns
+from hoplens_streams.detect.baseline import Baselines
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.worker import snapshot
 from hoplens_streams.worker.effects import Mark
@@ -17,8 +19,14 @@ from tests.support.traffic import reports
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda sources: sources.pop("a"), lambda sources: sources["a"].update(moved_at=[])],
-    ids=["unknown source", "wrong type"],
+    [
+        lambda saved: saved["timelines"]["sources"].pop("a"),
+        lambda saved: saved["timelines"]["sources"]["a"].update(moved_at=[]),
+        lambda saved: saved["timelines"]["sources"]["a"].update(holes=[[1]]),
+        lambda saved: saved["timelines"]["open"][0].update(held=[[1, 2, 3]]),
+        lambda saved: saved.update(sequence={}),
+    ],
+    ids=["unknown source", "wrong type", "half a hole", "no pair", "no number"],
 )
 def test_router_refuses_them_at_once(damage):
     chain = Chain(Site())
@@ -26,9 +34,18 @@ def test_router_refuses_them_at_once(damage):
     chain.tick()
     values, _ = snapshot.unpack(chain.router.save())
     chain.new_router().restore(snapshot.pack(values))
-    damage(values["timelines"]["sources"])
-    with pytest.raises(ValueError, match=r"does not know|moved_at"):
+    damage(values)
+    with pytest.raises((ValueError, TypeError), match=r"does not know|moved_at|holes|held|not .dict"):
         chain.new_router().restore(snapshot.pack(values))
+
+
+@pytest.mark.parametrize("count", [-1, 241])
+def test_baseline_with_an_impossible_count_is_refused(count):
+    baselines = Baselines()
+    baselines.add(["series"], 1)
+    Baselines.restore(baselines.save())
+    with pytest.raises(ValueError, match="0 to 240 samples"):
+        Baselines.restore(with_columns(baselines.save(), count=[count]))
 
 
 def load_checkpoint_that_unpacks_past_the_limit():
