@@ -156,7 +156,8 @@ class Stack:
             command.send(signal.SIGCONT)
             command.send(signal.SIGTERM)
         while self.commands:
-            self.commands.pop().stop()
+            # A second SIGTERM would end a worker before it leaves its group, and the next would wait for it.
+            self.commands.pop().stop(signal.SIGCONT)
 
     def reset(self):
         self.end_commands()
