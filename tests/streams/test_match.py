@@ -155,12 +155,12 @@ def test_nat_is_matched_by_sequence_number():
     )
 
 
-def through_proxy(count, offset=0, ids=False, seed=1):
+def through_proxy(count, offset=0, ids=False, seed=1, every=40):
     """Overlapping requests. The proxy holds request n for 5 + n % 7 ms."""
     rng, rows = random.Random(seed), []
     for n in range(count):
         start, wait, stream, held = (
-            n * 40 + rng.uniform(0, 30),
+            n * every + rng.uniform(0, 30),
             rng.uniform(50, 400),
             rng.uniform(200, 2000),
             5 + n % 7,
@@ -179,6 +179,39 @@ def test_proxy_legs_are_paired_by_id_or_by_timing(offset, ids):
     right = [row for row in rows if row["gateway_ms"] == pytest.approx(5 + row["client_port"] % 7, abs=0.01)]
     assert len(right) >= (100 if offset == 0 else 95)
     assert all(row["switch_ms"] is None and ("gateway_ms" in row["estimated"]) != ids for row in right)
+
+
+def held_by_port(rows):
+    return {row["client_port"]: round(row["gateway_ms"], 2) for row in rows if row["gateway_ms"] is not None}
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_outside_leg_whose_partner_was_not_seen_takes_no_other(every):
+    legs = through_proxy(2000, every=every)
+    seen = [leg for leg in legs if leg["tap"] == "edge" or leg["seq"] % 10]
+    rows = requests(*seen, site=mapped("proxy"))
+    assert held_by_port(rows) == {n: 5 + n % 7 for n in range(2000) if n % 10}
+    assert len(rows) == 2000
+
+
+def test_busy_proxy_is_paired_alike_in_any_steps():
+    rng = random.Random(3)
+    given = batches([leg for leg in through_proxy(600, every=5) if rng.random() < 0.9])
+    site, results = mapped("proxy"), []
+    stepped = Pipeline(site)
+    for number, watermark in enumerate([*(at(ms) for ms in range(10_000, 16_000, 170)), END]):
+        results += stepped.step([] if number else given, watermark)
+    whole = held_by_port(by_record(Pipeline(site).step(given, END))["requests"])
+    assert held_by_port(by_record(results)["requests"]) == whole
+    assert len(whole) > 450
+
+
+@pytest.mark.parametrize(("inside_starts", "paired"), [([5], 1), ([-500], 0), ([5, 6], 0)])
+def test_legs_without_content_pair_only_if_one_alone_fits(inside_starts, paired):
+    empty = dict.fromkeys(("first_byte", "first_content", "last_content")) | {"ending": "reset", "chunks": 0}
+    inside = [exchange("cluster", ms, port=n, **empty, **BEHIND) for n, ms in enumerate(inside_starts)]
+    rows = requests(exchange("edge", 0, **empty, **GATEWAY), *inside, site=mapped("proxy"))
+    assert sum(len(row["taps"]) == 2 for row in rows) == paired
 
 
 def test_clear_inside_leg_corrects_an_opening_event_taken_for_content_outside():

@@ -42,12 +42,13 @@ class _Rules(NamedTuple):
 
 
 def partners(
-    outside: NDArray[np.void], inside: NDArray[np.void], offsets: list[int], skew_ns: int
+    outside: NDArray[np.void], count: int, inside: NDArray[np.void], offsets: list[int], skew_ns: int
 ) -> tuple[NDArray[np.int64], list[int]]:
-    """For each outside leg in turn its inside leg or NO_LEG, and the latest offsets of the clocks after that.
+    """The inside leg, or NO_LEG, of the first `count` outside legs, and then the clocks' latest offsets.
 
-    Of inside legs that fit equally well, the first is taken.
+    Outside legs come in the order in which they close. Of inside legs that fit equally, the first is taken.
     """
+    rivals = outside.take(np.argsort(outside["last"]))
     empty = inside["first"] == NO_TIME
     keys = np.empty((4, len(inside)), np.int64)
     keys[_BY_ID] = inside["request_id"]
@@ -56,10 +57,12 @@ def partners(
     keys[_EMPTY_BY_START] = np.where(empty, inside["start"], END)
     order = np.argsort(keys)
     keys = np.take_along_axis(keys, order, axis=1)
-    chosen, latest = np.empty(len(outside), np.int64), np.zeros(OFFSETS_KEPT, np.int64)
+    chosen, latest = np.empty(count, np.int64), np.zeros(OFFSETS_KEPT, np.int64)
     latest[: len(offsets)] = offsets
-    count = _pair_all(outside, inside.copy(), keys, order, latest, len(offsets), skew_ns, chosen)
-    return chosen, latest[:count].tolist()
+    known = _pair_all(
+        outside[:count], rivals, inside.copy(), keys, order, latest, len(offsets), skew_ns, chosen
+    )
+    return chosen, latest[:known].tolist()
 
 
 @kernel
@@ -138,7 +141,22 @@ def _misfit(outer: Any, inner: Any, offset_ns: int) -> int:
 
 
 @kernel
-def _by_time(outer: Any, inside: Any, keys: Any, order: Any, rules: _Rules) -> int:
+def _fits_a_rival(outer: Any, rivals: Any, inner: Any, rules: _Rules, misfit: int) -> bool:
+    """Whether an outside leg that closes later has less of a misfit. So one whose own inside leg was not
+    seen takes no other's. Only those count that have surely come, so batches change nothing.
+    """
+    last = inner.last - rules.offset_ns
+    for rival in rivals[np.searchsorted(rivals.last, last - _SLACK_NS) :]:
+        if rival.last - last >= misfit:
+            break
+        waits = rival.time <= outer.until < rival.until and rival.first != NO_TIME
+        if waits and _may_pair(rival, inner, rules) and _misfit(rival, inner, rules.offset_ns) < misfit:
+            return True
+    return False
+
+
+@kernel
+def _by_time(outer: Any, rivals: Any, inside: Any, keys: Any, order: Any, rules: _Rules) -> int:
     """Of the legs that lie within this one, that whose content it follows most evenly."""
     found, least = NO_LEG, END
     last = outer.last + rules.offset_ns
@@ -151,7 +169,8 @@ def _by_time(outer: Any, inside: Any, keys: Any, order: Any, rules: _Rules) -> i
         leg = order[_BY_LAST, place]
         if _may_pair(outer, inside[leg], rules):
             misfit = _misfit(outer, inside[leg], rules.offset_ns)
-            if misfit < least or (misfit == least and leg < found):
+            better = misfit < least or (misfit == least and leg < found)
+            if better and not _fits_a_rival(outer, rivals, inside[leg], rules, misfit):
                 found, least = leg, misfit
     return found
 
@@ -187,24 +206,39 @@ def _median(values: Any, count: int) -> int:
 
 
 @kernel
-def _partner(outer: Any, inside: Any, keys: Any, order: Any, skew_ns: int, offset_ns: int) -> int:
+def _partner(
+    outer: Any, rivals: Any, inside: Any, keys: Any, order: Any, skew_ns: int, offset_ns: int
+) -> int:
     leg, several = _by_id(outer, inside, keys, order, skew_ns)
     if leg != NO_LEG:
         return leg
     rules = _Rules(skew_ns, offset_ns, several)
     if outer.first == NO_TIME:
         return _by_start(outer, inside, keys, order, rules)
-    leg = _by_time(outer, inside, keys, order, rules)
-    return leg if leg != NO_LEG else _by_shape(outer, inside, keys, order, rules)
+    leg = _by_time(outer, rivals, inside, keys, order, rules)
+    if leg == NO_LEG:
+        leg = _by_shape(outer, inside, keys, order, rules)
+        # With a wrong offset many legs fit a little, so only a close fit speaks against the shape.
+        if leg != NO_LEG and _fits_a_rival(outer, rivals, inside[leg], rules, 2 * _SLACK_NS):
+            return NO_LEG
+    return leg
 
 
 @entry
 def _pair_all(
-    outside: Any, inside: Any, keys: Any, order: Any, offsets: Any, count: int, skew_ns: int, chosen: Any
+    outside: Any,
+    rivals: Any,
+    inside: Any,
+    keys: Any,
+    order: Any,
+    offsets: Any,
+    count: int,
+    skew_ns: int,
+    chosen: Any,
 ) -> int:
     """Returns how many offsets are now known."""
     for row, outer in enumerate(outside):
-        leg = chosen[row] = _partner(outer, inside, keys, order, skew_ns, _median(offsets, count))
+        leg = chosen[row] = _partner(outer, rivals, inside, keys, order, skew_ns, _median(offsets, count))
         if leg == NO_LEG:
             continue
         inside[leg].until = NO_TIME

@@ -22,19 +22,19 @@ class ProxyMatcher:
 
     def choose(self, waiting: pa.Table, sides: Sides, watermark_ns: int) -> tuple[Rows, Rows]:
         """Rows of outside legs whose window has closed, and of the inside legs that they pair with."""
-        start, until = integers(waiting, "start"), integers(waiting, "_until")
-        closing = np.flatnonzero(sides.proxied & ~sides.inner & (until < watermark_ns))
-        closing = closing[np.lexsort((start[closing], until[closing]))]
         legs, named = _legs(waiting), pa.table({"gateway": sides.gateway})
+        closing = sides.proxied & ~sides.inner & (legs["until"] < watermark_ns)
         pairs = [np.zeros((2, 0), np.intp)]
-        for gateway in sorted(sides.gateway.take(closing).unique().to_pylist()):
+        for gateway in sorted(sides.gateway.filter(closing).unique().to_pylist()):
             own = equals(named, "gateway", gateway)
-            outside, inside = closing[own[closing]], np.flatnonzero(own & sides.inner)
-            inside = inside[np.argsort(start[inside], kind="stable")]
+            outside, inside = np.flatnonzero(own & ~sides.inner), np.flatnonzero(own & sides.inner)
+            outside = outside[np.lexsort((legs["start"][outside], legs["until"][outside]))]
+            inside = inside[np.argsort(legs["start"][inside], kind="stable")]
+            count, offsets = int(closing[outside].sum()), self._offsets.get(gateway, [])
             chosen, self._offsets[gateway] = partners(
-                legs.take(outside), legs.take(inside), self._offsets.get(gateway, []), self._skew_ns
+                legs.take(outside), count, legs.take(inside), offsets, self._skew_ns
             )
-            found = chosen != NO_LEG
+            found = np.flatnonzero(chosen != NO_LEG)
             pairs.append(np.stack([outside[found], inside[chosen[found]]]))
         outside, inside = np.concatenate(pairs, axis=1)
         return outside, inside
