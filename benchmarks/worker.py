@@ -1,6 +1,6 @@
 """Workers with all stages on, from the real Kafka to ClickHouse, beside a Faust agent that decodes JSON.
 
-python -m benchmarks.worker [peer] [scale] [two] [paced] [--nodes 32] [--seconds 240] [--save costs.json]
+python -m benchmarks.worker [peer] [scale] [proxy] [two] [paced] [--nodes 32] [--save costs.json]
 """
 
 import argparse
@@ -33,7 +33,7 @@ from hoplens_streams.worker.layout import stage_topics
 from hoplens_streams.worker.logs import Logs
 from tests.support.stack import Command, Stack, wait_for
 
-PARTS = ("peer", "scale", "two", "paced")
+PARTS = ("peer", "scale", "proxy", "two", "paced")
 BACKLOG, LARGER, PACED = "backlog", "backlog, ten times the cluster", "at the cluster's pace"
 UNITS = (ROUTE, *(stage.name for stage in STAGES))
 
@@ -234,6 +234,9 @@ def main() -> None:
         if "scale" in parts:
             larger = Mix(10 * mix.nodes, mix.seconds)
             runs[LARGER] = run(stack, larger, larger.letters())
+        if "proxy" in parts:
+            proxied = Mix(mix.nodes, mix.seconds, proxied=True)
+            runs["backlog, through a proxy"] = run(stack, proxied, proxied.letters())
         if "two" in parts:
             runs["backlog, two workers"] = run(stack, mix, turns, workers=2)
         if "paced" in parts:

@@ -38,6 +38,7 @@ TURNS_PER_S = 5
 _QUIET_NS = 60 * SECOND
 """The last watermark is this far ahead, so that no request stays held."""
 _STORE = "10.9.0.1"
+_PROXY, _PROXY_INSIDE = "10.7.0.1", "10.7.0.2"
 _TAPS = ("edge", "cluster", "storage")
 
 Tables = dict[Record, pa.Table]
@@ -47,6 +48,8 @@ Tables = dict[Record, pa.Table]
 class Mix:
     nodes: int
     seconds: int
+    proxied: bool = False
+    """Whether one proxy stands between the taps. Its legs carry no request id."""
     start_ns: int = 1_700_000_000 * SECOND
     rows: Counter[str] = field(default_factory=Counter)
     """How many of each record `letters` has given."""
@@ -61,6 +64,9 @@ class Mix:
         text = '[services.chat]\nendpoints = ":8000"\n'
         text += f'[storage.kv]\nendpoints = "{_STORE}:6379"\nkv_cache = true\n'
         text += "".join(f"[taps.{tap}]\n" for tap in _TAPS)
+        if self.proxied:
+            text += f'[address_maps.front]\noutside = "{_PROXY}:8000"\nmode = "proxy"\n'
+            text += f'inside = "{_address(8, 0)}/16:8000"\n'
         return text + "".join(f'[nodes.gpu-{n}]\naddresses = "{_address(8, n)}"\n' for n in range(self.nodes))
 
     def letters(self) -> Iterator[list[Letter]]:
@@ -138,6 +144,10 @@ class Mix:
             times |= dict.fromkeys(("first_byte", "first_content"), first - lag)
             times |= dict.fromkeys(("last_content", "end", "time"), end - lag)
             row = {"tap": tap, "role": tap, **flow, **times}
+            if self.proxied and tap == "edge":
+                row |= {"server_ip": _PROXY}
+            elif self.proxied:
+                row |= {"client_ip": _PROXY_INSIDE, "seq": rng.integers(0, 2**32, count)}
             closed = {"transport": "tcp", "purpose": "inference", "state": "closed", "protocol": "http1"}
             taps[tap] = {
                 REQUEST_STARTS: _table(REQUEST_STARTS, rng, row | {"time": start + lag}),
