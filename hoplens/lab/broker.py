@@ -1,4 +1,4 @@
-"""Apache Kafka in KRaft mode: one node, on loopback."""
+"""Apache Kafka in KRaft mode, on loopback."""
 
 import fcntl
 import logging
@@ -34,7 +34,6 @@ _POM = f"""<project>
 """
 _COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
 _SETTINGS = {
-    "process.roles": "broker,controller",
     "node.id": "1",
     "controller.listener.names": "CONTROLLER",
     "inter.broker.listener.name": "PLAINTEXT",
@@ -53,11 +52,24 @@ log = logging.getLogger(__name__)
 
 
 class Broker(Child):
-    """Keeps its data in FOLDER/kafka. It also listens on `secure_port` if `secure` has those settings."""
+    """Keeps its data in FOLDER/kafka. It also listens on `secure_port` if `secure` has those settings.
 
-    def __init__(self, folder: Path, secure: Mapping[str, str] = {}, format_args: Sequence[str] = ()) -> None:
+    It is its own controller, unless it `joins` another. It then needs its own `node.id` in `overrides`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        secure: Mapping[str, str] = {},
+        format_args: Sequence[str] = (),
+        *,
+        joins: "Broker | None" = None,
+        overrides: Mapping[str, str] = {},
+    ) -> None:
         self.port, controller, self.secure_port = ports(folder / "kafka.ports", 3)
         self.address = f"{LOOPBACK}:{self.port}"
+        self._controller: str = joins._controller if joins else f"{LOOPBACK}:{controller}"
+        self._cluster: str = joins._cluster if joins else "A" + secrets.token_urlsafe(16)[1:]
         listeners = f"PLAINTEXT://{self.address}"
         if secure:
             listeners += f",SASL_SSL://{LOOPBACK}:{self.secure_port}"
@@ -65,20 +77,21 @@ class Broker(Child):
         if "," in str(data):
             raise InputError(f"{folder}: Kafka cannot keep data in a path with a comma in it")
         settings = _SETTINGS | {
-            "controller.quorum.voters": f"1@{LOOPBACK}:{controller}",
-            "listeners": f"{listeners},CONTROLLER://{LOOPBACK}:{controller}",
+            "process.roles": "broker" if joins else "broker,controller",
+            "controller.quorum.voters": f"1@{self._controller}",
+            "listeners": listeners if joins else f"{listeners},CONTROLLER://{self._controller}",
             "advertised.listeners": listeners,
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL",
             "log.dirs": str(data),
             **secure,
+            **overrides,
         }
         properties = folder / "kafka.properties"
         properties.write_text("".join(f"{name}={_escape(value)}\n" for name, value in settings.items()))
         java = [_java(), *_JVM, *_LOGGING, "-cp", f"{_jars()}/*"]
         if not (data / "meta.properties").exists():
-            cluster = "A" + secrets.token_urlsafe(16)[1:]
-            tool = ["kafka.tools.StorageTool", "format", "-t", cluster, "-c", str(properties), *format_args]
-            _run([*java, *tool], f"Kafka could not format {data}")
+            tool = ["kafka.tools.StorageTool", "format", "-t", self._cluster, "-c", str(properties)]
+            _run([*java, *tool, *format_args], f"Kafka could not format {data}")
         super().__init__("kafka", folder, [*java, "kafka.Kafka", str(properties)])
 
     def wait_ready(self) -> None:

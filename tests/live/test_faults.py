@@ -1,5 +1,6 @@
 """Each fault, against the real broker, must leave the rows of a straight run."""
 
+import contextlib
 import random
 import signal
 import time
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from hoplens import demo
+from hoplens.lab.broker import Broker
 from hoplens.simulator import Scenario, simulate
 from hoplens_collectors.merge import merge
 from hoplens_collectors.packets.collector import collect_frames
@@ -17,7 +19,8 @@ from hoplens_schemas import topics
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site, load_site
 from tests.live.checks import assert_same_rows, feeding, publish
-from tests.support.stack import wait_for
+from tests.support import needs
+from tests.support.stack import Stack, wait_for
 from tests.support.traffic import apart, in_steps, reports, straight_run
 
 STEPS = 60
@@ -123,6 +126,54 @@ def test_broker_restarts(stack, work):
     assert_same_rows(stack, work.expected, worker, other)
     worker.healthy()
     other.healthy()
+
+
+@pytest.fixture
+def three_brokers(tmp_path, monkeypatch):
+    """A stack of its own, and the two brokers in it that are not the controller."""
+    needs.program("java")
+    needs.program("mvn")
+    monkeypatch.setenv("HOPLENS_SPOOL_DIR", str(tmp_path / "spool"))
+    settings = {"offsets.topic.replication.factor": "3"}
+    settings |= {"broker.heartbeat.interval.ms": "500", "broker.session.timeout.ms": "4000"}
+    first, others = Broker(tmp_path, overrides=settings), []
+    with contextlib.ExitStack() as started:
+        for node in "23":
+            (tmp_path / node).mkdir()
+            others.append(Broker(tmp_path / node, joins=first, overrides=settings | {"node.id": node}))
+            others[-1].start()
+            started.callback(others[-1].stop, signal.SIGKILL)
+        stack = started.enter_context(contextlib.closing(Stack(tmp_path, first)))
+        wait_for(lambda: len(stack.admin().list_topics(timeout=30).brokers) == 3, "three brokers")
+        yield stack, others
+        print(*(command.output for command in stack.commands))
+
+
+def test_leaders_move_as_brokers_die_and_stop(three_brokers, work):
+    stack, (second, third) = three_brokers
+
+    def partitions():
+        found = stack.admin().list_topics(timeout=30).topics
+        return [partition for topic in found.values() for partition in topic.partitions.values()]
+
+    def feed_and_route():
+        before = worker.metric("hoplens_worker_rows_in_total", "route")
+        trickle(feed, 10, 1)
+        wait_for(lambda: worker.metric("hoplens_worker_rows_in_total", "route") > before, "the router")
+
+    worker = start_worker(stack, work.site_text).healthy()
+    with feeding(stack, *work.recordings) as feed:
+        feed_and_route()
+        assert {(p.leader, len(p.replicas)) for p in partitions()} == {(1, 3), (2, 3), (3, 3)}
+        second.stop(signal.SIGKILL)
+        feed_and_route()
+        second.start()
+        wait_for(lambda: all(len(p.isrs) == 3 for p in partitions()), "the copies to catch up")
+        third.send(signal.SIGTERM)
+        feed_and_route()
+    assert_same_rows(stack, work.expected, worker)
+    assert stack.count("gaps") == 0
+    worker.healthy()
 
 
 def test_clickhouse_is_away_for_30_s(stack, work):
