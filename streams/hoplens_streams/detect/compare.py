@@ -98,6 +98,20 @@ class Comparison:
         ratio = usual + rise * np.maximum(1 - usual, _LEAST_HEADROOM)
         level = usual + np.maximum(np.maximum(rise, sigmas * baselines["jitter"][used]), usual)
         self.limit: Floats = np.where(self._level, np.where(_RATIO[signal], ratio, level), latency)
+        self.to_learn: Floats = samples.value.copy()
+        """What baselines learn from each sample, or NaN for nothing."""
+
+    def hold_to_own(self, span: slice, usuals: Floats, known: Mask) -> None:
+        """Judge these samples against usuals of their own. Their baselines learn how far they stray."""
+        used, baselines = self._used[span], self._baselines
+        signal = self.readings.series.signal[self.keys.series_of[span]]
+        # The tail alone would let a few bad lines hide a fault of all.
+        bulk = baselines["median"][used] + _SPREAD[signal] * SIGMAS_PER_JITTER * baselines["jitter"][used]
+        stray = np.minimum(baselines["tail"][used], bulk)
+        self.usual[span] = usuals + baselines["median"][used]
+        self.limit[span] = usuals * (1 + _RISE[signal]) + stray + self.floor_ms[span]
+        self.known[span] = known & ~np.isnan(self.floor_ms[span])
+        self.to_learn[span] = np.abs(self.to_learn[span] - usuals)
 
     def verdicts(self) -> "Verdicts":
         samples, large = self.readings.samples, self._baselines["large"][self._used]
@@ -118,5 +132,5 @@ class Comparison:
         spread = ranks_in(counts) % np.repeat(-(-counts // _LEARNED_PER_STEP), counts) == 0
         due = (baselines["count"][own] < WELL_KNOWN) | (self._tick - baselines["taken"][own] >= _LEVEL_EVERY)
         baselines["taken"][own[due]] = self._tick
-        chosen: Mask = np.where(self._level, due, spread | ~self._has_general)
+        chosen: Mask = np.where(self._level, due, spread | ~self._has_general) & ~np.isnan(self.to_learn)
         return chosen

@@ -123,7 +123,7 @@ class Judge:
 
     def _client_rtts(self, comparison: Comparison) -> None:
         """Clients are near and far, so each is held to its own round trip, if that was known before."""
-        readings, clients, usuals = comparison.readings, self.memory.clients, []
+        readings, clients, usuals, known = comparison.readings, self.memory.clients, [], []
         if not len(rows := readings.where("client_rtt")):
             return
         # The series of one signal follow each other.
@@ -136,11 +136,9 @@ class Judge:
                 since, usual = clients.pop(client, None) or (at, rtt_ms)
                 change = rtt_ms - usual
                 clients[client] = since, usual + (change / 2 if change < 0 else upward * min(change, usual))
-                usuals.append(usual if since + _CLIENT_KNOWN_NS <= (began_ns or at) else nan)
-        comparison.usual[own] = usuals
-        comparison.known[own] &= ~np.isnan(comparison.usual[own])
-        rise = SIGNALS["client_rtt"].rise
-        comparison.limit[own] = comparison.usual[own] * (1 + rise) + comparison.floor_ms[own]
+                usuals.append(nan if since == at else usual)
+                known.append(since + _CLIENT_KNOWN_NS <= (began_ns or at))
+        comparison.hold_to_own(own, np.array(usuals), np.array(known))
 
     def _measures(self, comparison: Comparison, lessons: Lessons) -> None:
         """Latencies and levels. A series that is in a run, or begins one, has its lessons held back."""

@@ -35,7 +35,8 @@ class Lessons:
             watch.pending = []
             return
         kinds, samples = readings.series.kind[self._comparison.keys.series_of[own]], readings.samples
-        columns = (column[own].tolist() for column in (samples.value, samples.size, samples.workload))
+        values = self._comparison.to_learn
+        columns = (column[own].tolist() for column in (values, samples.size, samples.workload))
         watch.pending += zip(kinds.tolist(), *columns, strict=True)
         # A level that only explains may stay high with load, and is then learned in the end.
         if watch.score and (signal.power == "opens" or len(watch.pending) < _MAX_PENDING):
@@ -59,7 +60,7 @@ class Lessons:
         wanted = keys.places[which, taken]
         if len(new := np.unique(wanted[slots[wanted] == NONE])):
             slots[new] = baselines.add(keys.texts[new].tolist(), most)
-        columns: list[Any] = [slots[wanted], samples.value[taken], samples.size[taken]]
+        columns: list[Any] = [slots[wanted], self._comparison.to_learn[taken], samples.size[taken]]
         if self._released:
             names, values, sizes = zip(*self._released, strict=True)
             released: Any = baselines.add(names, most), values, sizes

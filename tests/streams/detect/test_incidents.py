@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from hoplens_schemas.records.bursts import MICROBURSTS
@@ -82,6 +84,36 @@ def test_requests_alone_give_the_hop_and_only_the_node_that_suffers(fields, hop,
 )
 def test_no_incident_for(change):
     assert verdicts(requests(200, change)) == []
+
+
+@pytest.mark.parametrize("clients", [1, 50])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        pytest.param(lambda rng: 10 + rng.expovariate(1 / 25), id="wireless"),
+        pytest.param(lambda rng: rng.choice((8, 25, 80, 150)), id="near and far behind one address"),
+    ],
+)
+def test_round_trips_that_always_scatter_are_no_incident_until_they_rise(draw, clients):
+    rng = random.Random(3)
+
+    def change(t, _):
+        return {"client_network_ms": draw(rng) + 200 * (t >= 600)}
+
+    (found,) = incidents(requests(660, change, nodes="ab", clients=clients))
+    assert found["cause"] == "client_network"
+    assert at(600) < found["opened"] <= at(620)
+
+
+def test_one_scattering_line_does_not_hide_a_fault_of_all():
+    rng = random.Random(3)
+
+    def change(t, _):
+        return {"client_network_ms": 2 + rng.uniform(0, 300) * (t % 5 == 0) + 40 * (t >= 300)}
+
+    (found,) = incidents(requests(360, change))
+    assert found["cause"] == "client_network"
+    assert found["opened"] > at(300)
 
 
 @pytest.mark.parametrize("onset_s", [100, 101, 102, 103, 104])
