@@ -111,7 +111,8 @@ def test_name_that_looks_like_sql_a_macro_or_html_stays_text(demo):
     copy_rows(
         demo,
         "requests",
-        f"SELECT * REPLACE ({name} AS node, {name} AS service, {later}) FROM requests LIMIT 7 OFFSET 500",
+        f"SELECT * REPLACE ({name} AS node, {name} AS service, {later}) "
+        "FROM (SELECT * FROM requests WHERE service = 'sim-llm' ORDER BY start LIMIT 7)",
     )
     copy_rows(demo, "jobs", f"SELECT * REPLACE ({name} AS node, {later}) FROM jobs WHERE id = '1005'")
     span = START, END + 86_400
@@ -143,7 +144,7 @@ def test_each_alert_fires_on_its_fault_and_not_otherwise(demo):
         demo,
         "captures",
         "SELECT * REPLACE (time + INTERVAL 2 DAY AS time, frames AS dropped) "
-        "FROM captures WHERE tap = 'edge' LIMIT 9",
+        f"FROM captures WHERE tap = 'edge' AND time >= toDateTime({START}) ORDER BY time LIMIT 9",
     )
     assert ("cluster", "slow_storage", "sim-gpu-1") in [
         row[1:] for row in firing(demo, "incident", START + 350)
