@@ -26,7 +26,7 @@ docs: install
 
 # docs/performance.md says what they need. SIZING holds three of its figures: put in your own.
 BENCHMARKS ?= accuracy traces workloads kv_advice incidents packets capture overhead host live sessions queries
-SIZING ?= --packet-ns 193 --host-ms 8.5 --request-bytes 147
+SIZING ?= --packet-ns 240 --host-ms 8.5 --request-bytes 147
 COSTS := benchmarks/scratch/costs.json
 
 bench: install
