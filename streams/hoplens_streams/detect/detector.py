@@ -145,6 +145,7 @@ class Detector:
         signals = [SIGNALS[name] for name in columns["signal"]]
         columns |= {name: baselines[name][slots] for name in ("median", "tail", "jitter")} | {
             "time": np.full(len(slots), tick * TICK_NS),
+            "signal": [signal.learned for signal in signals],
             "hop": [signal.hop for signal in signals],
             "unit": [signal.unit for signal in signals],
             "ms_per_kb": 1000 * baselines["slope"][slots],

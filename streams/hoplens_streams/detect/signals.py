@@ -60,6 +60,11 @@ class Signal:
         return MAX_SAMPLES if self.mode in ("latency", "flag", "objective") else 1
 
     @property
+    def learned(self) -> str:
+        """The name of what its baselines hold. Each client has its own usual round trip."""
+        return "client_rtt_scatter" if self.name == "client_rtt" else self.name
+
+    @property
     def pooled(self) -> bool:
         """Whether it also has a baseline of all nodes together."""
         return self.mode == "latency" and self.hop != "cluster"

@@ -52,6 +52,12 @@ def test_a_dozen_requests_make_a_baseline():
     assert [row["hop"] for row in incidents(requests(30, during(12, 30, {"switch_ms": 80})))] == ["switch"]
 
 
+def test_scatter_of_round_trips_is_not_stored_as_if_it_were_a_round_trip():
+    results = detect(requests(60, lambda t, _: {"client_network_ms": 40 + t % 2}))
+    assert 0 < baseline(results, "client_rtt_scatter")["median"] <= 1
+    assert "client_rtt" not in {row["signal"] for row in rows_of("baselines", results)}
+
+
 def test_each_workload_is_held_to_its_own_baseline():
     def mix(chat_ms):
         def change(t, node):
