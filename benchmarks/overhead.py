@@ -30,7 +30,7 @@ from numpy.typing import NDArray
 from benchmarks.support.pinned import HOPLENS, on_core, running, two_cores
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.records.connections import CAPTURES
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from tests.support.network import CLIENT, PORT, SERVER, Network
 from tests.support.stack import wait_for
 

@@ -25,7 +25,7 @@ from hoplens_collectors.publish.outlet import Letter
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.kafka import Kafka, create_topics
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.site.worker import Worker
 from hoplens_streams.pipeline import STAGES
 from hoplens_streams.worker.effects import INTERNAL, ROUTE, Place

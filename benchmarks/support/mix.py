@@ -23,10 +23,10 @@ from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Record, Report
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
 from hoplens_schemas.records.engines import ENGINE_SAMPLES, JOB_REPEAT_NS, JOBS
+from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_schemas.records.host import HOST_SAMPLES, STORAGE_SAMPLES
 from hoplens_schemas.records.ports import RNIC_SAMPLES
-from hoplens_schemas.records.requests import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 
 GPUS_PER_NODE = 8

@@ -12,7 +12,7 @@ from hoplens_collectors.packets.collector import PacketCollector, collect_frames
 from hoplens_collectors.packets.frames import Frames
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Report
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import ROLES, Tap

@@ -18,7 +18,7 @@ from hoplens_collectors.packets.live import capture
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Record, Report
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
 

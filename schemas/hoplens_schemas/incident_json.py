@@ -20,6 +20,8 @@ FORMAT = 1
 _MAX_TEXT = 2000
 _MAX_LIST_BYTES = 150_000
 """With these two, a message fits Kafka's limit whatever names the telemetry has."""
+_LAST_REQUIRED = "baseline_wait_ms"
+"""The properties after it are missing from messages that an earlier release wrote."""
 _OPEN_SETS = {"scope": SCOPES, "hop": HOPS, "cause": CAUSES}
 
 
@@ -45,7 +47,7 @@ def json_schema() -> dict[str, Any]:
         "title": "hoplens incident",
         "description": "One change of an incident. Later releases may add properties, scopes and causes.",
         "type": "object",
-        "required": list(properties),
+        "required": list(properties)[: list(properties).index(_LAST_REQUIRED) + 1],
         "properties": properties,
     }
 

@@ -3,6 +3,7 @@
 Both runners route alike. A collector's batch goes to the first stage that takes its record. A stage's
 output goes to the next stage that takes it, and to the store if its record is stored. So a stage passes
 on what collectors sent it, if that is to be stored; and it does not pass on what a stage sent it.
+A record that later stages list under `broadcast` goes to every partition of each of them.
 """
 
 from collections import Counter
@@ -48,6 +49,9 @@ class Pipeline:
         return sum((stage.counters for stage in self.stages), Counter())
 
     def _route(self, batch: Batch, after: int) -> bool:
+        for stage in self.stages[after + 1 :]:
+            if batch.record in stage.broadcast:
+                stage.feed(batch)
         index = next_stage(batch.record, after)
         if index is not None:
             self.stages[index].feed(batch)

@@ -23,6 +23,8 @@ State = Mapping[str, pa.Table]
 class Stage(ABC):
     name: ClassVar[str]
     inputs: ClassVar[tuple[Record, ...]]
+    broadcast: ClassVar[tuple[Record, ...]] = ()
+    """Small records that `feed` gets whole in every partition. The runner stores them, not the stage."""
 
     def __init__(self, site: Site) -> None:
         self.site = site

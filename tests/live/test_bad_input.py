@@ -15,7 +15,7 @@ from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END
 from hoplens_schemas.kafka import Kafka
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import with_columns
 from hoplens_streams.worker import batches

@@ -6,7 +6,7 @@ import pytest
 from hoplens_schemas import fields, wire
 from hoplens_schemas.record import Batch, SchemaError
 from hoplens_schemas.records import all_records
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from tests.support.rows import exchange
 
 ROWS = [exchange("edge", 0), exchange("cluster", 5, status=200)]

@@ -12,7 +12,8 @@ from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.engines import JOBS
-from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
+from hoplens_schemas.records.exchanges import EXCHANGES
+from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
 from hoplens_streams import pairing
 from hoplens_streams.enrich import history, jobs, storage_time, timeline

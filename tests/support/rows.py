@@ -2,7 +2,7 @@
 
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.requests import EXCHANGES, REQUEST_STARTS
+from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 
 T0 = 1_800_000_000 * SECOND

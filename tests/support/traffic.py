@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Report
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.flow_fields import PACKETS_TOPIC
-from hoplens_schemas.records.requests import EXCHANGES
 from hoplens_schemas.site.model import Tap
 from hoplens_streams.columns import integers
 from hoplens_streams.pipeline import Pipeline

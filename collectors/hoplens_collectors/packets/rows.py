@@ -16,8 +16,8 @@ from hoplens_schemas.clock import MICROSECOND, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.bursts import MICROBURSTS, PORT_RATES
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
+from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
-from hoplens_schemas.records.requests import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint

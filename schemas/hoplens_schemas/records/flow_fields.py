@@ -17,6 +17,20 @@ ADDRESSES = (
     Field("server_port", f.UINT16, "Its port"),
 )
 
+MODEL = optional("model", f.LABEL, "The model that the server confirmed")
+TENANT = optional("tenant", f.LABEL, "Who pays for it")
+TRACE_ID = optional("trace_id", f.TEXT, "The trace id in traceparent, as 32 hex digits")
+
+PROGRESS = (
+    Field("start", f.TIME, "First request byte"),
+    Field("request_end", f.TIME, "Last request byte so far"),
+    Field("request_bytes", f.UINT64, "TCP payload of the request so far", "bytes"),
+    optional("first_content", f.TIME, "First chunk that carried output, as far as can be told yet"),
+    optional("last_content", f.TIME, "The latest such chunk"),
+    Field("inferred", f.BOOL, "Those two come from sizes and times, not from text"),
+)
+"""How far an open request has come."""
+
 FAILED_ENDINGS = ("stalled", "unanswered", "server_closed")
 UNSEEN_ENDINGS = ("multiplexed", "capture_end", "evicted", "lost")
 

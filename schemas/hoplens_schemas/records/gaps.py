@@ -1,7 +1,7 @@
 """Messages that the workers never got."""
 
 from hoplens_schemas import fields as f
-from hoplens_schemas.fields import Field
+from hoplens_schemas.fields import Field, optional
 from hoplens_schemas.record import Record
 
 GAPS = Record(
@@ -17,6 +17,9 @@ GAPS = Record(
         Field("place", f.TEXT, "topic/partition if they expired, else the collector"),
         Field("first", f.UINT64, "Offset or sequence number of the first"),
         Field("messages", f.UINT64, "How many"),
+        optional("tap", f.LABEL, "The tap that was not watched"),
+        optional("start", f.TIME, "From when it was not"),
+        optional("end", f.TIME, "Until when"),
     ),
     key=("time", "place", "first"),
 )

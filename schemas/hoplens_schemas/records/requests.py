@@ -1,4 +1,4 @@
-"""Requests: as one tap saw them, joined across taps, and complete."""
+"""Requests joined across taps, and their attempts at replicas."""
 
 from hoplens_schemas import fields as f
 from hoplens_schemas.fields import Field, optional
@@ -7,46 +7,13 @@ from hoplens_schemas.records import request_telemetry
 from hoplens_schemas.records.flow_fields import (
     ADDRESSES,
     DESCRIPTION,
+    MODEL,
     NODE,
-    PACKETS_TOPIC,
+    PROGRESS,
     REPORTED,
-    ROLE,
     TAP,
-)
-
-EXCHANGES = Record(
-    "exchanges",
-    "One request and its response, as one tap saw them.",
-    (
-        REPORTED,
-        TAP,
-        ROLE,
-        *ADDRESSES,
-        Field("seq", f.UINT32, "TCP sequence number of the request's first byte"),
-        Field("start", f.TIME, "First request byte"),
-        Field("request_end", f.TIME, "Last request byte"),
-        optional("first_byte", f.TIME, "First byte of the response"),
-        optional("first_content", f.TIME, "First chunk that carried output"),
-        optional("content_offset", f.UINT64, "Response bytes up to the end of that chunk", "bytes"),
-        optional("last_content", f.TIME, "Last chunk that carried output"),
-        Field("end", f.TIME, "Last byte of the response, or of the request if there was none"),
-        *DESCRIPTION,
-        optional("client_rtt_ms", f.FLOAT32, "Round trip from the tap to the client", "ms"),
-        Field("client_rtt_carried", f.BOOL, "That round trip was measured before this request"),
-        optional("server_rtt_ms", f.FLOAT32, "Round trip from the tap to the server", "ms"),
-        optional("request_id", f.HASH, "Hash of X-Request-Id, or of the trace id in traceparent"),
-        optional("forwarded_for", f.TEXT, "Client address in the PROXY protocol or X-Forwarded-For"),
-        Field("inferred", f.BOOL, "First content and chunks come from sizes and times, not from text"),
-        Field("disturbed", f.BOOL, "A segment was lost or repeated before first content"),
-    ),
-    topic=PACKETS_TOPIC,
-)
-
-REQUEST_STARTS = Record(
-    "request_starts",
-    "The first byte of a request, reported at once, so that overlapping requests know of each other.",
-    (REPORTED, TAP, *ADDRESSES, Field("start", f.TIME, "First request byte")),
-    topic=PACKETS_TOPIC,
+    TENANT,
+    TRACE_ID,
 )
 
 ARRIVALS = Record(
@@ -54,6 +21,21 @@ ARRIVALS = Record(
     "The start of a request, with the node that it went to.",
     (REPORTED, TAP, NODE, Field("start", f.TIME, "First request byte")),
 )
+
+_OUTCOME = (
+    optional(
+        "outcome",
+        f.LABEL,
+        "ok, client_error, client_left, rejected, server_error, cut_off, refused, timeout or unknown",
+    ),
+    optional("failed", f.BOOL, "Whether that outcome is a failure. NULL where it is unknown"),
+)
+_REPLICA = (
+    optional("replica", f.LABEL, "The engine endpoint: namespace/pod, the site's name for it, or ip:port"),
+    MODEL,
+    optional("version", f.LABEL, "The replica's revision, from discovery"),
+)
+_QUEUE = optional("queue_ms", f.FLOAT32, "The part of the wait in the replica spent behind others", "ms")
 
 _REQUEST = (
     Field("id", f.HASH, "The same on every replay"),
@@ -79,6 +61,12 @@ _REQUEST = (
     optional("one_way_out_ms", f.FLOAT32, "Cluster tap to edge tap. Needs synchronised clocks", "ms"),
     optional("clock_offset_ms", f.FLOAT32, "How far the inner tap's clock is ahead of the outer's", "ms"),
     Field("estimated", f.LABELS, "The columns whose values were inferred"),
+    *_OUTCOME,
+    optional("attempts", f.UINT8, "Tries at replicas, retries included. NULL where they were not seen"),
+    *_REPLICA,
+    TENANT,
+    TRACE_ID,
+    optional("x_request_id_hash", f.HASH, "Hash of X-Request-Id, by which `hoplens explain` finds it"),
 )
 
 MATCHED_REQUESTS = Record(
@@ -99,9 +87,44 @@ REQUESTS = Record(
     (
         *_REQUEST,
         optional("storage_bytes", f.UINT64, "What the reads behind storage_ms fetched", "bytes"),
+        _QUEUE,
         *request_telemetry.FIELDS,
     ),
     key=("start", "id"),
 )
 
-RECORDS = (EXCHANGES, REQUEST_STARTS, ARRIVALS, MATCHED_REQUESTS, REQUESTS)
+_SERVED_BY = (Field("service", f.LABEL, "The service that the client called"), NODE, *_REPLICA)
+_AS_AT_THE_TAP = {"kind", "status", "request_bytes", "response_bytes", "prompt_tokens", "output_tokens"}
+_AS_AT_THE_TAP |= {"chunks", "inter_chunk_mean_ms", "inter_chunk_max_ms"}
+
+_ATTEMPT = (
+    Field("start", f.TIME, "First request byte, or the SYN that got no connection, at the innermost tap"),
+    Field("id", f.HASH, "The same on every replay"),
+    Field("time", f.TIME, "When it was complete. Watermarks refer to this"),
+    optional("request_id", f.HASH, "The `id` in `requests`. NULL where the pairing is doubtful"),
+    *_SERVED_BY,
+    TENANT,
+    *_OUTCOME,
+    optional("upload_ms", f.FLOAT32, "First to last request byte", "ms"),
+    optional("wait_ms", f.FLOAT32, "Last request byte to first content", "ms"),
+    Field("duration_ms", f.FLOAT32, "From `start` to its end", "ms"),
+    *(field for field in DESCRIPTION if field.name in _AS_AT_THE_TAP),
+    Field("estimated", f.LABELS, "The columns whose values were inferred"),
+)
+
+MATCHED_ATTEMPTS = Record("matched_attempts", "An attempt, before its time in the queue is known.", _ATTEMPT)
+
+ATTEMPTS = Record(
+    "attempts",
+    "One try at a replica, as the innermost tap saw it. Without a gateway, a request is its own one attempt.",
+    (*_ATTEMPT, _QUEUE),
+    key=("start", "id"),
+)
+
+OPEN_ATTEMPTS = Record(
+    "open_attempts",
+    "An attempt that is still open: once at its first content, and after every 5 s without output.",
+    (REPORTED, Field("id", f.HASH, "The `id` that it will have in `attempts`"), *_SERVED_BY, *PROGRESS),
+)
+
+RECORDS = (ARRIVALS, MATCHED_REQUESTS, REQUESTS, MATCHED_ATTEMPTS, ATTEMPTS, OPEN_ATTEMPTS)

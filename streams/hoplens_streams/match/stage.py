@@ -9,8 +9,9 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.bursts import MICROBURSTS, PORT_RATES
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
+from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_STARTS
 from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
-from hoplens_schemas.records.requests import ARRIVALS, EXCHANGES, MATCHED_REQUESTS, REQUEST_STARTS
+from hoplens_schemas.records.requests import ARRIVALS, MATCHED_REQUESTS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES, STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers, with_columns

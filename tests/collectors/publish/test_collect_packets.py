@@ -11,7 +11,7 @@ from backports import zstd
 from hoplens import demo
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.clock import END
-from hoplens_schemas.records.requests import EXCHANGES
+from hoplens_schemas.records.exchanges import EXCHANGES
 from tests.support.cli import hoplens, query
 from tests.support.stack import wait_for
 

@@ -9,8 +9,9 @@ import pytest
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END
 from hoplens_schemas.record import Batch
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.gaps import GAPS
-from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
+from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.worker import snapshot

@@ -5,9 +5,10 @@ import pytest
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch, Report
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.records.late import LATE_RECORDS
-from hoplens_schemas.records.requests import EXCHANGES, REQUESTS
+from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
 from tests.streams.worker.chain import NOW_NS, Chain
 from tests.support.traffic import START_NS, apart, exchanges, reports, straight_run
