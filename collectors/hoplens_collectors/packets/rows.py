@@ -31,6 +31,10 @@ _STORAGE_PROTOCOLS = [
 _BINS_PER_SECOND = SECOND // RATE_BIN_NS
 _BITS_PER_QUANTUM = 512
 _SHOWN_FLOWS = 5
+_UNREAD = (
+    "trace_id", "model", "tenant", "error_in_body", "error_status", "end_marked", "multiplexed",
+    "request_payload_bytes", "response_payload_bytes",
+)  # fmt: skip
 
 
 class RowMaker:
@@ -93,6 +97,8 @@ class RowMaker:
             "method": text.texts(rows["method"].astype(">i8"), text.word),
             "route": routes,
             "user_agent": agents,
+            **dict.fromkeys(_UNREAD, pa.nulls(len(rows))),
+            **dict.fromkeys(("chunk_times_us", "chunk_sizes"), pa.array([[]] * len(rows))),
             "forwarded_for": pc.if_else(pc.equal(forwarded, "::"), None, forwarded),
             "content_offset": _only(rows["content_offset"], has_content),
             "chunks": _only(rows["chunks"], (rows["chunks"] > 0) | (rows["kind"] == exchange.STREAM)),

@@ -36,11 +36,31 @@ EXCHANGES = Record(
         optional("client_rtt_ms", f.FLOAT32, "Round trip from the tap to the client", "ms"),
         Field("client_rtt_carried", f.BOOL, "That round trip was measured before this request"),
         optional("server_rtt_ms", f.FLOAT32, "Round trip from the tap to the server", "ms"),
-        optional("request_id", f.HASH, "Hash of X-Request-Id, or of the trace id in traceparent"),
+        optional(
+            "request_id", f.HASH, "`request_id_hash` of the request's X-Request-Id, else the response's"
+        ),
         TRACE_ID,
         MODEL,
         TENANT,
         optional("error_in_body", f.BOOL, "An answer that began well reported an error, in clear text only"),
+        optional("error_status", f.UINT16, "The HTTP status that this error names or stands for"),
+        optional("end_marked", f.BOOL, "The response's framing marked its end. TLS shows a last chunk"),
+        optional(
+            "multiplexed",
+            f.BOOL,
+            "It overlapped another on one encrypted connection, so which response "
+            "bytes were its own is a guess",
+        ),
+        optional("request_payload_bytes", f.UINT64, "`request_bytes` less what TLS adds", "bytes"),
+        optional("response_payload_bytes", f.UINT64, "`response_bytes` less what TLS adds", "bytes"),
+        Field(
+            "chunk_times_us",
+            f.UINT32S,
+            "When each of the response's first 16 writes began, after `start`. Headers count, "
+            "and writes within 1 ms count as one",
+            "µs",
+        ),
+        Field("chunk_sizes", f.UINT32S, "The sizes of those writes, less what TLS adds", "bytes"),
         optional("forwarded_for", f.TEXT, "Client address in the PROXY protocol or X-Forwarded-For"),
         Field("inferred", f.BOOL, "First content and chunks come from sizes and times, not from text"),
         Field("disturbed", f.BOOL, "A segment was lost or repeated before first content"),
@@ -65,6 +85,9 @@ REQUEST_PROGRESS = Record(
         *ADDRESSES,
         Field("seq", f.UINT32, "TCP sequence number of the request's first byte"),
         *PROGRESS,
+        optional("kind", f.LABEL, "stream or probe where that shows already, else unknown"),
+        optional("protocol", f.LABEL, "As in `exchanges`"),
+        MODEL,
     ),
     topic=PACKETS_TOPIC,
 )

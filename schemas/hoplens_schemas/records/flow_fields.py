@@ -38,18 +38,27 @@ DESCRIPTION = (
     Field(
         "protocol",
         f.LABEL,
-        "http1, http2, grpc or websocket in clear text; tls or tls-http2 when encrypted; quic; else tcp",
+        "http1, http2, grpc, websocket or dynamo in clear text; tls, tls-http2 or quic; else tcp",
     ),
     Field("kind", f.LABEL, "stream, unary or probe; unknown where the wire does not show which"),
     Field(
         "ending",
         f.LABEL,
         "complete; quiet (inferred from silence); client_left; server_closed; stalled; unanswered; "
+        "truncated (a stream without its closing event); refused or unreachable (no connection); "
         "or, where the end could not be seen, multiplexed, capture_end, evicted or lost",
     ),
     optional("method", f.LABEL, "HTTP method, in clear text only"),
-    optional("route", f.LABEL, "Path without its query string and with ids masked, in clear text only"),
-    optional("user_agent", f.LABEL, "First product name in User-Agent, in clear text only"),
+    optional(
+        "route",
+        f.LABEL,
+        "Path without its query string, with * for each segment of no known route; in clear text only",
+    ),
+    optional(
+        "user_agent",
+        f.LABEL,
+        "First product name in User-Agent if it is a known one, else *; in clear text only",
+    ),
     optional("status", f.UINT16, "HTTP status, in clear text only"),
     optional("grpc_status", f.UINT8, "gRPC status, in clear text only"),
     Field("request_bytes", f.UINT64, "TCP payload of the request, each byte once", "bytes"),
