@@ -6,3 +6,7 @@ class InputError(Exception):
 
     The command line prints it without a traceback and exits 2.
     """
+
+
+class UnreachableError(InputError):
+    """A server does not answer. Unlike a refused password, this may pass."""

@@ -11,6 +11,8 @@ WATERMARKS = "hoplens.watermarks"
 DEAD_LETTERS = "hoplens.dead-letters"
 INCIDENTS = "hoplens.incidents"
 """JSON, keyed by the incident's id. All of it is in partition 0, so that one consumer sees it in order."""
+SLICE_REQUESTS = "hoplens.slice-requests"
+"""JSON, in one partition. It asks the packet collectors for an incident's packets."""
 
 MAX_MESSAGE_BYTES = 1_000_000
 """Before compression. A broker with default settings takes a message of this size."""
@@ -18,6 +20,8 @@ _ROWS_BYTES = 800_000
 
 AGE_HEADER = "age_ms"
 """A Kafka header: how long the message waited at its collector. It tells a spool from a slow clock."""
+COMMAND_LABEL = "command"
+"""Marks a message that a person's command sent. It takes effect at once, and no watermark waits for it."""
 
 
 def collector_topics() -> list[str]:

@@ -25,6 +25,11 @@ class Stage(ABC):
     inputs: ClassVar[tuple[Record, ...]]
     broadcast: ClassVar[tuple[Record, ...]] = ()
     """Small records that `feed` gets whole in every partition. The runner stores them, not the stage."""
+    shares_key: ClassVar[bool] = False
+    """Whether it can take the previous stage's output in the partition where that arises.
+
+    The two then share one trip through Kafka, and `keys` only places the rows that come from elsewhere.
+    """
 
     def __init__(self, site: Site) -> None:
         self.site = site
