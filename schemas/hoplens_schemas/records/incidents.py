@@ -42,6 +42,7 @@ CAUSES: Final = (
     "noisy_tenant",
     "dead_collector",
     "lossy_tap",
+    "one_way_tap",
     "budget_burn",
     "objective_at_risk",
     "unknown",
@@ -80,8 +81,13 @@ INCIDENTS = Record(
         Field("affected_clients", f.UINT32, "Their clients, counted up to 1,000"),
         Field("clients", f.TEXTS, "Up to ten of those, the worst hit first"),
         Field("next_step", f.TEXT, "What to check or do"),
-        optional("observed_wait_ms", f.FLOAT32, "Median wait of the latest requests on its nodes", "ms"),
-        optional("baseline_wait_ms", f.FLOAT32, "What such requests usually wait", "ms"),
+        optional(
+            "observed_wait_ms",
+            f.FLOAT32,
+            "Median wait of the streams (else whole answers) on its replicas or nodes, from start to end",
+            "ms",
+        ),
+        optional("baseline_wait_ms", f.FLOAT32, "What those requests would usually have waited", "ms"),
         Field("replicas", f.LABELS, "The replicas that are at fault. Never a gateway"),
         optional("model", f.LABEL, "The model that suffers, if just one does"),
         optional("tenant", f.LABEL, "The tenant that suffers, if just one does"),
@@ -89,6 +95,7 @@ INCIDENTS = Record(
         optional("peers_load", f.FLOAT32, "How busy the peers would be with `replicas` taken out", "ratio"),
         optional("acknowledged_by", f.TEXT, "Who said that they are on it"),
         optional("silenced_until", f.TIME, "Until then it is to page nobody, and is not mitigated"),
+        Field("estimated", f.LABELS, "The columns that rest mostly on inferred values, as under TLS"),
     ),
     key=("start", "id"),
     revision="revision",
@@ -101,7 +108,9 @@ BASELINES = Record(
         Field("time", f.TIME, "When it was written"),
         Field("signal", f.LABEL, "What is measured"),
         Field("node", f.LABEL, "The node; empty for all nodes together"),
-        Field("subject", f.LABEL, "The service, storage server or device; empty for the whole node"),
+        Field(
+            "subject", f.LABEL, "The service, replica, peers, storage server or device; empty for the node"
+        ),
         Field(
             "workload",
             f.LABEL,
@@ -121,21 +130,38 @@ BASELINES = Record(
 
 BURN_RATES = Record(
     "burn_rates",
-    "One objective of one service in one minute with requests. At a rate of 1 the budget just lasts.",
+    "One objective of a service, model or tenant in a minute. At a rate of 1 the budget just lasts.",
     (
         Field("time", f.TIME, "End of the minute"),
-        Field("service", f.LABEL, "The service"),
+        Field("service", f.LABEL, "The service; empty for the objective of a model or tenant"),
         Field("objective", f.LABEL, "ttft_ms, chunk_gap_ms or error_ratio"),
-        Field("requests", f.UINT64, "The minute's requests that the objective covers"),
+        Field("requests", f.UINT64, "The minute's requests that could be judged"),
         Field("missed", f.UINT64, "Those that missed it"),
         Field("burn_5m", f.FLOAT32, "The share that missed it in 5 minutes, over the share that may"),
         Field("burn_1h", f.FLOAT32, "The same over an hour"),
         optional("breaks_in_s", f.FLOAT32, "When the trend will reach the limit, if it is steady", "s"),
+        Field("model", f.LABEL, "The model, if the objective is a model's; else empty"),
+        Field("tenant", f.LABEL, "The tenant, if the objective is a tenant's; else empty"),
+        Field("unknown", f.UINT64, "The minute's requests that the wire did not let be judged"),
+        optional("allowed", f.FLOAT32, "The share that may miss it", "ratio"),
+        optional("limit_ms", f.FLOAT32, "The limit of a latency", "ms"),
+        optional(
+            "budget_left",
+            f.FLOAT32,
+            "The share of the budget of `detect.budget_days` that remains. Below 0 it is overspent",
+        ),
+        optional("unwatched_s", f.FLOAT32, "Time in the last hour in which a tap was not watched", "s"),
+        optional(
+            "verdict",
+            f.LABEL,
+            "Over the last hour: met; missed; or unknown, if what was not seen could have broken it",
+        ),
     ),
-    key=("time", "service", "objective"),
+    key=("time", "service", "objective", "model", "tenant"),
 )
 
 _TIMED = {"id", "start", "time", "client_id", "service", "node", "kind", "ending", "status", "grpc_status"}
+_TIMED |= {"outcome", "failed", "replica", "model", "tenant"}
 _SIZES = {"request_bytes", "response_bytes", "storage_bytes", "retransmits", "microburst"}
 _SPANS = (*HOPS, "wait", "ttft", "duration", "inter_chunk_mean", "inter_chunk_max")
 
@@ -145,6 +171,7 @@ REQUEST_TIMINGS = Record(
     (
         *(x for x in REQUESTS.fields if x.name in _TIMED | _SIZES or x.name.removesuffix("_ms") in _SPANS),
         optional("workload", f.LABEL, "The workload of its session, as far as that was known at the time"),
+        Field("estimated", f.LABELS, "The columns whose values were inferred"),
     ),
 )
 

@@ -28,6 +28,7 @@ NEXT_STEPS: Final = {
     "client_network": "The delay is outside the edge tap: check the clients' route, VPN or provider.",
     "dead_collector": "Check that the collector and its exporter run. The cluster may be fine.",
     "lossy_tap": "Check the mirror port's rate and the collector's drops. The cluster may be fine.",
+    "one_way_tap": "Mirror both directions to the tap. The cluster may be fine.",
     "budget_burn": "No hop stands out from its baseline: run `hoplens advise` to check capacity and balance.",
     "objective_at_risk": "Add capacity or shed load before the limit is reached; see `hoplens advise`.",
     "unknown": "No cause is evident. Read the engine's log; `hoplens collect host` on the node tells more.",
