@@ -97,7 +97,7 @@ class Record:
         if field.nullable:
             return pa.nulls(rows, field.type.arrow)
         if pa.types.is_list(field.type.arrow):
-            return pa.repeat(pa.scalar([], field.type.arrow), rows)
+            return pa.array([[]] * rows, field.type.arrow)
         raise SchemaError(f"{self.name}.{field.name} is missing")
 
 
