@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hoplens_collectors.gpu.facts import MIB, pci_address, throttling, xid_event
+from hoplens_collectors.gpu.facts import MIB, pci_address, throttling
+from hoplens_collectors.gpu.xids import xid_event
 from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.kernel_files import to_count
 from hoplens_collectors.sampling.prometheus import Exporter, Labels, Scrape

@@ -26,23 +26,6 @@ _THROTTLING = sum(
     for name in ("power_cap", "hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
 )
 
-_XIDS = {
-    13: ("graphics engine exception", "restart_application"),
-    31: ("memory page fault", "restart_application"),
-    43: ("an application's channel was stopped", "none"),
-    45: ("clean-up after an earlier error", "none"),
-    48: ("double-bit ECC error", "investigate"),
-    63: ("a memory row was remapped", "none"),
-    64: ("remapping a memory row failed", "reset_gpu"),
-    74: ("NVLink error", "investigate"),
-    79: ("the GPU has fallen off the bus", "restart_machine"),
-    92: ("many single-bit ECC errors", "none"),
-    94: ("contained memory error", "restart_application"),
-    95: ("uncontained memory error", "reset_gpu"),
-    119: ("the GPU's system processor timed out", "reset_gpu"),
-    120: ("error in the GPU's system processor", "reset_gpu"),
-}
-
 
 def throttling(mask: int | None) -> Row:
     """An idle GPU lowers its clocks too, so a mask that is not zero is no fault in itself."""
@@ -50,18 +33,6 @@ def throttling(mask: int | None) -> Row:
         return {}
     reasons = [name for name, bit in REASON_BITS.items() if mask & bit] if mask else []
     return {"throttled": bool(mask & _THROTTLING), "throttle_reasons": reasons}
-
-
-def xid_event(uuid: str, xid: int, source: str, *, onset_known: bool = True) -> Row:
-    description, action = _XIDS.get(xid, (None, "investigate"))
-    return {
-        "uuid": uuid,
-        "xid": xid,
-        "description": description,
-        "action": action,
-        "source": source,
-        "onset_known": onset_known,
-    }
 
 
 def pci_address(text: str | None) -> str | None:

@@ -4,7 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from hoplens_collectors.gpu.facts import pci_address, xid_event
+from hoplens_collectors.gpu.facts import pci_address
+from hoplens_collectors.gpu.xids import xid_event
 from hoplens_collectors.sampling.rows import Row
 from hoplens_collectors.sampling.text_file import TextFile
 from hoplens_collectors.sampling.times import Times, is_time
@@ -30,7 +31,7 @@ def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
             file.check_count(number, next(counts))
             stamp = lead[1] or lead[2] or ""
             uuid = uuids.get(parts[1]) or pci_address(parts[1]) or parts[1]
-            row = xid_event(uuid, int(parts[2]), "kernel-log", onset_known=is_time(stamp))
+            row = xid_event(uuid, int(parts[2]), "kernel-log", onset_known=is_time(stamp), text=line)
             try:
                 row["time"] = times.parse(stamp) if is_time(stamp) else file.time_ns
             except ValueError as error:

@@ -7,8 +7,9 @@ from typing import Any
 
 import pynvml as nvml
 
-from hoplens_collectors.gpu.facts import pci_address, throttling, xid_event
+from hoplens_collectors.gpu.facts import pci_address, throttling
 from hoplens_collectors.gpu.profiling import Profiler
+from hoplens_collectors.gpu.xids import xid_event
 from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.rows import AbsentError, Row, Rows, share, total
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES

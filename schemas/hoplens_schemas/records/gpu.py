@@ -15,12 +15,12 @@ GPU_SAMPLES = Record(
         SAMPLED,
         NODE,
         _UUID,
-        Field("mig_instance", f.LABEL, "The id of the MIG GPU instance; empty for the whole GPU"),
+        Field("mig_instance", f.LABEL, "The id of the MIG instance or AMD partition; empty for the whole GPU"),
         optional("mig_profile", f.LABEL, "The instance's profile, such as 1g.10gb"),
         optional("gpu_index", f.UINT16, "The GPU's index, which can change at a reboot"),
         optional("model", f.LABEL, "Product name"),
         optional("pci_address", f.LABEL, "Such as 0000:9b:00.0"),
-        Field("source", f.LABEL, "nvml, dcgm, nvidia-smi or dmon"),
+        Field("source", f.LABEL, "nvml, dcgm, amd, nvidia-smi or dmon"),
         INTERVAL,
         ratio("utilization", "Share of time in which any kernel ran. MIG has none"),
         ratio("graphics_active", "Share of time with the compute engine active. MIG has it too"),
@@ -64,15 +64,20 @@ GPU_SAMPLES = Record(
 
 GPU_EVENTS = Record(
     "gpu_events",
-    "An XID error of a GPU.",
+    "An XID error of a GPU. One that is lost without an XID counts as 79.",
     (
         Field("time", f.TIME, "When it was first seen"),
         NODE,
         _UUID,
         Field("xid", f.UINT32, "NVIDIA's code for the error"),
         optional("description", f.LABEL, "What the code means"),
-        Field("action", f.LABEL, "restart_application, reset_gpu, restart_machine, investigate or none"),
-        Field("source", f.LABEL, "nvml, dcgm, dmon or kernel-log"),
+        Field(
+            "action",
+            f.LABEL,
+            "From NVIDIA's catalog: reset_gpu or restart_machine for an unfit GPU, else none, "
+            "restart_application, or investigate where the catalog or the source does not tell",
+        ),
+        Field("source", f.LABEL, "nvml, dcgm, dmon, nvidia-smi or kernel-log"),
         Field("onset_known", f.BOOL, "False if the first sample already showed it, so it may be much older"),
     ),
     topic=_TOPIC,

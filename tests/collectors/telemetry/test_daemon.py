@@ -8,7 +8,7 @@ import time
 import pytest
 
 from hoplens.cli import collect_host
-from hoplens_collectors.gpu.facts import xid_event
+from hoplens_collectors.gpu.xids import xid_event
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_collectors.sampling.fetch import fetch
 from hoplens_collectors.telemetry.daemon import HostCollector
