@@ -60,6 +60,8 @@ class Bench:
     def trial(self, tool: str, rate: float, *, starved: bool) -> Trial:
         shares = TOOLS[tool]
         outs = [self._folder / f"rows{number}" for number in range(shares or 0)]
+        for out in outs:
+            out.unlink(missing_ok=True)
         with ExitStack() as stack:
             processes = [stack.enter_context(running(*start)) for start in self._commands(outs)]
             before_s = [cpu_seconds(process.pid) for process in processes]

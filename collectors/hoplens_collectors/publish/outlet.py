@@ -33,9 +33,9 @@ class FileOutlet:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        if path.is_file() and path.stat().st_size and not recording.is_recording(path):
-            raise InputError(f"{path}: --out would overwrite this file, which it did not write")
         try:
+            if path.is_file() and not recording.holds_nothing(path):
+                raise InputError(f"{path}: --out would overwrite this file; remove it, or give another name")
             self._file = path.open("wb")
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from error

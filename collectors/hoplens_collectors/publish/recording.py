@@ -33,6 +33,12 @@ def is_recording(path: Path | str) -> bool:
         return False
 
 
+def holds_nothing(path: Path) -> bool:
+    """A collector that failed to start leaves only the signature."""
+    with path.open("rb") as file:
+        return file.read(len(SIGNATURE) + 1) in (b"", SIGNATURE)
+
+
 def read_recording(path: Path | str) -> Iterator[Message]:
     """Its messages in order. A file cut short gives its whole ones, with a warning, and no watermark END."""
     for number, data in enumerate(read_frames(path), 1):

@@ -59,6 +59,16 @@ def test_out_does_not_overwrite_another_kind_of_file(tmp_path):
     assert not is_recording(path)
 
 
+def test_out_does_not_overwrite_a_recording_unless_it_holds_nothing(tmp_path):
+    path = record(tmp_path / "out", Report([rates(5)], 1))
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="out: --out would overwrite this file"):
+        record(path)
+    assert path.read_bytes() == before
+    path.write_bytes(before[:12])
+    assert len(next(read_recording(record(path, Report([rates(3)], 1)))).batch.table) == 3
+
+
 def test_file_cut_anywhere_keeps_its_whole_messages(tmp_path):
     path = record(tmp_path / "out", *(Report([rates(5)], step) for step in range(1, 5)))
     data, whole = path.read_bytes(), list(read_recording(path))
