@@ -12,10 +12,11 @@ ENGINE_SAMPLES = Record(
     (
         SAMPLED,
         NODE,
-        Field("engine", f.LABEL, "vllm or triton, or the site's name for another application"),
+        Field("engine", f.LABEL, "vllm, sglang, trtllm, nim, dynamo, tgi, triton, or a name from the site"),
         Field("instance", f.LABEL, "Tells apart a node's engines: the site's name for it, and its rank"),
         Field("model", f.LABEL, "The model; empty if the engine names none"),
         optional("port", f.UINT16, "The port on which it serves requests, where known"),
+        optional("replica", f.LABEL, "Its pod, as namespace/name, where known"),
         INTERVAL,
         gauge("running", "Requests being computed"),
         gauge("waiting", "Requests in the queue, those swapped out included"),

@@ -40,6 +40,7 @@ RNIC_SAMPLES = Record(
         increase("tx_pause_us", "Time that it paused the switch, on the worst priority", "µs"),
         increase("tx_wait_ticks", "Ticks with data to send and no credit", "ticks"),
         increase("tx_discards", "Packets dropped on the way out"),
+        increase("rx_discards", "Packets dropped on the way in, for lack of buffers"),
         increase("rx_errors", "Packets received with an error"),
         increase("symbol_errors", "Errors on the physical lanes"),
         increase("link_recoveries", "Times that the link retrained"),
