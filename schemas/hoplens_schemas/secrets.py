@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from hoplens_schemas.errors import InputError
-from hoplens_schemas.text import decode_text
 
 
 def secret(variable: str) -> str | None:
@@ -12,7 +11,7 @@ def secret(variable: str) -> str | None:
     if value := os.environ.get(variable):
         return value
     path = file_named_by(f"{variable}_FILE")
-    return None if path is None else decode_text(Path(path).read_bytes()).partition("\n")[0]
+    return None if path is None else Path(path).read_text("utf-8-sig", "replace").partition("\n")[0]
 
 
 def file_named_by(variable: str) -> str | None:

@@ -15,7 +15,7 @@ GPU_SAMPLES = Record(
         SAMPLED,
         NODE,
         _UUID,
-        Field("mig_instance", f.LABEL, "The id of the MIG instance or AMD partition; empty for the whole GPU"),
+        Field("mig_instance", f.LABEL, "The MIG instance or AMD partition; empty for the whole GPU"),
         optional("mig_profile", f.LABEL, "The instance's profile, such as 1g.10gb"),
         optional("gpu_index", f.UINT16, "The GPU's index, which can change at a reboot"),
         optional("model", f.LABEL, "Product name"),

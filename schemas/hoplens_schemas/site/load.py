@@ -1,6 +1,7 @@
 """Loading the site file and the flags that add to it."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.model import Site
 from hoplens_schemas.site.values import Endpoint, parse_rate
-from hoplens_schemas.text import decode_text
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
@@ -48,7 +48,11 @@ def load_toml(model: type[Model], path: Path) -> Model:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise InputError(f"{path}: over {_MAX_FILE_BYTES >> 20} MiB, too large for a settings file")
-        return _validate(model, tomllib.loads(decode_text(data)), str(path))
+        text = data.decode("utf-8-sig", "replace")
+        # Only a comment can do without a character.
+        if re.search("(?m)^[^#\n]*\ufffd", text):
+            raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+        return _validate(model, tomllib.loads(text), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
