@@ -27,7 +27,7 @@ def decode_next(engine: Engine, data: Bytes) -> None:
     # A frame that raises an error is not decoded again, and passes as one of no interest.
     engine.decoded, packet.layer = number + 1, UNINTERESTING
     note_vlan(packet, frame.vlan)
-    packet.layer = decode(engine, packet, content, frame.link_type)
+    packet.layer = decode(engine.fragmented, packet, content, frame.link_type)
     _add_hashes(engine, packet)
     warm_upcoming(engine, number)
 

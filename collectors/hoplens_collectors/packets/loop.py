@@ -9,6 +9,7 @@ from hoplens_collectors.packets.fabric.queue_pairs import sweep_pairs
 from hoplens_collectors.packets.fabric.roce import ROCE_PORT, handle_roce
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, zero
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at
+from hoplens_collectors.packets.slices.keep import keep_headers
 from hoplens_collectors.packets.state.engine import (
     CAPTURE_STAMPS,
     LOOK_AHEAD,
@@ -68,6 +69,8 @@ def _take_packet(engine: Engine) -> bool:
     _count(engine.counts, packet)
     engine.burst = NONE
     _handle(engine, content)
+    if engine.ring.pages.capacity:
+        keep_headers(engine.ring, packet, content, frame_at(engine.frames, engine.cursor - 1).link_type)
     engine.burst = NONE
     return True
 

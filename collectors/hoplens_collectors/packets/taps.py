@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hoplens_schemas.errors import InputError
 
-_NAME = re.compile(r"[\w.-]{1,64}")
+_NAME = re.compile(r"[\w.-]{1,260}")
 
 
 def parse_taps(specs: Sequence[str]) -> dict[str, str]:

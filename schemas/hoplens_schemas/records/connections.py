@@ -73,6 +73,9 @@ CAPTURES = Record(
         Field("overflows", f.UINT64, "Requests, rows and buffered bytes given up at another limit"),
         Field("desyncs", f.UINT64, "Times that a decoder lost its place in a stream"),
         Field("unpaired_bytes", f.UINT64, "Response bytes that belonged to no known request", "bytes"),
+        optional(
+            "one_way_frames", f.UINT64, "TCP frames of connections whose other direction was never seen"
+        ),
     ),
     topic=PACKETS_TOPIC,
     key=("time", "tap", "start"),

@@ -25,6 +25,8 @@ from hoplens_schemas.site.workloads import Objectives, Workloads
 
 Role = Literal["edge", "cluster", "storage"]
 ROLES: tuple[Role, ...] = get_args(Role)
+NODE_TAP = "node."
+"""A tap named node.NAME is a cluster tap on that node, and reports only the servers that run there."""
 
 
 class Tap(Section):
@@ -113,13 +115,21 @@ class Capture(Section):
     """Silence in the middle of an answer after which it is reported as stalled."""
     answer_s: float = Field(default=600, ge=3, le=86_400)
     """Time without any output after which a request is reported as unanswered."""
+    headers_mb: int = Field(default=256, ge=0, le=65_536)
+    """Memory for the headers of recent packets, from which incidents' slices are cut. 0 keeps none."""
+    slice_mb: int = Field(default=8, ge=1, le=256)
+    """Headers kept for one incident. Past it, only some of its connections are kept."""
+    slices_mb_per_day: int = Field(default=256, ge=1, le=65_536)
+    """Compressed slices stored in a day. Past it, further slices are empty and say so."""
 
 
 class Store(Section):
     """The database."""
 
     retention_days: int | None = Field(default=None, ge=1, le=36_500)
-    """Days that rows are kept after ingestion. Unset, a database keeps its own: 30 when new."""
+    """Days that rows are kept after ingestion. Unset, a database keeps its own: 30 for a new server or
+    a worker's folder, and no limit for any other folder.
+    """
 
 
 class Site(Section):
@@ -148,7 +158,7 @@ class Site(Section):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         for name, tap in self.taps.items():
-            if tap.role is None and name not in ROLES:
+            if tap.role is None and name not in ROLES and not name.startswith(NODE_TAP):
                 raise ValueError(f"taps.{name}.role: expected edge, cluster or storage, got nothing")
         if both := set(self.server_endpoints) & set(self.storage_endpoints):
             raise ValueError(f"{min(map(str, both))} is named both as a server and as storage")
@@ -170,6 +180,8 @@ class Site(Section):
             return role
         if tap in ROLES:
             return tap
+        if tap.startswith(NODE_TAP):
+            return "cluster"
         raise InputError(
             f"tap {tap!r} has no role: name it edge, cluster or storage, "
             f'or put role = "edge" under [taps.{tap}] in the site file'

@@ -5,6 +5,7 @@ from typing import Annotated, Final
 from hoplens_collectors.packets.jit.octets import Bytes, copy, fold
 from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accessor, row_bytes
 from hoplens_collectors.packets.state.packet import Address, Packet
+from hoplens_collectors.packets.state.ring import Ring
 from hoplens_schemas.jit import kernel
 
 STAMPS: Final = ("capture", "arista", "cpacket", "metamako")
@@ -36,6 +37,7 @@ class Counts(Struct):
     overflows: int
     desyncs: int
     unpaired_bytes: int
+    one_way_frames: int
 
 
 class Rule(Struct):
@@ -87,6 +89,7 @@ class Engine(Struct):
     stamp_offset: int
     """The last hardware time less its capture time."""
     key: Annotated[list[int], 4]
+    ring: Ring
 
     # Settings.
     stamps: int

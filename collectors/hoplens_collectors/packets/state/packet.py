@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from hoplens_collectors.packets.jit.structs import Int32, Struct, accessor
+from hoplens_collectors.packets.jit.structs import Int8, Int32, Struct, accessor
 
 TCP: Final = 6
 UDP: Final = 17
@@ -65,6 +65,10 @@ class Packet(Struct, whole_lines=True):
     more_fragments: bool
     already_received: bool
     """It carries a D-SACK."""
+    resent: bool
+    mirrored: bool
+    """It is a mirror port's second copy."""
+    hop_limit: Int8
     fragment_offset: int
     ip_id: int
     transport: int

@@ -35,6 +35,7 @@ _MAX_WINDOW = 1 << 30
 _COPY_WINDOW_US = 1_000
 _COPY_WINDOW_WITH_ID_US = 50_000
 _REORDER_NS = 3 * MILLISECOND
+_PACKETS_BEFORE_AN_ACK = 2
 
 
 @inlined
@@ -49,6 +50,7 @@ def handle_tcp(engine: Engine, frame: Bytes) -> None:
     if _is_copy(engine):
         flow.duplicates += 1
         engine.counts.duplicates += 1
+        packet.mirrored = True
         return
     side.egress = weigh(engine, side.egress)
     if packet.congested:
@@ -68,6 +70,8 @@ def handle_tcp(engine: Engine, frame: Bytes) -> None:
         _synchronise(side, packet.seq)
     if packet.size > 0 or packet.flags & FIN:
         _segment(engine, flow, direction, data)
+    if not peer.seen and flow.packets > _PACKETS_BEFORE_AN_ACK and packet.flags & ACK and not packet.resent:
+        engine.counts.one_way_frames += 1
     if side.fin != 0 and flow.state == OPEN:
         _close(engine, flow, direction)
 
@@ -125,6 +129,7 @@ def _open_side(engine: Engine, flow: Flow, side: Side) -> None:
         side.repeats += 1
         flow.retransmits += 1
         side.round_trip.waiting = 0
+        packet.resent = True
     elif side.bytes == packet.size:
         _synchronise(side, packet.seq)
         side.next = side.delivered = side.next + 1
@@ -167,7 +172,7 @@ def _segment(engine: Engine, flow: Flow, direction: int, data: Bytes) -> None:
     elif packet.size == 1 and end == side.next and not packet.flags & FIN and side.acked >= end:
         return  # a keep-alive
     else:
-        resent = _count_old_segment(engine, flow, side, position)
+        resent = packet.resent = _count_old_segment(engine, flow, side, position)
     if resent:
         # An acknowledgement can no longer be told to belong to one copy.
         side.round_trip.waiting = 0

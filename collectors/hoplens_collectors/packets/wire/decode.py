@@ -1,7 +1,7 @@
 """Walks a frame's headers."""
 
 from hoplens_collectors.packets.jit.octets import Bytes
-from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.jit.structs import Table
 from hoplens_collectors.packets.state.packet import TCP, UDP, Packet
 from hoplens_collectors.packets.wire import headers, ip, link, tunnel
 from hoplens_collectors.packets.wire.layers import (
@@ -26,7 +26,7 @@ MAX_HEADERS = 32
 
 
 @kernel
-def decode(engine: Engine, packet: Packet, frame: Bytes, link_type: int) -> int:
+def decode(fragmented: Table, packet: Packet, frame: Bytes, link_type: int) -> int:
     """Fill in a zeroed packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
     layer = link.first_layer(packet, frame, link_type)
     for _ in range(MAX_HEADERS):
@@ -38,9 +38,9 @@ def decode(engine: Engine, packet: Packet, frame: Bytes, link_type: int) -> int:
         elif layer == IPV6:
             layer = ip.ipv6(packet, frame)
         if packet.fragment_offset != 0 and layer >= IP_PROTOCOL:
-            return headers.later_fragment(engine, packet, layer)
+            return headers.later_fragment(fragmented, packet, layer)
         if layer == IP_PROTOCOL + TCP:
-            return headers.tcp_header(engine, packet, frame)
+            return headers.tcp_header(fragmented, packet, frame)
         if layer <= MALFORMED or layer == MAC_CONTROL:
             return layer
         if layer == IP_PROTOCOL + UDP:

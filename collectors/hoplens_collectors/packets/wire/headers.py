@@ -1,7 +1,8 @@
 """TCP and UDP headers, and the fragments that lack one."""
 
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, u8
-from hoplens_collectors.packets.state.engine import Engine, digest
+from hoplens_collectors.packets.jit.structs import Table
+from hoplens_collectors.packets.state.engine import digest
 from hoplens_collectors.packets.state.packet import ACK, TCP, UDP, Packet, fragmented_at
 from hoplens_collectors.packets.wire.layers import DONE, IP_PROTOCOL, MALFORMED, UNINTERESTING
 from hoplens_schemas.jit import kernel
@@ -19,7 +20,7 @@ def seq_diff(a: int, b: int) -> int:
 
 
 @kernel
-def tcp_header(engine: Engine, packet: Packet, frame: Bytes) -> int:
+def tcp_header(fragmented: Table, packet: Packet, frame: Bytes) -> int:
     at = packet.at
     if at + _TCP_READ_BYTES > frame.size:
         return MALFORMED
@@ -37,7 +38,7 @@ def tcp_header(engine: Engine, packet: Packet, frame: Bytes) -> int:
     _options(packet, frame, at + 20, min(packet.at, frame.size))
     if packet.more_fragments:
         name = _datagram(packet)
-        kept = fragmented_at(engine.fragmented, name & (engine.fragmented.capacity - 1))
+        kept = fragmented_at(fragmented, name & (fragmented.capacity - 1))
         kept.digest, kept.base_seq, kept.ack = name, packet.seq - header_bytes, packet.ack
         kept.source_port, kept.destination_port = packet.source_port, packet.destination_port
     return DONE
@@ -91,10 +92,10 @@ def udp_header(packet: Packet, frame: Bytes) -> int:
 
 
 @kernel
-def later_fragment(engine: Engine, packet: Packet, layer: int) -> int:
+def later_fragment(fragmented: Table, packet: Packet, layer: int) -> int:
     """Make a TCP segment of a fragment whose first was seen."""
     name = _datagram(packet)
-    kept = fragmented_at(engine.fragmented, name & (engine.fragmented.capacity - 1))
+    kept = fragmented_at(fragmented, name & (fragmented.capacity - 1))
     if layer != IP_PROTOCOL + TCP or kept.digest != name or packet.at > packet.end:
         return UNINTERESTING
     packet.transport, packet.flags, packet.window = TCP, ACK, 1

@@ -40,7 +40,7 @@ def ipv4(packet: Packet, frame: Bytes) -> int:
         return MALFORMED
     _limit(packet, length, 0)
     packet.congested |= u8(header, 1) & 3 == CONGESTION_EXPERIENCED
-    packet.ip_id = be16(header, 4)
+    packet.ip_id, packet.hop_limit = be16(header, 4), u8(header, 8)
     packet.more_fragments = be16(header, 6) & _MORE_FRAGMENTS != 0
     packet.fragment_offset = (be16(header, 6) & 0x1FFF) * 8
     packet.source.high = packet.destination.high = 0
@@ -61,7 +61,7 @@ def ipv6(packet: Packet, frame: Bytes) -> int:
     _limit(packet, be16(header, 4), 40)
     packet.congested |= u8(header, 1) >> 4 & 3 == CONGESTION_EXPERIENCED
     packet.ip_id = packet.fragment_offset = 0
-    packet.more_fragments = False
+    packet.more_fragments, packet.hop_limit = False, u8(header, 7)
     packet.source.high, packet.source.low = be64(header, 8), be64(header, 16)
     packet.destination.high, packet.destination.low = be64(header, 24), be64(header, 32)
     packet.addressed = True

@@ -1,0 +1,1 @@
+"""Keeping packet headers, and cutting slices of them for incidents."""
