@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lab lint docs bench install
+.PHONY: demo test lab lint docs bench install test-versions test-lowest
 
 demo: install
 	$(BIN)/hoplens demo
@@ -11,6 +11,25 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q schemas collectors sql streams hoplens
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+# The tests again in three environments: the lowest versions that pyproject.toml allows, Python 3.12 and 3.13.
+# TESTS=--collect-only checks no more than that each resolves and imports.
+TESTS ?= --numprocesses 3 --dist loadgroup
+test-versions: test-lowest test-python3.12 test-python3.13
+
+define test_in
+	$(2) -m venv .venv/$(1)
+	.venv/$(1)/bin/python -m pip install --quiet --constraint $(3) --editable '.[dev]'
+	.venv/$(1)/bin/pytest $(TESTS)
+endef
+
+test-lowest:
+	mkdir -p .venv
+	sed -nE 's/^    "([A-Za-z0-9._-]+)(\[.*\])?>=([^,"]+).*/\1==\3/p' pyproject.toml >.venv/lowest.txt
+	$(call test_in,lowest,$(PYTHON),.venv/lowest.txt)
+
+test-python%:
+	$(call test_in,python$*,python$*,constraints.txt)
 
 lab: install
 	$(BIN)/hoplens lab up

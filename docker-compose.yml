@@ -1,5 +1,5 @@
 # The whole stack on one machine: `docker compose up`. Ports are published on 127.0.0.1 only.
-# Set CLICKHOUSE_PASSWORD, READER_PASSWORD and GRAFANA_PASSWORD if others can log in to this machine.
+# Passwords are made at the first start: `docker compose run --rm passwords show` prints them.
 name: hoplens
 
 x-hoplens: &hoplens
@@ -12,6 +12,21 @@ x-hoplens: &hoplens
   stop_grace_period: 30s
 
 services:
+  # Set CLICKHOUSE_PASSWORD, READER_PASSWORD or GRAFANA_PASSWORD to choose one yourself.
+  passwords:
+    image: &clickhouse clickhouse/clickhouse-server:26.8.36.3
+    entrypoint: [sh, /compose/passwords.sh]
+    network_mode: none
+    environment:
+      CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:-}
+      READER_PASSWORD: ${READER_PASSWORD:-}
+      GRAFANA_PASSWORD: ${GRAFANA_PASSWORD:-}
+    volumes:
+      - ./deploy/compose:/compose:ro
+      - hoplens-password:/passwords/hoplens
+      - reader-password:/passwords/reader
+      - admin-password:/passwords/admin
+
   kafka:
     image: apache/kafka:4.1.0
     restart: unless-stopped
@@ -39,18 +54,22 @@ services:
       retries: 8
 
   clickhouse:
-    image: clickhouse/clickhouse-server:26.8.36.3
+    image: *clickhouse
+    entrypoint: [sh, /compose/clickhouse.sh, /entrypoint.sh]
     restart: unless-stopped
     ports: ["127.0.0.1:8123:8123"]
     environment:
       CLICKHOUSE_USER: hoplens
-      CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:-hoplens}
-      READER_PASSWORD: ${READER_PASSWORD:-reader}
     ulimits:
       nofile: 262144
     volumes:
       - clickhouse:/var/lib/clickhouse
       - ./deploy/clickhouse/reader.xml:/etc/clickhouse-server/users.d/reader.xml:ro
+      - ./deploy/compose:/compose:ro
+      - hoplens-password:/passwords/hoplens:ro
+      - reader-password:/passwords/reader:ro
+    depends_on:
+      passwords: {condition: service_completed_successfully}
     healthcheck:
       test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:8123/ping"]
       interval: 5s
@@ -59,16 +78,18 @@ services:
 
   grafana:
     image: grafana/grafana:13.2.5
+    entrypoint: [sh, /compose/grafana.sh, /run.sh]
     restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
     environment:
       GF_PLUGINS_PREINSTALL_SYNC: grafana-clickhouse-datasource@4.23.4
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/hoplens-overview.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
-      READER_PASSWORD: ${READER_PASSWORD:-reader}
     volumes:
       - grafana:/var/lib/grafana
+      - ./deploy/compose:/compose:ro
+      - admin-password:/passwords/admin:ro
+      - reader-password:/passwords/reader:ro
       - ./deploy/grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./deploy/grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./deploy/grafana/provisioning/alerting:/etc/grafana/provisioning/alerting:ro
@@ -90,12 +111,13 @@ services:
       HOPLENS_KAFKA: kafka:19092
       HOPLENS_DB: http://clickhouse:8123
       HOPLENS_DB_USERNAME: hoplens
-      HOPLENS_DB_PASSWORD: ${CLICKHOUSE_PASSWORD:-hoplens}
+      HOPLENS_DB_PASSWORD_FILE: /passwords/hoplens/password
       HOPLENS_LISTEN: 0.0.0.0:9741
       HOPLENS_CONFIG: /etc/hoplens/site.toml
     volumes:
       # Set SITE_FILE to your own. The default describes what `replay` and `simulate` publish.
       - ${SITE_FILE:-./hoplens/lab/site.toml}:/etc/hoplens/site.toml:ro
+      - hoplens-password:/passwords/hoplens:ro
     depends_on:
       kafka: {condition: service_healthy}
       clickhouse: {condition: service_healthy}
@@ -114,8 +136,10 @@ services:
       HOPLENS_KAFKA: kafka:19092
       HOPLENS_DB: http://clickhouse:8123
       HOPLENS_DB_USERNAME: hoplens
-      HOPLENS_DB_PASSWORD: ${CLICKHOUSE_PASSWORD:-hoplens}
-    volumes: ["${POLICY_FILE:-./deploy/mitigate-policy.toml}:/etc/hoplens/policy.toml:ro"]
+      HOPLENS_DB_PASSWORD_FILE: /passwords/hoplens/password
+    volumes:
+      - ${POLICY_FILE:-./deploy/mitigate-policy.toml}:/etc/hoplens/policy.toml:ro
+      - hoplens-password:/passwords/hoplens:ro
     depends_on:
       worker: {condition: service_healthy}
     healthcheck:
@@ -156,3 +180,6 @@ volumes:
   clickhouse:
   grafana:
   replay:
+  hoplens-password:
+  reader-password:
+  admin-password:
