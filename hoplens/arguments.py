@@ -1,8 +1,12 @@
 """Times and ids as they are typed on the command line, or given to a tool of the MCP server."""
 
+import re
 from datetime import UTC, datetime
 
 from hoplens_schemas.errors import InputError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd]) ?")
 
 
 def parse_time(flag: str, text: str) -> datetime:
@@ -27,6 +31,14 @@ def parse_range(flag: str, text: str) -> tuple[datetime, datetime]:
     if times[0] >= times[1]:
         raise InputError(f"{flag}: the range ends before it begins: {text!r}")
     return times
+
+
+def parse_duration(flag: str, text: str) -> float:
+    """Seconds, from the likes of 90s, 2h or 1h30m."""
+    typed = text.strip().lower()
+    if typed != "0" and (not typed or _PART.sub("", typed)):
+        raise InputError(f"{flag}: expected a length of time such as 30m, 2h or 1d, got {text!r}")
+    return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(typed))
 
 
 def parse_id(text: str, of: str) -> int:
