@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from hoplens.cli import build_app
+from hoplens.mitigate import policy
 from hoplens_schemas.record import Record
 from hoplens_schemas.records import all_records
 from hoplens_schemas.site import Site
@@ -122,6 +123,23 @@ def site_file() -> Iterator[str]:
     yield from _section(Site, "", "Top level")
 
 
+def policy_file() -> Iterator[str]:
+    yield f"# Policy file keys\n\n{_NOTE}"
+    shared = {"Every rule": policy.Rule, "Changes": policy.Change, "Rules with a server": policy.Remote}
+    tables = {
+        f"`{nested[1].format(name)}`": nested[0]
+        for name, field in policy.Policy.model_fields.items()
+        if (nested := _nested(field.annotation))
+    }
+    for title, model in ({"Top level": policy.Policy} | shared | tables).items():
+        rows: list[tuple[str, ...]] = [
+            (f"`{name}`", _default(field), field.description or "")
+            for name, field in model.model_fields.items()
+            if name in model.__annotations__ and not _nested(field.annotation)
+        ]
+        yield _entry(title, (model.__doc__ or "").splitlines()[0], ("Key", "Default", "Meaning"), rows)
+
+
 def _argument(parameter: Any) -> tuple[str, ...]:
     usage = parameter.name.upper()
     if parameter.opts[0].startswith("-"):
@@ -152,6 +170,7 @@ def pages() -> dict[Path, str]:
         "queries": queries,
         "messages": messages,
         "site-file": site_file,
+        "policy": policy_file,
         "commands": commands,
     }
     return {FOLDER / f"{name}.md": "\n".join(make()) for name, make in makers.items()}

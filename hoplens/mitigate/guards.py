@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from hoplens.mitigate.incident import Incident
 from hoplens.mitigate.journal import Action, Journal
-from hoplens.mitigate.names import is_one_node, is_plain
-from hoplens.mitigate.policy import Change, Guards, Rule
+from hoplens.mitigate.names import is_one_node, is_one_replica
+from hoplens.mitigate.policy import Change, Command, Guards, Rule
 from hoplens.mitigate.targets.base import Job
-from hoplens.mitigate.targets.command import names_used
+from hoplens.mitigate.targets.command import unsafe_placeholder
+
+_SERVE_NOTHING = ("replica_down", "hung_replica")
+"""Taking such a replica out costs no capacity, so it is done where the peers' load is unknown too."""
 
 
 class Block(NamedTuple):
@@ -26,10 +29,18 @@ def stale(guards: Guards, incident: Incident, now: float) -> Block | None:
     return None
 
 
+def held_back(guards: Guards, incident: Incident, now: float) -> Block | None:
+    if block := stale(guards, incident, now):
+        return block
+    if incident.is_silenced(now):
+        return Block("silenced", f"until {incident.silenced_until:%Y-%m-%d %H:%M:%S %Z}")
+    return None
+
+
 def first_block(guards: Guards, rule: Rule, job: Job, journal: Journal) -> Block | None:
     """What stops this action from starting now. Trips the breaker if the action would be one too many."""
     incident, now = job.incident, journal.clock()
-    if block := stale(guards, incident, now):
+    if block := held_back(guards, incident, now):
         return block
     default = guards.min_confidence if isinstance(rule, Change) else 0
     least = default if rule.min_confidence is None else rule.min_confidence
@@ -42,7 +53,8 @@ def first_block(guards: Guards, rule: Rule, job: Job, journal: Journal) -> Block
         _unfit(guards, rule, job)
         or _occupied(guards, job, changes, now)
         or _over_cap(guards, job, changes)
-        or _breaker(guards, journal, changes)
+        or (_needed(guards, rule, job, changes) if rule.takes_out else None)
+        or (tripped(journal) if job.action.is_repeat else _breaker(guards, journal, changes))
     )
 
 
@@ -65,30 +77,35 @@ def _changes(journal: Journal) -> list[Action]:
 
 def _unfit(guards: Guards, rule: Change, job: Job) -> Block | None:
     incident, node = job.incident, job.action.node
-    if rule.removes_node and incident.scope != "cluster":
-        return Block("scope", f"an incident of scope {incident.scope} takes no node out")
+    if rule.takes_out and incident.scope != "cluster":
+        return Block("scope", f"an incident of scope {incident.scope} takes nothing out")
+    if rule.takes_out and "gateway" in (incident.hop, incident.cause):
+        return Block("gateway", "a gateway is never taken out, and its replicas are not at fault")
+    if rule.on_replica and job.action.replica is None:
+        return Block("no_replica", "the incident names no replica")
+    if job.action.replica is not None and not is_one_replica(job.action.replica):
+        return Block("unsafe_name", "the replica's name is not a plain name")
     if rule.removes_node and node is None:
         return Block("no_node", "the incident is not on exactly one node")
     if node is not None and not is_one_node(node):
         return Block("unsafe_name", "the node's name is not a plain name")
-    for name, value in names_used(rule, job).items():
-        if value is None or not is_plain(value):
-            return Block("unsafe_name", f"{{{name}}} is unknown or is not a plain name")
-    if {node, incident.node} & set(guards.protected_nodes):
+    if isinstance(rule, Command) and (unsafe := unsafe_placeholder(rule, job)):
+        return Block("unsafe_name", unsafe)
+    if {node, incident.node, *(incident.nodes if rule.on_replica else ())} & set(guards.protected_nodes):
         return Block("protected", "the node is in protected_nodes")
     return None
 
 
 def _occupied(guards: Guards, job: Job, changes: Sequence[Action], now: float) -> Block | None:
     action, began = job.action, job.incident.start.timestamp()
-    here = [other for other in changes if other.node == action.node]
-    if action.node is None:
+    here = [other for other in changes if other.subject == action.subject]
+    if action.subject == (None, None):
         here = [other for other in here if (other.rule, other.service) == (action.rule, action.service)]
     for other in here:
         if other.standing and holds_for(other, action):
             return Block("already_done", f"{other.rule} stands for incident {other.incident_id}")
         if other.state == "overridden" and other.time >= began and holds_for(other, action):
-            return Block("person", "a person has decided about this node since the incident began")
+            return Block("person", "a person has decided about it since the incident began")
     # Rules that answer one incident together do not cool each other down.
     ends = [o.time for o in here if not o.standing and o.incident_id != action.incident_id]
     if ends and now - max(ends) < guards.cooldown_s:
@@ -99,7 +116,7 @@ def _occupied(guards: Guards, job: Job, changes: Sequence[Action], now: float) -
 def holds_for(standing: Action, wanted: Action) -> bool:
     """Whether the one action does all that the other would."""
     alike = standing.rule == wanted.rule or standing.action == wanted.action != "command"
-    return alike and standing.node == wanted.node
+    return alike and standing.subject == wanted.subject
 
 
 def _over_cap(guards: Guards, job: Job, changes: Sequence[Action]) -> Block | None:
@@ -118,10 +135,51 @@ def _over_cap(guards: Guards, job: Job, changes: Sequence[Action]) -> Block | No
     return None
 
 
+def _needed(guards: Guards, rule: Change, job: Job, changes: Sequence[Action]) -> Block | None:
+    """Whether the model can do without the incident's replicas."""
+    incident = job.incident
+    if not incident.replicas:
+        return None
+    out = _replicas_out(job, changes)
+    left = set(incident.peers) - out - set(incident.replicas)
+    if not left:
+        return Block("last_replica", "no other replica is known to do the same work")
+    wanted = len(out | set(incident.replicas))
+    # Even a small fleet may lose one replica, since the next guard checks for room.
+    allowed = max(math.floor(guards.max_share_out * (wanted + len(left)) + 1e-9), guards.max_share_out > 0)
+    if rule.on_replica and wanted > allowed:
+        return Block(
+            "share_out", f"{wanted} of {wanted + len(left)} replicas would be out, and {allowed:d} may be"
+        )
+    if incident.peers_load is None:
+        return (
+            None
+            if incident.cause in _SERVE_NOTHING
+            else Block("no_room", "the other replicas' load is unknown")
+        )
+    if (load := incident.peers_load * len(incident.peers) / len(left)) > guards.max_peers_load:
+        return Block(
+            "no_room",
+            f"the other replicas would be {load:.0%} busy; the limit is {guards.max_peers_load:.0%}",
+        )
+    return None
+
+
+def _replicas_out(job: Job, changes: Sequence[Action]) -> set[str]:
+    """Those among the incident's peers, or that were its peers before they were taken out."""
+    own, out = {*job.incident.replicas, *job.incident.peers}, set()
+    for other in changes:
+        if other.standing and other.incident and (other.takes_node_out or other.ejection):
+            theirs = Incident.parse(other.incident)
+            if own & {*theirs.replicas, *theirs.peers}:
+                out.update(theirs.replicas)
+    return out
+
+
 def _breaker(guards: Guards, journal: Journal, changes: Sequence[Action]) -> Block | None:
     trip_on_failures(guards, journal)
     since = _counted_since(guards, journal)
-    recent = sum((change.started or 0) > since for change in changes)
+    recent = sum((change.started or 0) > since and not change.is_repeat for change in changes)
     if journal.breaker.state != "tripped" and recent >= guards.breaker_actions:
         journal.record(journal.breaker, "tripped", f"{recent + 1} changes in {guards.breaker_window_s:g} s")
     return tripped(journal)

@@ -52,6 +52,14 @@ class Incident(BaseModel):
     next_step: str
     observed_wait_ms: _Wait | None
     baseline_wait_ms: _Wait | None
+    affected_requests: int = Field(default=0, ge=0)
+    nodes: list[str] = []
+    replicas: list[str] = []
+    model: str | None = None
+    peers: list[str] = []
+    peers_load: float | None = Field(default=None, ge=0)
+    acknowledged_by: str | None = None
+    silenced_until: _Time | None = None
 
     @classmethod
     def parse(cls, value: bytes | str) -> "Incident":
@@ -66,4 +74,11 @@ class Incident(BaseModel):
         return self.state != "resolved"
 
     def age_s(self, now: float) -> float:
-        return now - self.time.timestamp()
+        """The time since its last change. The end of a silence is one."""
+        changed = self.time.timestamp()
+        if self.open and self.silenced_until:
+            changed = max(changed, min(self.silenced_until.timestamp(), now))
+        return now - changed
+
+    def is_silenced(self, now: float) -> bool:
+        return self.silenced_until is not None and now < self.silenced_until.timestamp()

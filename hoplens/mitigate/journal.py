@@ -16,7 +16,7 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records.actions import ACTIONS
 from hoplens_sql.store import Store
 
-CHANGES = ("cordon", "drain", "command")
+CHANGES = ("cordon", "drain", "command", "haproxy", "isolate")
 STANDING = ("started", "retrying", "done", "uncertain", "kept", "undoing", "undo_failed")
 """States in which an action is, or may be, in effect."""
 _TIMES = ("time", "started", "checked")
@@ -44,6 +44,8 @@ class Action:
     cause: str | None = None
     service: str | None = None
     node: str | None = None
+    replica: str | None = None
+    ejection: int | None = None
     guard: str | None = None
     attempt: int = 0
     detail: str = ""
@@ -61,6 +63,16 @@ class Action:
         return self.state in STANDING
 
     @property
+    def subject(self) -> tuple[str | None, str | None]:
+        """The replica that it acts on, or else the node."""
+        return (self.replica, None) if self.replica else (None, self.node)
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether it takes out a replica that has failed its trial."""
+        return (self.ejection or 1) > 1
+
+    @property
     def is_change(self) -> bool:
         return self.action in CHANGES
 
@@ -75,12 +87,22 @@ class Journal:
         self._store, self._policy, self._dry_run = store, policy, dry_run
         self.actions = self._load(everything=True)
 
-    def get(self, action: str, rule: str, incident_id: int | None = None) -> Action:
+    def get(
+        self,
+        action: str,
+        rule: str,
+        incident_id: int | None = None,
+        replica: str | None = None,
+        ejection: int = 1,
+    ) -> Action:
         """The action of this rule for this incident, in the state `new` if it has no row."""
         key = f"{self._policy}/{self._dry_run}/{rule}/{incident_id}"
+        own: dict[str, Any] = {}
+        if replica is not None:
+            key, own = f"{key}/{ejection}/{replica}", {"replica": replica, "ejection": ejection}
         number = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
         return self.actions.get(number) or Action(
-            number, action, rule, self._policy, self._dry_run, incident_id=incident_id
+            number, action, rule, self._policy, self._dry_run, incident_id=incident_id, **own
         )
 
     @property
@@ -123,6 +145,7 @@ class Journal:
 
 def _describe(action: Action) -> str:
     words = ["dry run:" if action.dry_run else "", action.rule, action.state]
-    words += [f"by {action.guard}" if action.guard else "", f"on {action.node!r}" if action.node else ""]
+    subject = action.replica or action.node
+    words += [f"by {action.guard}" if action.guard else "", f"on {subject!r}" if subject else ""]
     words += [f"for incident {action.incident_id}" if action.incident_id is not None else ""]
     return " ".join(filter(None, words)) + (f": {action.detail!r}" if action.detail else "")

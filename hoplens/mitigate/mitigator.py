@@ -4,10 +4,11 @@ Decisions follow from that revision and the journal, never from a message's arri
 again changes nothing. A step is stored before its target is called, and its result after.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from hoplens.mitigate import guards
+from hoplens.mitigate import guards, trials
 from hoplens.mitigate.incident import Incident
 from hoplens.mitigate.journal import Action, Journal
 from hoplens.mitigate.outcome import judge
@@ -33,7 +34,7 @@ class Mitigator:
         self._tidied = 0.0
         # The topic may have lost the incidents of actions that still stand.
         for action in journal.actions.values():
-            if action.standing and action.incident:
+            if (action.standing or action.state == "on_trial") and action.incident:
                 self.take(Incident.parse(action.incident))
 
     def take(self, incident: Incident) -> None:
@@ -51,8 +52,10 @@ class Mitigator:
         wanted = [(n, r, i) for n, r in self._rules.items() for i in self._incidents.values() if r.matches(i)]
         # Neither a backlog of old incidents nor watching a slow target may hold up a fresh incident.
         for name, rule, incident in sorted(wanted, key=lambda it: bool(guards.stale(limits, it[2], now))):
-            self._consider(name, rule, incident)
-            yield
+            for known in self._next_actions(name, rule, incident):
+                self._consider(known, rule, incident)
+                yield
+        self._end_trials()
         self._tidy()
         for action in sorted(self._standing(), key=lambda it: self._watched.get(it.id, 0)):
             if action.state in _SETTLED and action.rule in self._rules:
@@ -80,8 +83,28 @@ class Mitigator:
     def _job(self, action: Action) -> Job:
         return Job(action, self._incidents[action.incident_id or 0])
 
-    def _consider(self, name: str, rule: Rule, incident: Incident) -> None:
-        known = self.journal.get(rule.kind, name, int(incident.id))
+    def _next_actions(self, name: str, rule: Rule, incident: Incident) -> Iterator[Action]:
+        """The rule's one action for the incident, or the latest for each of its replicas."""
+        if not (rule.on_replica and incident.replicas):
+            yield self.journal.get(rule.kind, name, int(incident.id))
+            return
+        for replica in (self._policy.replicas.get(own, own) for own in incident.replicas):
+            for ejection in itertools.count(1):
+                action = self.journal.get(rule.kind, name, int(incident.id), replica, ejection)
+                if action.state == "on_trial" and trials.has_failed(action, incident):
+                    action = self.journal.record(action, "undone", "it failed its trial", guard="trial")
+                if action.guard != "trial":
+                    break
+            yield action
+
+    def _end_trials(self) -> None:
+        for action in [action for action in self.journal.actions.values() if action.state == "on_trial"]:
+            if not (incident := self._incidents[action.incident_id or 0]).open:
+                helped, detail = judge(incident, incident)
+                helped = None if action.dry_run else helped
+                self.journal.record(action, "undone", detail, checked=self._clock(), helped=helped)
+
+    def _consider(self, known: Action, rule: Rule, incident: Incident) -> None:
         if known.state not in ("new", "blocked"):
             return
         action = replace(
@@ -152,7 +175,7 @@ class Mitigator:
 
     def _retry(self, rule: Rule, job: Job) -> None:
         action = job.action
-        block = guards.stale(self._policy.guards, job.incident, self._clock())
+        block = guards.held_back(self._policy.guards, job.incident, self._clock())
         if block := block or (guards.tripped(self.journal) if action.is_change else None):
             self._give_up(action, f"not tried again: {block.detail}", block.guard)
         elif self._released(action):
@@ -168,6 +191,10 @@ class Mitigator:
         held = self._clock() - (action.started or 0) >= rule.hold_s
         if (useless or (over and held)) and not self._is_still_needed(action):
             self._undo(rule, job, "the incident resolved" if over else "it did not help")
+        elif (
+            incident.open and trials.is_due(rule, action, self._clock()) and not self._is_still_needed(action)
+        ):
+            self._undo(rule, job, "a trial, to see whether the replica has recovered")
         elif not (incident.open or over or action.state == "kept"):
             self.journal.record(action, "kept", f"the incident ended as {incident.resolution}; see --release")
 
@@ -175,6 +202,9 @@ class Mitigator:
         action, incident = job
         now = self._clock()
         if action.checked is not None or (incident.open and now - (action.started or 0) < rule.check_after_s):
+            return action
+        if incident.open and rule.on_replica and rule.takes_out:
+            # The incident's wait is that of the replica, which now gets no requests.
             return action
         helped, detail = judge(job.decided_on, incident)
         if action.dry_run:
@@ -212,7 +242,11 @@ class Mitigator:
             state = "undoing" if error.retry and attempt < rule.attempts else "undo_failed"
             self.journal.record(action, state, str(error), in_doubt=error.in_doubt and target.repeatable)
         else:
-            self.journal.record(action, "undone", detail, in_doubt=False)
+            if job.incident.open and trials.has_trials(rule) and not self._released(action):
+                now = job.incident.model_dump_json()
+                self.journal.record(action, "on_trial", detail, in_doubt=False, incident=now)
+            else:
+                self.journal.record(action, "undone", detail, in_doubt=False)
 
     def _resume_undo(self, rule: Rule, job: Job) -> None:
         action, target = job.action, self._targets[job.action.rule]
@@ -240,7 +274,7 @@ class Mitigator:
         elif hold is Hold.FREE and action.state == "uncertain":
             self.journal.record(action, "failed", "found not to be in effect", in_doubt=False)
         elif hold in (Hold.FREE, Hold.THEIRS):
-            self.journal.record(action, "overridden", "someone else has changed the node", guard="person")
+            self.journal.record(action, "overridden", "someone else has changed it", guard="person")
 
     def _hold(self, job: Job) -> Hold | None:
         try:
@@ -257,7 +291,11 @@ class Mitigator:
     def _tidy(self) -> None:
         """Forget what can no longer matter, and keep the store's retention from dropping what does."""
         now, actions = self._clock(), self.journal.actions
-        needed = {a.incident_id for a in actions.values() if a.standing or a.guard == "already_done"}
+        needed = {
+            a.incident_id
+            for a in actions.values()
+            if a.standing or a.state == "on_trial" or a.guard == "already_done"
+        }
         self._incidents = {
             number: incident
             for number, incident in self._incidents.items()

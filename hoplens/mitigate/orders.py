@@ -1,7 +1,6 @@
 """What a person can tell the mitigator. Orders go through `actions`, so a running one sees them."""
 
-import getpass
-
+from hoplens.controls import login_name
 from hoplens.mitigate.journal import Journal
 from hoplens_schemas.errors import InputError
 
@@ -9,7 +8,7 @@ from hoplens_schemas.errors import InputError
 def reset_breaker(journal: Journal) -> str:
     if journal.breaker.state != "tripped":
         return "The breaker has not tripped."
-    journal.record(journal.breaker, "reset", _signature())
+    journal.record(journal.breaker, "reset", f"by {login_name()}")
     return "The breaker is reset."
 
 
@@ -17,12 +16,5 @@ def release(journal: Journal, incident_id: int) -> str:
     standing = [a.rule for a in journal.actions.values() if a.standing and a.incident_id == incident_id]
     if not standing:
         raise InputError(f"--release: no action of this policy stands for incident {incident_id}")
-    journal.record(journal.release(incident_id), "requested", _signature())
+    journal.record(journal.release(incident_id), "requested", f"by {login_name()}")
     return f"The mitigator will release {', '.join(sorted(standing))}."
-
-
-def _signature() -> str:
-    try:
-        return f"by {getpass.getuser()}"
-    except (KeyError, OSError):
-        return "by a user without a name"

@@ -11,14 +11,15 @@ from typing import Annotated, ClassVar, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from hoplens.mitigate.incident import Incident
-from hoplens.mitigate.names import is_one_node
+from hoplens.mitigate.names import is_one_node, is_one_replica
 from hoplens_schemas.records.incidents import CAUSES, HOPS, SCOPES
 from hoplens_schemas.site.telemetry import check_url
 from hoplens_schemas.site.values import Names, Section
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_PLACEHOLDERS = ("node", "service", "cause", "hop", "incident")
+_PLACEHOLDERS = ("replica", "node", "model", "service", "cause", "hop", "incident")
 _RESOLUTIONS = ("recovered", "accepted", "no_data", "input_ended")
+_KINDS = ("alertmanager", "webhook", "haproxy", "isolate", "cordon", "drain", "command")
 _DAY_S = 86_400
 
 
@@ -47,6 +48,12 @@ def _like(pattern: str, expected: str) -> AfterValidator:
 def _node(name: str) -> str:
     if not is_one_node(name):
         raise ValueError(f"expected the name of one node, got {name!r}")
+    return name
+
+
+def _replica(name: str) -> str:
+    if not is_one_replica(name):
+        raise ValueError(f"expected the name of one replica, got {name!r}")
     return name
 
 
@@ -84,7 +91,7 @@ _Program = Annotated[Names, AfterValidator(_program)]
 
 
 class Guards(Section):
-    """Limits on the actions that change the cluster: cordon, drain and command."""
+    """Limits on the actions that change the cluster."""
 
     min_confidence: float = Field(default=0.8, ge=0, le=1)
     """The least confidence to act on. An incident that gains it later is acted on then."""
@@ -93,7 +100,9 @@ class Guards(Section):
     cooldown_s: float = Field(default=1800, ge=0, le=7 * _DAY_S)
     """How long a node is left alone after a change to it ended, by hoplens or by a person."""
     max_share_out: float = Field(default=0.25, ge=0, le=1)
-    """The share of a service's nodes that may be out at once, rounded down. Its last node always stays."""
+    """The share of a service's nodes, or of a replica and its peers, that may be out at once."""
+    max_peers_load: float = Field(default=0.9, gt=0)
+    """Nothing is taken out if the replicas that remain would be busier than this."""
     max_nodes_out: int = Field(default=3, ge=0)
     """The nodes that may be out at once, over all services."""
     protected_nodes: Names = ()
@@ -116,9 +125,11 @@ class Rule(Section):
     hops: Annotated[Names, _among(HOPS)] = ()
     """The hops that it is for."""
     causes: Annotated[Names, _among(CAUSES)] = ()
-    """The likeliest causes that it is for. Required of a rule that takes a node out."""
+    """The likeliest causes that it is for. Required of a rule that takes anything out."""
     services: Names = ()
     """The services that it is for."""
+    models: Names = ()
+    """The models that it is for."""
     min_confidence: float | None = Field(default=None, ge=0, le=1)
     """Defaults to the guard's for a change, and to 0 for a notice."""
     attempts: int = Field(default=8, ge=1, le=20)
@@ -129,13 +140,22 @@ class Rule(Section):
     """The limit on one request or program."""
 
     def matches(self, incident: Incident) -> bool:
-        wanted = (self.scopes, self.hops, self.causes, self.services)
-        found = (incident.scope, incident.hop, incident.cause, incident.service)
+        wanted = (self.scopes, self.hops, self.causes, self.services, self.models)
+        found = (incident.scope, incident.hop, incident.cause, incident.service, incident.model)
         return all(not values or value in values for values, value in zip(wanted, found, strict=True))
 
     @property
-    def removes_node(self) -> bool:
+    def on_replica(self) -> bool:
+        """Whether it acts on each of an incident's replicas, and not on its node."""
         return False
+
+    @property
+    def takes_out(self) -> bool:
+        return False
+
+    @property
+    def removes_node(self) -> bool:
+        return self.takes_out and not self.on_replica
 
 
 class Change(Rule):
@@ -149,16 +169,18 @@ class Change(Rule):
     """The resolutions that undo it. After another it is kept for a person to decide."""
     hold_s: float = Field(default=0, ge=0, le=7 * _DAY_S)
     """The least time between doing and undoing it on resolution."""
+    trial_after_s: float = Field(default=120, ge=0, le=_DAY_S)
+    """When a replica that is out gets traffic again, to show whether it has recovered. 0 is never."""
 
     @property
-    def removes_node(self) -> bool:
+    def takes_out(self) -> bool:
         return True
 
     @model_validator(mode="after")
     def _names_its_causes(self) -> Self:
-        if self.removes_node and not self.causes:
+        if self.takes_out and not self.causes:
             raise ValueError('causes: a rule that takes a node out must list them, as in causes = ["xid"]')
-        if self.removes_node and set(self.scopes) - {"cluster"}:
+        if self.takes_out and set(self.scopes) - {"cluster"}:
             raise ValueError("scopes: only an incident of scope cluster can take a node out")
         return self
 
@@ -180,7 +202,7 @@ class Webhook(Remote, Rule):
     kind = "webhook"
 
     secret_env: _Variable
-    """The environment variable that holds the signing secret. With _FILE added, it names a file."""
+    """The variable that holds the secret, as text or as whsec_ and base64. With _FILE added, a file."""
 
 
 class Alertmanager(Remote, Rule):
@@ -189,13 +211,39 @@ class Alertmanager(Remote, Rule):
     kind = "alertmanager"
 
     labels: dict[_Label, str] = Field(default_factory=dict)
-    """More labels for the alert, such as severity."""
+    """Labels besides incident, scope, hop, cause, service, model, replica and node, such as severity."""
 
 
 class Cordon(Remote, Change):
-    """Marks a Kubernetes node unschedulable."""
+    """Marks a Kubernetes node unschedulable. The account needs get and patch on nodes."""
 
     kind = "cordon"
+
+
+class ReplicaChange(Change):
+    """A change that takes one replica out."""
+
+    @property
+    def on_replica(self) -> bool:
+        return True
+
+
+class Isolate(Remote, ReplicaChange):
+    """Takes a pod out of its Services, by changing a label that they select on. It needs get and patch on pods."""
+
+    kind = "isolate"
+
+    label: Annotated[str, _like(r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}", "the key of a Kubernetes label")]
+    """That label's key."""
+
+
+class Haproxy(ReplicaChange):
+    """Puts a server of HAProxy into maintenance, in every backend that has it."""
+
+    kind = "haproxy"
+
+    socket: Path
+    """HAProxy's stats socket, with `level admin`."""
 
 
 class Drain(Change):
@@ -215,17 +263,27 @@ class Command(Change):
     kind = "command"
 
     run: _Program
-    """The program's absolute path and its arguments, with {node}, {service}, {cause}, {hop} or {incident}."""
+    """An absolute path and its arguments, in which {replica}, {node}, {model}, {service}, {cause}, {hop} and
+    {incident} are filled in. With {replica} it is run for each replica, and takes out that and not the node.
+    """
     undo: _Program | None = None
-    """The same for undoing it. Required if it takes a node out."""
+    """The same for undoing it. Required if it takes a node or replica out."""
     takes_node_out: bool = True
     """If false, the caps do not count it, and it may answer incidents of any scope and on several nodes."""
     env: tuple[_Variable, ...] = ()
     """Environment variables to pass on, besides PATH, HOME and LANG."""
 
     @property
-    def removes_node(self) -> bool:
+    def on_replica(self) -> bool:
+        return "replica" in self.placeholders
+
+    @property
+    def takes_out(self) -> bool:
         return self.takes_node_out
+
+    @property
+    def placeholders(self) -> list[str]:
+        return [name for word in (*self.run, *(self.undo or ())) for name in PLACEHOLDER.findall(word)]
 
     @model_validator(mode="after")
     def _can_bring_the_node_back(self) -> Self:
@@ -244,8 +302,12 @@ class Policy(Section):
     guards: Guards = Guards()
     nodes: dict[str, Annotated[str, AfterValidator(_node)]] = Field(default_factory=dict)
     """The targets' name for each node that incidents name otherwise."""
+    replicas: dict[str, Annotated[str, AfterValidator(_replica)]] = Field(default_factory=dict)
+    """The same for replicas."""
     alertmanager: dict[_Name, Alertmanager] = Field(default_factory=dict)
     webhook: dict[_Name, Webhook] = Field(default_factory=dict)
+    haproxy: dict[_Name, Haproxy] = Field(default_factory=dict)
+    isolate: dict[_Name, Isolate] = Field(default_factory=dict)
     cordon: dict[_Name, Cordon] = Field(default_factory=dict)
     drain: dict[_Name, Drain] = Field(default_factory=dict)
     command: dict[_Name, Command] = Field(default_factory=dict)
@@ -253,10 +315,9 @@ class Policy(Section):
     @property
     def rules(self) -> dict[str, Rule]:
         """By their tables' names. Notices come first, so that a slow change does not hold them up."""
-        tables = (self.alertmanager, self.webhook, self.cordon, self.drain, self.command)
-        return {f"{rule.kind}.{name}": rule for table in tables for name, rule in table.items()}
+        return {f"{kind}.{name}": rule for kind in _KINDS for name, rule in getattr(self, kind).items()}
 
-    @field_validator("alertmanager", "webhook", "cordon", "drain", "command", mode="before")
+    @field_validator(*_KINDS, mode="before")
     @classmethod
     def _rules_have_names(cls, rules: object) -> object:
         if not isinstance(rules, dict) or not all(isinstance(rule, dict) for rule in rules.values()):

@@ -1,6 +1,7 @@
 """An alert in Prometheus Alertmanager, through its API v2."""
 
 import json
+import time
 from datetime import UTC, datetime, timedelta
 
 from hoplens.mitigate import policy
@@ -23,7 +24,7 @@ class Alertmanager(Target):
         return "the alert is firing"
 
     def refresh(self, job: Job) -> None:
-        self._post(job, _LIFETIME)
+        self._post(job, timedelta() if job.incident.is_silenced(time.time()) else _LIFETIME)
 
     def undo(self, job: Job) -> str:
         self._post(job, timedelta())
@@ -32,7 +33,8 @@ class Alertmanager(Target):
     def _post(self, job: Job, lifetime: timedelta) -> None:
         first, newest, now = job.decided_on, job.incident, datetime.now(UTC)
         labels = {"scope": first.scope, "hop": first.hop, "cause": first.cause, "service": first.service}
-        labels |= {"alertname": "HoplensIncident", "node": job.action.node}
+        labels |= {"alertname": "HoplensIncident", "node": job.action.node, "model": first.model}
+        labels["replica"] = first.replicas[0] if len(first.replicas) == 1 else None
         labels |= self._rule.labels | {"incident": first.id}
         alert = {
             "labels": {name: value for name, value in labels.items() if value},
@@ -42,7 +44,8 @@ class Alertmanager(Target):
                 "next_step": newest.next_step,
                 "cause": newest.cause,
                 "confidence": f"{newest.confidence:.2f}",
-            },
+            }
+            | ({"acknowledged_by": newest.acknowledged_by} if newest.acknowledged_by else {}),
             "startsAt": min(first.start, now).isoformat(),
             "endsAt": (now + lifetime).isoformat(),
         }

@@ -20,7 +20,7 @@ class Job(NamedTuple):
 
 
 class Hold(Enum):
-    """Who keeps a node out."""
+    """Who keeps a node or replica out."""
 
     FREE = auto()
     OURS = auto()
@@ -29,8 +29,11 @@ class Hold(Enum):
 
 
 class TargetError(Exception):
-    def __init__(self, message: str, *, retry: bool = True, in_doubt: bool = False) -> None:
+    def __init__(
+        self, message: str, *, retry: bool = True, in_doubt: bool = False, status: int | None = None
+    ) -> None:
         super().__init__(message)
+        self.status = status
         self.retry = retry
         self.in_doubt = in_doubt
         """Whether the call may have taken effect all the same."""
@@ -63,11 +66,11 @@ class Target(ABC):
 
 def needs_apply(hold: Hold) -> bool:
     if hold is Hold.THEIRS:
-        raise OverriddenError("someone else has changed the node, so it is left as it is")
+        raise OverriddenError("someone else has changed it, so it is left as it is")
     return hold is Hold.FREE
 
 
 def needs_undo(hold: Hold, job: Job) -> bool:
     if hold is Hold.THEIRS or (hold is Hold.FREE and not job.action.in_doubt):
-        raise OverriddenError("someone else has changed the node, so it is left as it is")
+        raise OverriddenError("someone else has changed it, so it is left as it is")
     return hold is Hold.OURS

@@ -4,7 +4,8 @@ from hoplens.mitigate import policy
 from hoplens.mitigate.targets.alertmanager import Alertmanager
 from hoplens.mitigate.targets.base import Job, Target
 from hoplens.mitigate.targets.command import Command
-from hoplens.mitigate.targets.kubernetes import Kubernetes
+from hoplens.mitigate.targets.haproxy import Haproxy
+from hoplens.mitigate.targets.kubernetes import Cordon, Isolate
 from hoplens.mitigate.targets.slurm import Slurm
 from hoplens.mitigate.targets.webhook import Webhook
 from hoplens_schemas.errors import InputError
@@ -41,7 +42,11 @@ def _target(rule: policy.Rule) -> Target:
         case policy.Alertmanager():
             return Alertmanager(rule)
         case policy.Cordon():
-            return Kubernetes(rule)
+            return Cordon(rule)
+        case policy.Isolate():
+            return Isolate(rule)
+        case policy.Haproxy():
+            return Haproxy(rule)
         case policy.Drain():
             return Slurm(rule)
         case policy.Command():

@@ -56,7 +56,10 @@ def request(
         broken = response.status >= 500
         message = f"{url.netloc} answered {response.status} {response.reason}"
         raise TargetError(
-            message, retry=broken or response.status in _PASSING, in_doubt=writes and response.status == 504
+            message,
+            retry=broken or response.status in _PASSING,
+            in_doubt=writes and response.status == 504,
+            status=response.status,
         )
     return answer
 

@@ -13,7 +13,7 @@ ACTIONS = Record(
         Field("step", f.UINT32, "Counts from 1"),
         Field("policy", f.LABEL, "The policy's name"),
         Field("dry_run", f.BOOL, "Whether the target was left alone"),
-        Field("action", f.LABEL, "webhook, alertmanager, cordon, drain or command; or breaker or release"),
+        Field("action", f.LABEL, "The rule's kind, such as cordon; or breaker or release"),
         Field("rule", f.LABEL, "The policy's table, such as cordon.bad-gpu"),
         optional("incident_id", f.HASH, "The `id` in `incidents`"),
         optional("cause", f.LABEL, "The incident's cause when the action was decided"),
@@ -22,10 +22,11 @@ ACTIONS = Record(
         Field(
             "state",
             f.LABEL,
-            "blocked, started, retrying, done, uncertain, kept, failed, overridden, undoing, undone, "
-            "undo_failed or released. The breaker is tripped or reset, and a release is requested",
+            "blocked by a guard; started, retrying or undoing; done or kept (in effect); uncertain (perhaps in "
+            "effect); failed or undo_failed; undone, on_trial, overridden (a person took over) or released "
+            "(closed with no undo). The breaker is tripped or reset, and a release is requested",
         ),
-        optional("guard", f.LABEL, "The guard that stopped it"),
+        optional("guard", f.LABEL, "The guard that stopped it; trial, if its replica failed one"),
         Field("attempt", f.UINT8, "Tries so far at doing it, or at undoing it"),
         Field("detail", f.TEXT, "Why, or what the target answered"),
         Field("takes_node_out", f.BOOL, "Whether it counts toward the cap on nodes out at once"),
@@ -36,6 +37,8 @@ ACTIONS = Record(
         optional("wait_before_ms", f.FLOAT32, "The incident's observed wait when the action started", "ms"),
         optional("wait_after_ms", f.FLOAT32, "The same at the check", "ms"),
         optional("incident", f.TEXT, "The message that it was decided on, as JSON"),
+        optional("replica", f.LABEL, "The replica, under the name that the target knows"),
+        optional("ejection", f.UINT32, "Counts how often that replica was taken out for this incident"),
     ),
     key=("time", "id", "step"),
 )
