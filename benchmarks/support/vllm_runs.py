@@ -55,7 +55,7 @@ def trace(name: str, seconds: float, keep: int = 1, skip: int = 0, speed: float 
 
 
 def serve(*runs: Json) -> list[pd.DataFrame]:
-    """Each run's `requests` with replica, first_s, end_s, max_gap_s and vLLM's own queue_s. They are cached."""
+    """Each run's `requests` with replica, first_s, end_s, max_gap_s and vLLM's queue_s. They are cached."""
     runs = tuple(DEFAULTS | run for run in runs)
     files = [KEPT / f"{hashlib.sha256(json.dumps(run).encode()).hexdigest()[:24]}.json" for run in runs]
     if missing := {file: run for file, run in zip(files, runs, strict=True) if not file.exists()}:

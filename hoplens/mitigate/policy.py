@@ -229,12 +229,12 @@ class ReplicaChange(Change):
 
 
 class Isolate(Remote, ReplicaChange):
-    """Takes a pod out of its Services, by changing a label that they select on. It needs get and patch on pods."""
+    """Takes a pod out of its Services by changing a label. The account needs get and patch on pods."""
 
     kind = "isolate"
 
     label: Annotated[str, _like(r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}", "the key of a Kubernetes label")]
-    """That label's key."""
+    """The key of a label that those Services select on."""
 
 
 class Haproxy(ReplicaChange):

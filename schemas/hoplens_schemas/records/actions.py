@@ -22,7 +22,7 @@ ACTIONS = Record(
         Field(
             "state",
             f.LABEL,
-            "blocked by a guard; started, retrying or undoing; done or kept (in effect); uncertain (perhaps in "
+            "blocked by a guard; started, retrying or undoing; done or kept (in effect); uncertain (maybe in "
             "effect); failed or undo_failed; undone, on_trial, overridden (a person took over) or released "
             "(closed with no undo). The breaker is tripped or reset, and a release is requested",
         ),
