@@ -73,6 +73,33 @@ class Node(Section):
     """Names of the RDMA devices that serve requests. Defaults to all."""
 
 
+class Replica(Section):
+    """One engine, of which a node may run several."""
+
+    endpoints: Endpoints = Field(min_length=1)
+    """Its address, with the port if it shares the address."""
+    model: str | None = Field(default=None, min_length=1)
+    """What it serves, for requests whose text does not show it."""
+    version: str | None = Field(default=None, min_length=1)
+    """Its revision."""
+
+
+class Model(Section):
+    """A model, by the name that its replicas give it."""
+
+    objectives: Objectives = Objectives()
+    """What is promised of its requests."""
+
+
+class Tenant(Section):
+    """Someone who pays for requests."""
+
+    networks: Networks = ()
+    """Its clients' addresses. They count where neither a header nor discovery names a tenant."""
+    objectives: Objectives = Objectives()
+    """What it is promised."""
+
+
 class Storage(Section):
     """A named set of storage endpoints."""
 
@@ -83,7 +110,7 @@ class Storage(Section):
 
 
 class AddressMap(Section):
-    """A gateway between the edge and cluster taps."""
+    """A gateway. One that is not listed is recognised from the traffic."""
 
     outside: EndpointValue
     """The endpoint that clients connect to."""
@@ -145,6 +172,9 @@ class Site(Section):
     ports: dict[str, Port] = {}
     services: dict[str, Service] = {}
     nodes: dict[str, Node] = {}
+    replicas: dict[str, Replica] = {}
+    models: dict[str, Model] = {}
+    tenants: dict[str, Tenant] = {}
     storage: dict[str, Storage] = {}
     address_maps: dict[str, AddressMap] = {}
     clocks: Clocks = Clocks()
@@ -169,7 +199,8 @@ class Site(Section):
         """Every endpoint that serves requests. Empty means every TCP server that is not storage."""
         named = (*self.servers, *(e for service in self.services.values() for e in service.endpoints))
         mapped = (e for gateway in self.address_maps.values() for e in (gateway.outside, *gateway.inside))
-        return (*named, *mapped) if named else ()
+        replicas = (e for replica in self.replicas.values() for e in replica.endpoints)
+        return (*named, *mapped, *replicas) if named else ()
 
     @property
     def storage_endpoints(self) -> Endpoints:
@@ -190,6 +221,14 @@ class Site(Section):
     def service_of(self, address: str, port: int) -> str | None:
         """The service that lists this endpoint most specifically, if any does."""
         return _most_specific({name: s.endpoints for name, s in self.services.items()}, address, port)
+
+    def replica_of(self, address: str, port: int) -> str | None:
+        return _most_specific({name: r.endpoints for name, r in self.replicas.items()}, address, port)
+
+    def tenant_of(self, address: str) -> str | None:
+        parsed = ipaddress.ip_address(address)
+        owners = [(n.prefixlen, name) for name, t in self.tenants.items() for n in t.networks if parsed in n]
+        return max(owners)[1] if owners else None
 
     def storage_of(self, address: str, port: int) -> str:
         name = _most_specific({name: s.endpoints for name, s in self.storage.items()}, address, port)
