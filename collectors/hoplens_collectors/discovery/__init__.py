@@ -1,0 +1,1 @@
+"""Kubernetes discovery: who has which address, what happens to pods, and their engines' metrics."""
