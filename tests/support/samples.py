@@ -18,7 +18,7 @@ def sample(record, seconds, **values):
 
 
 def gpu(seconds, uuid, source="nvml", **values):
-    return sample(GPU_SAMPLES, seconds, uuid=uuid, mig_instance="", source=source, jobs=[], **values)
+    return sample(GPU_SAMPLES, seconds, uuid=uuid, mig_instance="", source=source, **{"jobs": []} | values)
 
 
 def engine(seconds, instance="", **values):

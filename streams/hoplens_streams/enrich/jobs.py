@@ -1,9 +1,18 @@
-"""The join that gives a request the jobs that ran on its node at its start."""
+"""The join that gives a request the jobs that ran on its node at its start.
+
+Where its replica is one of them, a pod, later joins also get these columns, which are not stored:
+
+    pod_uid       a hash of the pod's UID
+    pod_gpus      how many GPUs it holds; -1 if the replica is no pod
+    pod_is_alone  no other pod on the node holds a GPU
+"""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
@@ -57,8 +66,20 @@ class RunningJobs(Join):
             counts[piece] = np.bincount(request[current], minlength=len(counts[piece]))
             running.append(row[current])
         offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
-        ids = self._rows["id"].take(np.concatenate(running)).combine_chunks()
-        return with_columns(requests, jobs=pa.ListArray.from_arrays(offsets, ids))
+        rows = np.concatenate(running)
+        jobs = pa.ListArray.from_arrays(offsets, self._rows["id"].take(rows).combine_chunks())
+        return with_columns(requests, jobs=jobs, **self._pods(requests["replica"], counts, rows))
+
+    def _pods(
+        self, replicas: pa.ChunkedArray, counts: NDArray[np.int32], rows: NDArray[np.intp]
+    ) -> dict[str, Any]:
+        """`rows` are the jobs that ran, `counts` of them for each request."""
+        request = np.repeat(np.arange(len(counts)), counts)
+        own = self._names[rows] == hash_text(replicas)[request]
+        uids, gpus = np.zeros(len(counts), np.uint64), np.full(len(counts), -1)
+        uids[request[own]], gpus[request[own]] = self._uids[rows[own]], self._gpus[rows[own]].clip(0)
+        others = np.bincount(request[~own & (self._gpus[rows] > 0)], minlength=len(counts))
+        return {"pod_uid": uids, "pod_gpus": gpus, "pod_is_alone": others == 0}
 
     def advance(self, watermark_ns: int) -> list[Batch]:
         self._absorb()
@@ -81,7 +102,10 @@ class RunningJobs(Join):
     def restore(self, state: State) -> None:
         self._fed = []
         self._unsent = [JOBS.conform(state["unsent"])] if len(state["unsent"]) else []
-        self._index(state["rows"])
+        rows, unknown = state["rows"], np.zeros(len(state["rows"]), np.int64)
+        if "uid" not in rows.column_names:
+            rows = with_columns(rows, uid=unknown.view(np.uint64), gpus=unknown)
+        self._index(rows)
 
     def _absorb(self) -> None:
         if self._fed:
@@ -95,6 +119,8 @@ class RunningJobs(Join):
         self._nodes, jobs, self._start, self._until, self._time = (
             self._rows[name].to_numpy() for name in ("node", "job", "start", "until", "time")
         )
+        self._names = hash_text(self._rows["id"])
+        self._uids, self._gpus = self._rows["uid"].to_numpy(), self._rows["gpus"].to_numpy()
         self._replaced = np.full(len(rows), END)
         self._replaced[:-1] = np.where(jobs[1:] == jobs[:-1], self._time[1:], END)
 
@@ -110,5 +136,7 @@ def _brief(jobs: pa.Table) -> pa.Table:
             "start": start,
             "until": np.where(end == NO_TIME, last_seen + _GRACE_NS, end),
             "time": integers(jobs, "time"),
+            "uid": hash_text(jobs["uid"]),
+            "gpus": integers(jobs, "gpus"),
         }
     )

@@ -2,6 +2,7 @@
 
 from hoplens_streams.enrich.jobs import RunningJobs
 from hoplens_streams.enrich.join import Join
-from hoplens_streams.enrich.layers import EngineLayer, GpuLayer, HostLayer, RnicLayer, StorageLayer
+from hoplens_streams.enrich.layers import HostLayer, RnicLayer, StorageLayer
+from hoplens_streams.enrich.replica_layers import EngineLayer, GpuLayer
 
-JOINS: tuple[type[Join], ...] = (GpuLayer, RnicLayer, StorageLayer, HostLayer, EngineLayer, RunningJobs)
+JOINS: tuple[type[Join], ...] = (RunningJobs, GpuLayer, RnicLayer, StorageLayer, HostLayer, EngineLayer)

@@ -1,4 +1,4 @@
-"""The joins that give a request its node's GPU, RNIC, storage, host and engine state as of its start."""
+"""The joins that give a request its node's RNIC, storage and host state as of its start."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.engines import ENGINE_SAMPLES
-from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_schemas.records.host import HOST_SAMPLES, STORAGE_SAMPLES
 from hoplens_schemas.records.ports import RNIC_SAMPLES
 from hoplens_schemas.site import Site
@@ -24,9 +22,6 @@ from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.stage import State
 
 Columns = Mapping[str, NDArray[np.floating]]
-
-_PORT_MEMORY_NS = 300 * SECOND
-"""For this long after an engine falls silent, its requests get NULL rather than its neighbours' state."""
 
 
 class Layer(Join):
@@ -126,29 +121,6 @@ class Layer(Join):
         return samples.filter(keep)
 
 
-class GpuLayer(Layer):
-    name = "gpu"
-    inputs = (GPU_SAMPLES,)
-    measures: ClassVar[Mapping[str, Reducer]] = {
-        "gpu_utilization": "mean",
-        "tensor_active": "mean",
-        "gpu_throttled": "max",
-    }
-
-    def relevant(self, samples: pa.Table) -> pa.Table:
-        return self._serving(samples, lambda node: node.gpus, "uuid", "gpu_index")
-
-    def origins(self, samples: pa.Table) -> NDArray[np.integer]:
-        return hash_text(samples["source"])
-
-    def measure(self, samples: pa.Table) -> Columns:
-        return {
-            "gpu_utilization": floats(samples, "utilization"),
-            "tensor_active": floats(samples, "tensor_active"),
-            "gpu_throttled": floats(samples, "throttled"),
-        }
-
-
 class RnicLayer(Layer):
     name = "rnic"
     inputs = (RNIC_SAMPLES,)
@@ -207,33 +179,3 @@ class HostLayer(Layer):
 
     def measure(self, samples: pa.Table) -> Columns:
         return {name: floats(samples, name) for name in self.measures}
-
-
-class EngineLayer(Layer):
-    """A request gets the engine on its own port where there is one, else all of the node's together."""
-
-    name = "engine"
-    inputs = (ENGINE_SAMPLES,)
-    measures: ClassVar[Mapping[str, Reducer]] = {
-        "engine_running": "sum",
-        "engine_waiting": "sum",
-        "kv_cache_usage": "max",
-    }
-
-    def measure(self, samples: pa.Table) -> Columns:
-        return {name: floats(samples, name.removeprefix("engine_")) for name in self.measures}
-
-    def _add(self, samples: pa.Table, nodes: Keys, devices: Keys, values: NDArray[np.float64]) -> None:
-        super()._add(samples, nodes, devices, values)
-        ports, times = integers(samples, "port"), integers(samples, "time")
-        own = ports > 0
-        self._timeline.add(mix(nodes, ports)[own], mix(devices, ports)[own], times[own], values[own])
-
-    def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
-        nodes = hash_text(requests["node"])
-        places = np.concatenate([mix(nodes, integers(requests, "server_port")), nodes])
-        found = self._timeline.at(places, np.tile(times, 2), _PORT_MEMORY_NS)
-        remembered = np.maximum(times - _PORT_MEMORY_NS, reported - self._history_ns - self._max_age_ns)
-        has_own = found.changed[: len(nodes)] >= np.maximum(remembered, 0)
-        rows = np.arange(len(nodes)) + np.where(has_own, 0, len(nodes))
-        return Found(found.values[rows], found.sampled[rows], found.changed[rows])
