@@ -10,7 +10,6 @@ import pandas as pd
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_sql.store import Store
-from hoplens_sql.terms import FAILED
 
 MAX_REQUESTS = 1_000_000
 LEAST_REQUESTS = 30
@@ -28,7 +27,7 @@ SELECT
     toUnixTimestamp64Nano(end) / 1e9 AS end_s,
     toFloat64(request_bytes) AS size,
     upload_ms, wait_ms, ttft_ms, storage_ms, inter_chunk_mean_ms, inter_chunk_max_ms, gpu_utilization,
-    {FAILED} AS failed
+    toFloat32(failed) AS failed
 FROM request_workloads
 WHERE {_IN_SCOPE}
 ORDER BY start DESC, id

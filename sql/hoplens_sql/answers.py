@@ -9,13 +9,16 @@ from typing import Any
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.records import all_records
 from hoplens_sql import ddl
-from hoplens_sql.library import Query, named
+from hoplens_sql.library import NAMES, Query, named
 from hoplens_sql.store import Store, query_errors
 
 _PACKETS = "`hoplens collect packets` or `hoplens analyze`"
 _HOST = "`hoplens collect host` or `analyze --telemetry`"
 _ORIGINS = {
     "requests": f"{_PACKETS}, on a tap that sees the inference servers",
+    "attempts": f"{_PACKETS}, on a tap that sees the replicas",
+    "burn_rates": "the worker or `hoplens analyze`, with objectives in the site file",
+    "pod_events": "discovery on Kubernetes, or `analyze --telemetry pods.json`",
     "storage_ops": f"{_PACKETS}, with the storage servers named (--storage)",
     "sessions": "the worker or `hoplens analyze`, once there are requests other than probes",
     "incidents": "the worker or `hoplens analyze`",
@@ -47,9 +50,15 @@ def ask(store: Store, name: str, values: Mapping[str, object] | None = None, max
     query = named(name)
     since, until = time_range(store, query, values)
     with query_errors():
-        rows = store.rows(f"SELECT * FROM (\n{query.sql(values)}\n) LIMIT {max_rows + 1:d}")
+        rows = store.rows(f"SELECT * FROM (\n{query.sql(values)}\n) AS answer LIMIT {max_rows + 1:d}")
     note = note_on(store, query, values, empty=not rows)
     return Answer(rows[:max_rows], len(rows) > max_rows, since, until, note)
+
+
+def rows_of(store: Store, name: str, start_ns: int, end_ns: int, **values: object) -> list[dict[str, Any]]:
+    """A named query's rows alone, for a range up to but not including its end."""
+    since, until = (f"fromUnixTimestamp64Nano(toInt64({time:d}), 'UTC')" for time in (start_ns, end_ns - 1))
+    return store.rows(named(name).sql(values, since=since, until=until))
 
 
 def has_rows(store: Store, statement: str, output_format: str, output: bytes) -> bool:
@@ -57,7 +66,7 @@ def has_rows(store: Store, statement: str, output_format: str, output: bytes) ->
     if headers := _IN_LINES.fullmatch(output_format):
         return output.count(b"\n") > sum(map(bool, headers.groups()))
     with query_errors():
-        return bool(store.rows(f"SELECT 1 FROM (\n{statement}\n) LIMIT 1"))
+        return bool(store.rows(f"SELECT 1 FROM (\n{statement}\n) AS answer LIMIT 1"))
 
 
 def time_range(store: Store, query: Query, values: Mapping[str, object] | None) -> tuple[datetime, datetime]:
@@ -107,12 +116,13 @@ def _lack(store: Store, query: Query, values: Mapping[str, object], view: str) -
     select = f"{query.range_clause(values)} SELECT {{}} FROM {table} WHERE {inside}".format
     if not store.rows(f"{select('1')} LIMIT 1"):
         return f"The range holds no {view}. There are some from {span(whole['first'], whole['last'])}.", True
-    for column in ("service", "node"):
+    for column in NAMES:
         wanted = values.get(column)
         if not wanted or column not in record.arrow.names:
             continue
         if not store.rows(f"{select('1')} AND {column} = {ddl.quote(str(wanted))} LIMIT 1"):
             names = store.rows(f"{select(f'DISTINCT {column} AS name')} ORDER BY name LIMIT {_NAMES_SHOWN}")
-            known = ", ".join(repr(row["name"]) for row in names)
-            return f"The range holds no {view} of the {column} {wanted!r}. It has some of {known}.", True
+            known = ", ".join(repr(row["name"]) for row in names if row["name"])
+            others = f"It has some of {known}." if known else f"None of them has a {column}."
+            return f"The range holds no {view} of the {column} {wanted!r}. {others}", True
     return None

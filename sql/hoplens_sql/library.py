@@ -21,13 +21,15 @@ from hoplens_sql.ddl import quote
 Kind = Literal["time", "text", "integer", "number"]
 
 _PARAMETER = re.compile(r"^    (?P<value>\S.*) AS _(?P<name>\w+),?(?: -- (?P<meaning>.*))?$", re.MULTILINE)
+_NEWEST_OF_ALL = "least(_until, (SELECT time FROM hoplens.trailing_clock))"
+"""What a span counts back from by default, so that a clock that runs ahead hides no other's rows."""
 _AGO = re.compile(r"([0-9]{1,6})([smhd])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+NAMES = ("service", "node", "replica", "model", "tenant")
 _SHARED = {
     "until": "End of the range: `now`, or an ISO 8601 time (UTC if it has no zone). Default: the newest row",
     "since": "Start of the range: a time, or a span before `until` such as 15m, 6h or 2d. Default: 1h",
-    "service": "Only this service; empty for all",
-    "node": "Only this node; empty for all",
+    **{name: f"Only this {name}; empty for all" for name in NAMES},
     "top": "The most rows to give",
 }
 
@@ -88,9 +90,12 @@ class Query:
     parameters: tuple[Parameter, ...]
     text: str
 
-    def sql(self, values: Mapping[str, object] | None = None) -> str:
-        """The statement for any ClickHouse client. A value of None leaves the default."""
-        literals = self._literals(values)
+    def sql(self, values: Mapping[str, object] | None = None, **expressions: str) -> str:
+        """The statement for any ClickHouse client. A value of None leaves the default.
+
+        `expressions` give parameters as SQL, and are never a user's text.
+        """
+        literals = self._literals(values) | expressions
 
         def fill(line: re.Match[str]) -> str:
             return line[0].replace(line["value"], literals.get(line["name"], line["value"]), 1)
@@ -108,7 +113,12 @@ class Query:
         given = {name: value for name, value in (values or {}).items() if value is not None}
         if unknown := given.keys() - known.keys():
             raise InputError(f"{self.name} has no parameter {min(unknown)!r}; it takes {', '.join(known)}")
-        return {name: known[name].literal(value) for name, value in given.items()}
+        if "until" in given:
+            given.setdefault("since", "1h")
+        literals = {name: known[name].literal(value) for name, value in given.items()}
+        if "since" in given and "until" not in given:
+            literals["since"] = literals["since"].replace("_until", _NEWEST_OF_ALL)
+        return literals
 
 
 @cache

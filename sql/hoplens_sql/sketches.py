@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hoplens_sql.ddl import quote
-from hoplens_sql.terms import FAILURES, PARTS
+from hoplens_sql.terms import ANSWERED, FAILURES, PARTS, UNKNOWNS, if_answered
 
 _SKETCHED = {"wait": "wait_ms", "inter_chunk": "inter_chunk_mean_ms"} | {
     hop: f"{hop}_ms" for hop in PARTS if hop != "upload"
@@ -30,24 +30,25 @@ def _rounded(column: str) -> str:
 
 _COLUMNS = (
     _count("requests", "count()", "How many there were"),
-    _count(
-        "errors",
-        FAILURES,
-        "Those that got a 5xx, a 429 or a gRPC error, stalled, went unanswered or were cut off",
-    ),
+    _count("errors", FAILURES, "Those that failed"),
+    _Column("unknown", "Nullable(UInt64)", UNKNOWNS, "sum", "Those whose outcome is unknown"),
     _count("request_bytes", "sum(request_bytes)", "Sum of request_bytes [bytes]"),
     _count("response_bytes", "sum(response_bytes)", "Sum of response_bytes [bytes]"),
-    _count("answered", "count(wait_ms)", "Those that got content"),
-    _count("abandoned", "countIf(ending = 'client_left')", "Those whose client left before the end"),
+    _count("answered", f"countIf({ANSWERED})", "Those that got content and no error. Only their times count"),
+    _count(
+        "abandoned", "countIf(ifNull(outcome, '') = 'client_left')", "Those whose client left before the end"
+    ),
     _count("retransmits", "sum(retransmits)", "Segments sent again during them"),
-    _Column("wait_max_ms", "Nullable(Float32)", "max(wait_ms)", "max", "The longest wait [ms]"),
+    _Column(
+        "wait_max_ms", "Nullable(Float32)", f"max({if_answered('wait_ms')})", "max", "The longest wait [ms]"
+    ),
     *(
         _Column(
             f"{hop}_sum_ms",
             "Nullable(Float32)",
-            f"sumIfOrNull({hop}_ms, isNotNull(wait_ms))",
+            f"sumIfOrNull({hop}_ms, {ANSWERED})",
             "sum",
-            f"Sum of {hop}_ms over those that got content [ms]",
+            f"Sum of {hop}_ms over the answered [ms]",
         )
         for hop in PARTS
     ),
@@ -55,14 +56,17 @@ _COLUMNS = (
         _Column(
             f"{name}_sketch",
             "AggregateFunction(quantileBFloat16, Float32)",
-            f"quantileBFloat16State(ifNull({_rounded(column)}, toFloat32(nan)))",
+            f"quantileBFloat16State(ifNull({_rounded(if_answered(column))}, toFloat32(nan)))",
             "quantileBFloat16MergeState",
             f"The distribution of {column}, for quantileBFloat16Merge; nan if empty [ms]",
         )
         for name, column in _SKETCHED.items()
     ),
 )
-_KEYS = ("service", "node", "kind")
+_ALWAYS_KNOWN = ("service", "node", "kind")
+_MAYBE_KNOWN = ("replica", "model", "tenant")
+"""A sorting key holds no NULL, so the tables have an empty name where the views show NULL."""
+_KEYS = (*_ALWAYS_KNOWN, *_MAYBE_KNOWN)
 _NAMES = ", ".join((*_KEYS, *(column.name for column in _COLUMNS)))
 _MERGED = ", ".join((*_KEYS, *(f"{column.merge}({column.name})" for column in _COLUMNS)))
 _HOUR = "toDateTime64(toStartOfHour(minute), 9, 'UTC')"
@@ -83,12 +87,13 @@ INSERT INTO hoplens.request_minutes_data (minute, {_NAMES}, version, ttft_p50_ms
     {", ".join(f"{hop}_mean_ms" for hop in (*PARTS, "wait"))})
 SELECT
     fromUnixTimestamp64Nano(intDiv(toUnixTimestamp64Nano(start), 60000000000) * 60000000000, 'UTC') AS minute,
-    {", ".join((*_KEYS, *(column.of_requests for column in _COLUMNS)))}, {{version:d}},
-    quantileExact(0.5)(ttft_ms), quantileExact(0.95)(ttft_ms), quantileExact(0.99)(ttft_ms),
-    {", ".join(f"avg({hop}_ms)" for hop in (*PARTS, "wait"))}
+    {", ".join((*_ALWAYS_KNOWN, *(f"ifNull({key}, '')" for key in _MAYBE_KNOWN)))},
+    {", ".join(column.of_requests for column in _COLUMNS)}, {{version:d}},
+    {", ".join(f"quantileExact({level})({if_answered('ttft_ms')})" for level in (0.5, 0.95, 0.99))},
+    {", ".join(f"avg({if_answered(hop + '_ms')})" for hop in (*PARTS, "wait"))}
 FROM hoplens.requests
 WHERE {{spans}}
-GROUP BY minute, service, node, kind
+GROUP BY minute, {", ".join(_KEYS)}
 SETTINGS max_partitions_per_insert_block = 0
 """
 
@@ -98,7 +103,7 @@ INSERT INTO hoplens.request_hours_data (hour, {_NAMES}, version, stamp)
 SELECT {_HOUR} AS hour, {_MERGED},
     max(max(version)) OVER (PARTITION BY hour), sum(sum(version)) OVER (PARTITION BY hour)
 FROM {_OTHER_HOURS} AND minute < {{before}}
-GROUP BY hour, service, node, kind
+GROUP BY hour, {", ".join(_KEYS)}
 SETTINGS max_partitions_per_insert_block = 0
 """
 
@@ -114,11 +119,13 @@ def create_views() -> list[str]:
 def _view(step: str, select: str) -> str:
     columns = (
         f"`{step}` DateTime64(9, 'UTC') COMMENT 'The {step} in which the requests started'",
-        *(f"`{key}` LowCardinality(String) COMMENT 'Their {key}'" for key in _KEYS),
+        *(f"`{key}` LowCardinality(String) COMMENT 'Their {key}'" for key in _ALWAYS_KNOWN),
+        *(f"`{key}` Nullable(String) COMMENT 'Their {key}'" for key in _MAYBE_KNOWN),
         *(f"`{column.name}` {column.type} COMMENT {quote(column.comment)}" for column in _COLUMNS),
     )
+    names = ", ".join(f"nullIf(toString({key}), '') AS {key}" for key in _MAYBE_KNOWN)
     return (
         f"CREATE OR REPLACE VIEW hoplens.request_{step}_sketches ({', '.join(columns)}) "
-        f"AS SELECT * REPLACE (ifNull(answered, 0) AS answered) FROM ({select}) "
+        f"AS SELECT * REPLACE (ifNull(answered, 0) AS answered, {names}) FROM ({select}) AS sketches "
         f"COMMENT 'Requests by the {step}, in rows that are to be merged.'"
     )

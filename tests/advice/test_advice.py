@@ -145,8 +145,7 @@ def test_objectives_are_judged_with_their_uncertainty(ask):
         count,
         ttft_ms=np.where(count < 30, 900.0, 100.0),
         inter_chunk_max_ms=20.0,
-        status=np.where(count % 40 == 0, 503, 404),
-        ending=np.where(count % 40 == 1, "stalled", np.where(count % 2, "client_left", "complete")),
+        failed=count % 40 < 2,
     )
     promises = PROMISES | {"objectives": PROMISES["objectives"] | {"chunk_gap_ms": 100}}
     found = [tuple(piece.numbers.values())[:3] for piece in ask("objectives", table, promises=promises)]

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -49,14 +51,11 @@ def test_renamed_service_leaves_no_stale_rows(store):
 def test_quantiles_and_errors_of_one_minute(store):
     table = requests(100, start_ns=6_000_000 * SECOND, seconds=60)
     same = pa.array(["x"] * 100)
-    outcomes = {
-        "status": [500, 503, 429] + [404] * 5 + [None] * 92,
-        "grpc_status": [None] * 8 + [14, 1] + [None] * 90,
-        "ending": ["complete"] * 96 + ["stalled", "unanswered", "client_left", "capture_end"],
-    }
-    put(store, with_columns(table, service=same, node=same, ttft_ms=list(range(100)), **outcomes))
-    assert store.rows("SELECT errors, ttft_p50_ms, ttft_p95_ms, ttft_p99_ms FROM request_minutes") == [
-        {"errors": 6, "ttft_p50_ms": 50, "ttft_p95_ms": 95, "ttft_p99_ms": 99}
+    failed = [True] * 10 + [None] * 3 + [False] * 87
+    named = {"service": same, "node": same, "replica": same}
+    put(store, with_columns(table, ttft_ms=list(range(100)), failed=failed, **named))
+    assert store.rows("SELECT errors, unknown, ttft_p50_ms, ttft_p99_ms FROM request_minutes") == [
+        {"errors": 10, "unknown": 3, "ttft_p50_ms": 55, "ttft_p99_ms": 99}
     ]
 
 
@@ -106,19 +105,42 @@ def test_quantiles_merge_over_nodes_and_hours_and_follow_late_and_repeated_rows(
     assert [row["p99"] > 8e4 for row in hours] == [True, False, False]
 
 
-def test_database_from_before_the_sketches_is_filled(tmp_path, monkeypatch):
-    real = migrate.sql_files
-    old = {name: statements for name, statements in real("migrations").items() if name < "0010"}
-    with monkeypatch.context() as patch:
+@contextmanager
+def earlier_store(folder, before):
+    old = {name: statements for name, statements in migrate.sql_files("migrations").items() if name < before}
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(migrate, "sql_files", lambda folder: old)
         patch.setattr(migrate, "view_statements", list)
-        with Store(tmp_path) as store:
-            store.insert(Batch(REQUESTS, waits([100.0] * 200, 3600 * 1000, 9000)))
-            store.client.command(
-                "INSERT INTO request_minutes_data (minute, service, node, kind, version, requests) "
-                "SELECT toStartOfMinute(start), service, node, kind, 1, count() "
-                "FROM requests_data GROUP BY ALL"
-            )
+        with Store(folder) as store:
+            yield store
+
+
+def test_minutes_from_before_the_new_names_are_kept_even_without_their_requests(tmp_path):
+    with earlier_store(tmp_path, "0013") as store:
+        store.client.command(
+            "INSERT INTO request_minutes_data (minute, service, version, requests, errors, answered) "
+            "VALUES ('2026-01-05 09:30:00', 'x', 1, 40, 3, 37)"
+        )
+    with Store(tmp_path) as store:
+        for statement in migrate.sql_files("migrations")["0016_rollup_dimensions"]:
+            store.client.command(statement)
+        for view in ("request_minutes", "request_hours"):
+            assert store.rows(f"SELECT requests, errors, unknown, model FROM {view}") == [
+                {"requests": 40, "errors": 3, "unknown": None, "model": None}
+            ]
+
+
+def test_database_from_before_the_sketches_is_filled(tmp_path):
+    with earlier_store(tmp_path, "0010") as store:
+        store.client.command(
+            "INSERT INTO requests_data (id, start, service, kind, wait_ms, switch_ms) "
+            "SELECT number, toDateTime(3600000 + 45 * number), 'x', 'stream', 100, 1 FROM numbers(200)"
+        )
+        store.client.command(
+            "INSERT INTO request_minutes_data (minute, service, node, kind, version, requests) "
+            "SELECT toStartOfMinute(start), service, node, kind, 1, count() "
+            "FROM requests_data GROUP BY ALL"
+        )
     with Store(tmp_path) as store:
         assert merged(store, "hour").items() >= {"n": 200, "p99": 100}.items()
         assert store.rows(_TOTALS) == [{"service": "x", "n": 200}]

@@ -6,7 +6,7 @@
 -- Empty: No client left before its answer ended.
 WITH
     (SELECT max(start) FROM hoplens.requests_data) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     engines AS
     (
@@ -17,14 +17,14 @@ WITH
             FROM hoplens.engine_samples
             WHERE time BETWEEN _since AND _until AND running IS NOT NULL
             GROUP BY node, engine, instance, model
-        )
+        ) AS each_engine
         GROUP BY node
     )
 SELECT
     node,
     count() AS requests,
-    countIf(ending = 'client_left') AS clients_left,
-    countIf(ending = 'client_left' AND wait_ms IS NULL) AS left_before_content,
+    countIf(outcome = 'client_left') AS clients_left,
+    countIf(outcome = 'client_left' AND wait_ms IS NULL) AS left_before_content,
     round(any(held), 2) AS held_by_engine,
     round(sum(greatest(dateDiff('ms', greatest(start, first_sample), least(end, last_sample)), 0))
         / nullIf(any(dateDiff('ms', first_sample, last_sample)), 0), 2) AS open_on_wire,

@@ -7,7 +7,7 @@
 -- Empty: No node served a stream.
 WITH
     (SELECT max(start) FROM hoplens.requests_data) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     30 AS _top,
     wire AS
@@ -15,7 +15,7 @@ WITH
         SELECT node, toStartOfMinute(start) AS minute, count() AS streams,
             avg(ifNull(storage_ms, 0) + cluster_ms) AS inside, avg(cluster_ms) AS cluster,
             avg(cpu_busy) AS busy, avg(cpu_pressure) AS pressure, avg(gpu_utilization) AS gpu
-        FROM hoplens.requests
+        FROM hoplens.answered_requests
         WHERE start BETWEEN _since AND _until AND (_node = '' OR node = _node) AND ttft_ms IS NOT NULL
         GROUP BY node, minute
     ),

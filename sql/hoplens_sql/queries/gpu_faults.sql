@@ -6,7 +6,7 @@
 -- Empty: No GPU shows a fault.
 WITH
     greatest((SELECT max(time) FROM hoplens.gpu_samples_data), (SELECT max(time) FROM hoplens.gpu_events_data)) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     50 AS _top,
     signs AS

@@ -6,7 +6,7 @@
 -- Empty: No engine reports its KV cache or its preemptions.
 WITH
     (SELECT max(time) FROM hoplens.engine_samples_data) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     0.95 AS _full -- The share in use from which the cache counts as full
 SELECT

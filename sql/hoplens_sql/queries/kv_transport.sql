@@ -6,7 +6,7 @@
 -- Empty: No RDMA traffic was reported, and no tap saw TCP between nodes or to a KV store.
 WITH
     greatest((SELECT max(time) FROM hoplens.captures_data), (SELECT max(time) FROM hoplens.rnic_samples_data)) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     10000000 AS _min_bytes, -- The fewest bytes that count as a transfer
     (
@@ -20,9 +20,9 @@ WITH
                 WHERE start BETWEEN _since AND _until AND gateway_ms IS NULL
                 UNION ALL
                 SELECT DISTINCT client_ip, node FROM hoplens.storage_ops WHERE start BETWEEN _since AND _until
-            )
+            ) AS seen
             GROUP BY address
-        )
+        ) AS nodes
     ) AS node_at,
     moved AS
     (

@@ -7,7 +7,7 @@
 -- Empty: No job or pod started.
 WITH
     greatest((SELECT max(start) FROM hoplens.requests_data), (SELECT max(time) FROM hoplens.storage_samples_data), (SELECT max(start) FROM hoplens.jobs_data)) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     30 AS _slow_s, -- Seconds from which a start counts as slow
     50 AS _top,
@@ -24,8 +24,8 @@ WITH
         FROM started
         ASOF LEFT JOIN
         (
-            SELECT node, start, toNullable(start) AS served FROM hoplens.requests
-            WHERE start BETWEEN _since AND _until AND kind != 'probe' AND wait_ms IS NOT NULL AND ifNull(status, 200) < 400
+            SELECT node, start, toNullable(start) AS served FROM hoplens.answered_requests
+            WHERE start BETWEEN _since AND _until
         ) AS answers ON started.node = answers.node AND started.start <= answers.start
     ),
     reads AS

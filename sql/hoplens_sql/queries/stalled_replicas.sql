@@ -1,40 +1,55 @@
 -- Has a replica stopped producing tokens while its health checks pass?
 --
--- Spans in which an engine held requests and made no token, or in which two or more requests began on a node
--- and all of them starved. A request is stored when it ends, so the engine's metrics show a stall sooner.
+-- Spans in which an engine held requests and made no token, or in which two or more attempts began on a replica
+-- and all of them starved. An attempt is stored when it ends, so `recent_incidents` shows a hang sooner.
 -- Needs: requests or engine_samples
 -- Empty: No replica stalled.
 WITH
     greatest((SELECT max(start) FROM hoplens.requests_data), (SELECT max(time) FROM hoplens.engine_samples_data)) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     20 AS _stall_s, -- Seconds without output that count as a stall
     50 AS _top,
+    tries AS
+    (
+        SELECT start, node, replica, kind, outcome, wait_ms, duration_ms, chunks, inter_chunk_mean_ms
+        FROM hoplens.attempts WHERE start BETWEEN _since AND _until
+        UNION ALL
+        -- Health checks, and requests from before attempts were stored.
+        SELECT start, node, replica, kind, outcome, wait_ms, duration_ms, chunks, inter_chunk_mean_ms
+        FROM hoplens.requests
+        WHERE start BETWEEN _since AND _until AND (kind = 'probe' OR toStartOfMinute(start) NOT IN
+            (SELECT toStartOfMinute(start) FROM hoplens.attempts_data WHERE start BETWEEN _since AND _until))
+    ),
     steps AS
     (
-        SELECT node, toStartOfInterval(toDateTime(at), toIntervalSecond(_stall_s)) AS step,
-            sum(began) AS began_here, sum(starved) AS starved_here, sum(passed) AS passed_here,
-            sum(failed) AS failed_here, max(held) AS held_here, max(silent) AS silent_here
+        SELECT node, step, sum(starved) AS starved_here, sum(passed) AS passed_here, sum(probes - passed) AS failed_here,
+            max(held) AS held_here, max(silent) AS silent_here, countIf(began >= 2 AND starved = began) AS stalled,
+            groupArrayIf(replica, began >= 2 AND starved = began) AS replicas_here
         FROM
         (
-            SELECT node, start AS at, kind != 'probe' AS began,
-                began AND (ending IN ('unanswered', 'stalled')
-                    OR ifNull(ttft_ms, if(wait_ms IS NULL, duration_ms, 0)) >= 1000 * _stall_s) AS starved,
-                NOT began AND wait_ms IS NOT NULL AND ifNull(status, 200) < 400 AS passed,
-                NOT began AND NOT passed AS failed, NULL AS held, 0 AS silent
-            FROM hoplens.requests
-            WHERE start BETWEEN _since AND _until AND (_node = '' OR node = _node)
+            SELECT node, replica, toStartOfInterval(toDateTime(start), toIntervalSecond(_stall_s)) AS step,
+                countIf(kind != 'probe') AS began, countIf(kind = 'probe') AS probes,
+                countIf(kind != 'probe' AND ifNull(outcome = 'timeout' OR 1000 * _stall_s <= multiIf(
+                    wait_ms IS NULL, duration_ms,
+                    outcome = 'cut_off', duration_ms - ifNull(chunks * inter_chunk_mean_ms, 0),
+                    kind = 'stream', wait_ms, 0), false)) AS starved,
+                countIf(kind = 'probe' AND wait_ms IS NOT NULL AND ifNull(outcome, 'ok') IN ('ok', 'unknown')) AS passed,
+                NULL AS held, 0 AS silent
+            FROM tries
+            GROUP BY node, replica, step
             UNION ALL
-            SELECT node, toStartOfInterval(toDateTime(time), toIntervalSecond(_stall_s)) AS at, 0, 0, 0, 0,
+            SELECT node, NULL, toStartOfInterval(toDateTime(time), toIntervalSecond(_stall_s)) AS step, 0, 0, 0, 0,
                 max(running + ifNull(waiting, 0)),
                 ifNull(min(running + ifNull(waiting, 0)) > 0 AND max(output_tokens) = 0
                     AND sum(interval_s) >= _stall_s / 2, 0)
             FROM hoplens.engine_samples
-            WHERE time BETWEEN _since AND _until AND (_node = '' OR node = _node)
-            GROUP BY node, instance, model, at
-        )
+            WHERE time BETWEEN _since AND _until
+            GROUP BY node, instance, model, step
+        ) AS signs
+        WHERE _node = '' OR node = _node
         GROUP BY node, step
-        HAVING silent_here OR (began_here >= 2 AND starved_here = began_here)
+        HAVING silent_here OR stalled
     )
 SELECT
     node,
@@ -44,8 +59,9 @@ SELECT
     max(held_here) AS held_by_engine,
     toBool(max(silent_here)) AS engine_made_no_token,
     sum(passed_here) AS probes_passed,
-    sum(failed_here) AS probes_failed
-FROM (SELECT *, step - _stall_s * row_number() OVER (PARTITION BY node ORDER BY step) AS span FROM steps)
+    sum(failed_here) AS probes_failed,
+    arraySort(groupUniqArrayArray(replicas_here)) AS replicas
+FROM (SELECT *, step - _stall_s * row_number() OVER (PARTITION BY node ORDER BY step) AS span FROM steps) AS spans
 GROUP BY node, span
 ORDER BY until DESC, node
 LIMIT _top

@@ -1,19 +1,23 @@
 -- Why does TTFT jump as load rises?
 --
--- Streams by the rate of requests on their node at the time, in bands that double. Find the row where TTFT
+-- Streams by the rate of requests on their replica at the time, in bands that double. Find the row where TTFT
 -- jumps, and see what jumps with it: a hop, the engine's queue, or the KV cache.
 -- Needs: requests
 -- Empty: No stream got an answer.
 WITH
     (SELECT max(start) FROM hoplens.requests_data) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _service,
     '' AS _node,
+    '' AS _replica,
+    '' AS _model,
+    '' AS _tenant,
     10 AS _step_s, -- Seconds over which the rate is taken
     seen AS
     (
-        SELECT service, node, ttft_ms, client_network_ms, upload_ms, switch_ms, gateway_ms, storage_ms,
-            cluster_ms, engine_waiting, kv_cache_usage, gpu_utilization,
+        SELECT service, replica, model, tenant, coalesce(replica, node) AS place,
+            if(failed OR outcome = 'client_error', NULL, requests.ttft_ms) AS ttft_ms, client_network_ms, upload_ms, switch_ms, gateway_ms, storage_ms,
+            cluster_ms, queue_ms, engine_waiting, kv_cache_usage, gpu_utilization,
             toStartOfInterval(toDateTime(start), toIntervalSecond(_step_s)) AS step
         FROM hoplens.requests
         WHERE start BETWEEN _since AND _until AND kind != 'probe' AND (_node = '' OR node = _node)
@@ -30,8 +34,11 @@ SELECT
     round(avg(cluster_ms), 1) AS cluster_mean_ms,
     round(avg(engine_waiting), 1) AS engine_queue,
     round(avg(kv_cache_usage), 2) AS kv_cache,
-    round(avg(gpu_utilization), 2) AS gpu
-FROM seen INNER JOIN (SELECT node, step, count() AS began FROM seen GROUP BY ALL) AS load USING (node, step)
+    round(avg(gpu_utilization), 2) AS gpu,
+    round(avg(queue_ms), 1) AS queue_mean_ms,
+    model
+FROM seen INNER JOIN (SELECT place, step, count() AS began FROM seen GROUP BY ALL) AS load USING (place, step)
 WHERE ttft_ms IS NOT NULL AND (_service = '' OR service = _service)
-GROUP BY service, from_requests_per_s
-ORDER BY service, from_requests_per_s
+    AND (_replica = '' OR replica = _replica) AND (_model = '' OR model = _model) AND (_tenant = '' OR tenant = _tenant)
+GROUP BY service, model, from_requests_per_s
+ORDER BY service, model, from_requests_per_s

@@ -7,14 +7,14 @@
 -- Empty: No node has both streamed requests and an engine that reports its TTFT. Node names must agree.
 WITH
     (SELECT max(start) FROM hoplens.requests_data) AS _until,
-    _until - INTERVAL 1 HOUR AS _since,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
     '' AS _node,
     wire AS
     (
         SELECT node, count() AS streams, avg(ttft_ms) AS ttft, avg(client_network_ms) AS network,
             avg(upload_ms) AS upload, avg(switch_ms) AS switch, avg(gateway_ms) AS gateway,
             avg(ifNull(storage_ms, 0) + cluster_ms) AS inside, avg(storage_ms) AS reading
-        FROM hoplens.requests
+        FROM hoplens.answered_requests
         WHERE start BETWEEN _since AND _until AND (_node = '' OR node = _node) AND ttft_ms IS NOT NULL
         GROUP BY node
     ),

@@ -23,6 +23,6 @@ FROM
     UNION ALL
     SELECT start, assumeNotNull(far_tap), tap, clock_offset_ms, greatest(latency_ms - server_ms, 0)
     FROM hoplens.storage_ops
-)
+) AS matched
 WHERE clock_offset_ms IS NOT NULL
 GROUP BY time, measured, reference;

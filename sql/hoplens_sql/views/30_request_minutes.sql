@@ -6,7 +6,7 @@ CREATE OR REPLACE VIEW hoplens.request_minutes
     `node` LowCardinality(String) COMMENT 'Their node',
     `kind` LowCardinality(String) COMMENT 'Their kind',
     `requests` UInt64 COMMENT 'How many there were',
-    `errors` UInt64 COMMENT 'Those that got a 5xx, a 429 or a gRPC error, stalled, went unanswered or were cut off',
+    `errors` UInt64 COMMENT 'Those that failed',
     `request_bytes` UInt64 COMMENT 'Sum of request_bytes [bytes]',
     `response_bytes` UInt64 COMMENT 'Sum of response_bytes [bytes]',
     `ttft_p50_ms` Nullable(Float32) COMMENT 'Median of ttft_ms [ms]',
@@ -18,10 +18,15 @@ CREATE OR REPLACE VIEW hoplens.request_minutes
     `gateway_mean_ms` Nullable(Float32) COMMENT 'Mean of gateway_ms where it is known [ms]',
     `storage_mean_ms` Nullable(Float32) COMMENT 'Mean of storage_ms where it is known [ms]',
     `cluster_mean_ms` Nullable(Float32) COMMENT 'Mean of cluster_ms where it is known [ms]',
-    `wait_mean_ms` Nullable(Float32) COMMENT 'Mean of wait_ms where it is known [ms]'
+    `wait_mean_ms` Nullable(Float32) COMMENT 'Mean of wait_ms where it is known [ms]',
+    `unknown` Nullable(UInt64) COMMENT 'Those whose outcome is unknown',
+    `replica` Nullable(String) COMMENT 'Their replica',
+    `model` Nullable(String) COMMENT 'Their model',
+    `tenant` Nullable(String) COMMENT 'Their tenant'
 )
 AS SELECT minute, service, node, kind, requests, errors, request_bytes, response_bytes,
-    COLUMNS('^ttft_p'), COLUMNS('_mean_ms$')
+    COLUMNS('^ttft_p'), COLUMNS('_mean_ms$'), unknown,
+    nullIf(toString(replica), '') AS replica, nullIf(toString(model), '') AS model, nullIf(toString(tenant), '') AS tenant
 FROM hoplens.request_minutes_data FINAL
 WHERE (minute, version) IN (SELECT minute, max(version) FROM hoplens.request_minutes_data GROUP BY minute)
-COMMENT 'The requests of one kind that one node served for one service in one minute.';
+COMMENT 'One minute of requests that are alike in all their names. Times are those of answered requests.';

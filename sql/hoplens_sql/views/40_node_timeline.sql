@@ -5,7 +5,7 @@ CREATE OR REPLACE VIEW hoplens.node_timeline
     `time` DateTime64(9, 'UTC') COMMENT 'Start of the second',
     `node` String COMMENT 'The machine',
     `requests` UInt64 COMMENT 'Requests that started, probes left out',
-    `ttft_mean_ms` Nullable(Float64) COMMENT 'Their mean time to first content [ms]',
+    `ttft_mean_ms` Nullable(Float64) COMMENT 'Their mean time to first content, errors left out [ms]',
     `ttft_max_ms` Nullable(Float64) COMMENT 'The longest [ms]',
     `tcp_retransmits` Nullable(UInt64) COMMENT 'Segments sent again during them',
     `gpu_utilization` Nullable(Float64) COMMENT 'Mean over the GPUs [ratio]',
@@ -29,7 +29,8 @@ CREATE OR REPLACE VIEW hoplens.node_timeline
     `switch_queue_bytes` Nullable(Float64) COMMENT 'Deepest queue on the switch ports of the node [bytes]',
     `switch_drops` Nullable(UInt64) COMMENT 'Packets that those ports dropped since the sample before',
     `jobs_started` Array(String) COMMENT 'Jobs and pods that started',
-    `jobs_ended` Array(String) COMMENT 'Jobs and pods that ended'
+    `jobs_ended` Array(String) COMMENT 'Jobs and pods that ended',
+    `pod_events` Array(String) COMMENT 'Rollouts, restarts and other changes of its engines and gateways'
 )
 AS SELECT
     second AS time,
@@ -59,11 +60,12 @@ AS SELECT
     maxIf(a, layer = 'switch') AS switch_queue_bytes,
     toUInt64(sumIf(b, layer = 'switch')) AS switch_drops,
     arraySort(groupArrayIf(job, layer = 'started')) AS jobs_started,
-    arraySort(groupArrayIf(job, layer = 'ended')) AS jobs_ended
+    arraySort(groupArrayIf(job, layer = 'ended')) AS jobs_ended,
+    arraySort(groupArrayIf(job, layer = 'pod')) AS pod_events
 FROM
 (
     SELECT toStartOfSecond(start) AS second, toString(node) AS machine, 'request' AS layer, '' AS job,
-        toFloat64(ttft_ms) AS a, toNullable(toFloat64(retransmits)) AS b,
+        toFloat64(if(failed OR outcome = 'client_error', NULL, ttft_ms)) AS a, toNullable(toFloat64(retransmits)) AS b,
         CAST(NULL, 'Nullable(Float64)') AS c, c AS d, c AS e
     FROM hoplens.requests WHERE kind != 'probe'
     UNION ALL
@@ -98,5 +100,8 @@ FROM
     UNION ALL
     SELECT toStartOfSecond(assumeNotNull(end)), node, 'ended', id, NULL, NULL, NULL, NULL, NULL
     FROM hoplens.jobs WHERE end IS NOT NULL
-)
+    UNION ALL
+    SELECT toStartOfSecond(time), assumeNotNull(node), 'pod', concat(replica, ' ', event), NULL, NULL, NULL, NULL, NULL
+    FROM hoplens.pod_events WHERE node IS NOT NULL
+) AS layers
 GROUP BY time, node;

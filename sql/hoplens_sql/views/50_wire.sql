@@ -46,7 +46,7 @@ FROM
     FROM hoplens.connections
     WHERE transport = 'tcp' AND role != 'storage'
     GROUP BY client_ip, client_port, server_ip, server_port, initial_seq
-);
+) AS seen;
 
 -- Round trip and jitter of each network hop, by minute. Jitter is the standard deviation over requests.
 CREATE OR REPLACE VIEW hoplens.hop_round_trips
@@ -76,7 +76,7 @@ FROM
     SELECT start, node, 'storage_network', greatest(latency_ms - server_ms, 0)
     FROM hoplens.storage_ops
     WHERE latency_ms IS NOT NULL AND server_ms IS NOT NULL
-)
+) AS trips
 WHERE ms IS NOT NULL
 GROUP BY time, node, hop;
 
@@ -108,6 +108,6 @@ FROM
         SELECT toDateTime64(toStartOfMinute(start), 9, 'UTC') AS minute, tap, source_ip, destination_ip, queue_pair
         FROM hoplens.roce_flows GROUP BY ALL
         HAVING NOT max(answered) AND sum(sends + writes + reads + atomics) > 0 AND sum(packets) <= 8
-    )
+    ) AS unanswered
     GROUP BY ALL HAVING probed >= 16
-);
+) AS signs;

@@ -75,7 +75,7 @@ ARRAY JOIN [
 WHERE pair.2 IS NOT NULL
 GROUP BY time, service, actor, workload, measure, low;
 
--- Latency and storage traffic per type and hour.
+-- Latency and storage traffic per type and hour. Errors are left out of the waits.
 CREATE OR REPLACE VIEW hoplens.workload_latency
 (
     `time` DateTime('UTC') COMMENT 'Start of the hour',
@@ -100,11 +100,11 @@ AS SELECT
     actor,
     workload,
     count() AS requests,
-    quantileExact(0.5)(wait_ms) AS wait_p50_ms,
-    quantileExact(0.95)(wait_ms) AS wait_p95_ms,
-    quantileExact(0.5)(ttft_ms) AS ttft_p50_ms,
-    quantileExact(0.95)(ttft_ms) AS ttft_p95_ms,
-    quantileExact(0.99)(ttft_ms) AS ttft_p99_ms,
+    quantileExact(0.5)(if(failed OR outcome = 'client_error' AS error, NULL, wait_ms)) AS wait_p50_ms,
+    quantileExact(0.95)(if(error, NULL, wait_ms)) AS wait_p95_ms,
+    quantileExact(0.5)(if(error, NULL, ttft_ms)) AS ttft_p50_ms,
+    quantileExact(0.95)(if(error, NULL, ttft_ms)) AS ttft_p95_ms,
+    quantileExact(0.99)(if(error, NULL, ttft_ms)) AS ttft_p99_ms,
     quantileExact(0.5)(inter_chunk_mean_ms) AS inter_chunk_p50_ms,
     quantileExact(0.95)(duration_ms) AS duration_p95_ms,
     countIf(storage_bytes > 0) AS storage_requests,

@@ -1,0 +1,98 @@
+-- Are each model's users being served?
+--
+-- The worst comes first. `not served`: half of its latest 20 requests failed. `degraded`: an incident that touches
+-- it is not over. `some fail`: more than the allowed share failed. `objective missed`: its own or its service's.
+-- `cannot tell`: a tenth of its outcomes are unknown, its service has failures of no known model, or a tap was not
+-- watched for a tenth of its time. Where a service has one model, all its requests count for that model.
+-- Needs: requests
+-- Empty: There were only probes.
+WITH
+    (SELECT max(start) FROM hoplens.requests_data) AS _until,
+    least(_until, (SELECT time FROM hoplens.trailing_clock)) - INTERVAL 1 HOUR AS _since,
+    '' AS _service,
+    '' AS _model,
+    '' AS _tenant,
+    0.01 AS _failed_share, -- The share of requests that may fail
+    100 AS _top,
+    (
+        SELECT mapFromArrays(groupArray(name), groupArray(sole))
+        FROM
+        (
+            SELECT toString(service) AS name, ifNull(toString(any(model)), '') AS sole FROM hoplens.requests_data
+            WHERE start BETWEEN _since AND _until GROUP BY service HAVING uniqExact(model) = 1
+        ) AS services
+    ) AS sole_model,
+    (
+        SELECT groupArray((toString(id), ifNull(toString(service), ''), ifNull(toString(model), ''), nodes))
+        FROM hoplens.incidents
+        WHERE scope = 'cluster' AND start <= _until AND (end IS NULL OR end >= _since)
+            AND (ifNull(resolution, '') NOT IN ('recovered', 'accepted') OR end > _until)
+    ) AS unsettled,
+    (
+        SELECT groupArray((toString(service), toString(model)))
+        FROM
+        (
+            SELECT service, model FROM hoplens.burn_rates
+            WHERE time BETWEEN _since AND _until + INTERVAL 1 MINUTE AND tenant = ''
+            GROUP BY service, model, objective HAVING argMax(verdict, time) = 'missed'
+        ) AS promises
+    ) AS broken,
+    (
+        SELECT max(seconds)
+        FROM
+        (
+            SELECT sum(toFloat64(least(assumeNotNull(end), _until)) - toFloat64(greatest(assumeNotNull(start), _since)))
+                AS seconds
+            FROM hoplens.gaps WHERE tap IS NOT NULL AND start < _until AND end > _since GROUP BY tap
+        ) AS taps
+    ) AS unwatched_s,
+    totals AS
+    (
+        SELECT toString(service) AS called, coalesce(model, sole_model[toString(service)]) AS served,
+            count() AS n, countIf(ifNull(failed, false)) AS n_failed, countIf(isNull(failed)) AS n_unknown,
+            countIf(wait_ms IS NOT NULL AND NOT ifNull(failed, false) AND ifNull(outcome, '') != 'client_error' AS timed)
+                AS n_answered,
+            countIf(timed AND ttft_ms IS NOT NULL) AS n_streams,
+            quantilesExactInclusiveIf(0.5, 0.95, 0.99)(ttft_ms, timed) AS ttft,
+            quantilesExactInclusiveIf(0.5, 0.95)(wait_ms, timed) AS wait,
+            countIf(timed AND has(estimated, 'wait_ms')) / nullIf(n_answered, 0) AS inferred_waits,
+            avg(has(estimated, 'outcome')) AS inferred_outcomes,
+            groupArraySorted(20)((-toUnixTimestamp64Nano(start), ifNull(failed, false))) AS latest,
+            toFloat64(max(start)) - toFloat64(min(start)) AS span_s,
+            uniqExact(replica) AS n_replicas, groupUniqArray(toString(node)) AS machines,
+            sum(if(served = '', n_failed, 0)) OVER (PARTITION BY called) / sum(n) OVER (PARTITION BY called) AS stray
+        FROM hoplens.requests
+        WHERE start BETWEEN _since AND _until AND kind != 'probe'
+            AND (_service = '' OR service = _service) AND (_tenant = '' OR tenant = _tenant)
+        GROUP BY called, served
+    )
+SELECT
+    nullIf(served, '') AS model,
+    called AS service,
+    multiIf(
+        arrayCount(one -> one.2, latest) >= greatest(length(latest) / 2, 2), 'not served',
+        notEmpty(incidents), 'degraded',
+        n_failed > _failed_share * (n - n_unknown), 'some fail',
+        has(broken, (called, '')) OR has(broken, ('', served)), 'objective missed',
+        n_unknown > n / 10 OR unwatched_s > span_s / 10 OR n_answered = 0 OR stray > _failed_share, 'cannot tell',
+        'served') AS verdict,
+    n AS requests,
+    n_failed AS failed,
+    n_unknown AS unknown,
+    n_answered AS answered,
+    n_streams AS streams,
+    if(n_streams > 0, round(ttft[1], 3), NULL) AS ttft_p50_ms,
+    if(n_streams > 0, round(ttft[2], 3), NULL) AS ttft_p95_ms,
+    if(n_streams > 0, round(ttft[3], 3), NULL) AS ttft_p99_ms,
+    if(n_answered > 0, round(wait[1], 3), NULL) AS wait_p50_ms,
+    if(n_answered > 0, round(wait[2], 3), NULL) AS wait_p95_ms,
+    round(inferred_waits, 2) AS share_of_waits_inferred,
+    round(inferred_outcomes, 2) AS share_of_outcomes_inferred,
+    n_replicas AS replicas,
+    arraySort(arrayMap(one -> one.1, arrayFilter(one -> multiIf(one.3 != '' AND served != '', one.3 = served,
+        notEmpty(one.4) AND hasAny(one.4, machines), true, one.2 = called), unsettled))) AS incidents
+FROM totals
+WHERE _model = '' OR served = _model
+ORDER BY indexOf(['not served', 'degraded', 'some fail', 'objective missed', 'cannot tell', 'served'], verdict),
+    n DESC, called, served
+LIMIT _top
