@@ -7,14 +7,15 @@ import pytest
 
 from deploy.grafana.generator import files
 from hoplens.demo import scenario
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_sql.rollup import Rollup
 from hoplens_sql.store import Store
-from tests.support import grafana, needs
+from tests.support import grafana, needs, story
 
 START = int(scenario().start.timestamp())
-END = START + 1200
+END = START + 1500
 BOARDS = grafana.boards()
 PANELS = {f"{board['uid']}: {panel['title']}": panel for board in BOARDS for panel in board["panels"]}
 RULES = {rule["uid"].removeprefix("hoplens-"): rule for rule in grafana.rules()}
@@ -25,6 +26,11 @@ HOSTILE = "x\\') OR 1=1 --$__timeFilter(<img src=x>"
 @pytest.fixture(scope="module")
 def demo(demo_db):
     with Store(demo_db) as store:
+        story.tell(store, (START + 900) * SECOND)
+        lost = {"cause": "missing", "place": "host/n", "messages": 2}
+        story.put(store, "gaps", [(50, lost)], START * SECOND)
+        story.put(store, "telemetry_sources", [(50, {"status": "ok"})], START * SECOND)
+        story.put(store, "late_records", [(50, {"stage": "enrich"})], START * SECOND)
         yield store
 
 
@@ -55,7 +61,7 @@ def copy_rows(store, view, select):
 def test_committed_files_are_what_the_generator_writes():
     written = {path: path.read_text() for path in grafana.FOLDER.rglob("*.json")}
     assert written == files(), "run python -m deploy.grafana.generator"
-    assert len(BOARDS) == 7
+    assert len(BOARDS) == 8
 
 
 @pytest.mark.parametrize("name", PANELS)
@@ -80,7 +86,10 @@ def test_panel_gets_data_of_the_shape_that_it_needs(demo, name):
     for override in panel["fieldConfig"].get("overrides", ()):
         for link in (link for p in override["properties"] if p["id"] == "links" for link in p["value"]):
             assert re.match(r"/d/([\w-]+)", link["url"])[1] in {board["uid"] for board in BOARDS}
-            assert {"node", *re.findall(r"fields\.(\w+)", link["url"])} <= columns.keys()
+            assert {
+                override["matcher"]["options"],
+                *re.findall(r"fields\.(\w+)", link["url"]),
+            } <= columns.keys()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +156,7 @@ def test_each_alert_fires_on_its_fault_and_not_otherwise(demo):
         f"FROM captures WHERE tap = 'edge' AND time >= toDateTime({START}) ORDER BY time LIMIT 9",
     )
     assert ("cluster", "slow_storage", "sim-gpu-1") in [
-        row[1:] for row in firing(demo, "incident", START + 350)
+        row[1:4] for row in firing(demo, "incident", START + 350)
     ]
     assert [(row[0], row[2]) for row in firing(demo, "xid", START + 900)] == [("sim-media", "79")]
     assert firing(demo, "tap-loss", START + 2 * 86_400 + 200) == [("edge",)]
@@ -166,13 +175,35 @@ def test_each_alert_fires_on_its_fault_and_not_otherwise(demo):
 def test_alert_for_an_incident_on_no_node_names_its_service(demo):
     moved = "start + INTERVAL 3 DAY AS start, end + INTERVAL 3 DAY AS end, NULL AS node, [] AS nodes"
     copy_rows(demo, "incidents", f"SELECT * REPLACE ({moved}) FROM incidents WHERE cause = 'incast'")
-    assert [row[3] for row in firing(demo, "incident", START + 3 * 86_400 + 500)] == ["sim-llm"]
+    fired = firing(demo, "incident", START + 3 * 86_400 + 500)
+    assert [row[3] for row in fired if row[2] == "incast"] == ["sim-llm"]
+
+
+def test_silenced_incident_pages_nobody_until_the_silence_ends(demo):
+    def causes(second):
+        return {row[2] for row in firing(demo, "incident", START + 900 + second)}
+
+    assert causes(470) & {"slow_replica", "replica_down"} == {"slow_replica"}
+    assert "replica_down" in causes(490)
+    later = (START + 4 * 86_400) * SECOND
+    xid = {"xid": 79, "onset_known": True, "action": "reset"}
+    story.put(demo, "gpu_events", [(0, xid | {"node": node}) for node in ("quiet", "loud")], later)
+    silenced = {"cause": "xid", "nodes": ["quiet"], "end": later, "silenced_until": later + 999 * SECOND}
+    story.put(demo, "incidents", [(0, silenced)], later)
+    assert [row[0] for row in firing(demo, "xid", later // SECOND + 60)] == ["loud"]
+
+
+def test_deploys_silences_and_unwatched_taps_are_marked(demo):
+    marks = [
+        run(demo, QUERIES[f"Annotation: {name}"])[1][0][-1] for name in ("Deploys", "Silences", "Not watched")
+    ]
+    assert marks == ["atlas to v2", "replica b-0 by kim: swapping its GPU", "tap edge"]
 
 
 def test_alerts_link_to_sections_of_the_runbook(demo):
     sections = {
         rule["annotations"]["runbook_url"].partition("docs/runbook.md#")[2] for rule in RULES.values()
     }
-    causes = {row["cause"] for row in demo.rows("SELECT cause FROM incidents")}
+    causes = {row["cause"] for row in demo.rows("SELECT cause FROM incidents WHERE service != 'api'")}
     headings = re.findall(r"(?m)^#+ `?(\w+)", (needs.ROOT / "docs/runbook.md").read_text())
     assert sections - {"{{ $labels.cause }}"} | causes <= set(headings)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from deploy.grafana.generator import alerts, health, machines, traffic
+from deploy.grafana.generator import alerts, health, machines, serving, traffic
 
 FOLDER = Path(__file__).parent.parent
 
 
 def files() -> dict[Path, str]:
-    boards = [traffic.overview(), traffic.hops(), traffic.workloads()]
+    boards = [serving.overview(), serving.replicas(), traffic.hops(), traffic.workloads()]
     boards += [machines.gpu(), machines.fabric(), machines.storage(), health.pipeline()]
     documents: dict[str, object] = {f"dashboards/{board.uid}.json": board for board in boards}
     documents["provisioning/alerting/hoplens.json"] = alerts.provisioning()

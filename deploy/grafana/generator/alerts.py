@@ -12,6 +12,14 @@ _RUNBOOK = "{{ externalURL }}public/docs/runbook.md#"
 _LOOK_BACK_S = 300
 
 
+def _silenced(cause: str, what: str = "1") -> str:
+    """A rule that fires before the incident does must not page once that is silenced."""
+    return (
+        f"SELECT {what} FROM hoplens.incidents "
+        f"WHERE cause = '{cause}' AND silenced_until > $__toTime AND {OVERLAPS}"
+    )
+
+
 def provisioning() -> dict[str, object]:
     rules = [
         _rule(
@@ -21,8 +29,9 @@ def provisioning() -> dict[str, object]:
             "{{ $labels.cause }}",
             f"""SELECT toString(id) AS incident, toString(scope) AS scope, toString(cause) AS cause,
 coalesce(toString(node), if(empty(incidents.nodes), toString(service), 'several nodes'), 'no node') AS nodes,
+arrayStringConcat(incidents.replicas, ', ') AS replicas, ifNull(toString(incidents.model), '') AS model,
 1 AS value FROM hoplens.incidents
-WHERE {OVERLAPS}""",
+WHERE {OVERLAPS} AND ifNull(silenced_until <= $__toTime, true)""",
             0,
         ),
         _rule(
@@ -30,8 +39,9 @@ WHERE {OVERLAPS}""",
             "GPU error",
             "XID {{ $labels.code }} on {{ $labels.node }}: {{ $labels.action }}",
             "xid",
-            """SELECT node, uuid, toString(xid) AS code, action, count() AS value FROM hoplens.gpu_events
-WHERE $__timeFilter(time) AND onset_known AND action != 'none' GROUP BY ALL""",
+            f"""SELECT node, uuid, toString(xid) AS code, action, count() AS value FROM hoplens.gpu_events
+WHERE $__timeFilter(time) AND onset_known AND action != 'none'
+AND node NOT IN ({_silenced("xid", "arrayJoin(nodes)")}) GROUP BY ALL""",
             0,
         ),
         _rule(
@@ -39,16 +49,17 @@ WHERE $__timeFilter(time) AND onset_known AND action != 'none' GROUP BY ALL""",
             "A tap loses frames",
             "The tap {{ $labels.tap }} loses over 1% of its frames",
             "lossy_tap",
-            """SELECT tap, sum(dropped) / greatest(sum(frames + dropped), 1) AS value FROM hoplens.captures
-WHERE $__timeFilter(time) GROUP BY tap""",
+            f"""SELECT tap, sum(dropped) / greatest(sum(frames + dropped), 1) AS value FROM hoplens.captures
+WHERE $__timeFilter(time) AND 1 NOT IN ({_silenced("lossy_tap")}) GROUP BY tap""",
             0.01,
         ),
         _rule(
             "gaps",
             "Messages were lost",
-            "Messages of {{ $labels.place }} never reached the workers",
+            "Rows of {{ $labels.place }} are missing: messages were lost, or its tap was not watched",
             "dead_collector",
-            "SELECT place, sum(messages) AS value FROM hoplens.gaps WHERE $__timeFilter(time) GROUP BY place",
+            f"""SELECT place, count() AS value FROM hoplens.gaps
+WHERE $__timeFilter(time) AND 1 NOT IN ({_silenced("dead_collector")}) GROUP BY place""",
             0,
         ),
         # No incident can say this: the workers, which open them, may be what stopped.
@@ -59,7 +70,7 @@ WHERE $__timeFilter(time) GROUP BY tap""",
             "dead_collector",
             """SELECT toUInt8(sum(n) = 0) AS value FROM (
 SELECT count() AS n FROM hoplens.captures_data WHERE $__timeFilter(time)
-UNION ALL SELECT count() FROM hoplens.host_samples_data WHERE $__timeFilter(time))""",
+UNION ALL SELECT count() FROM hoplens.host_samples_data WHERE $__timeFilter(time)) AS stored""",
             0,
         ),
     ]

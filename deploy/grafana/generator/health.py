@@ -30,7 +30,8 @@ def pipeline() -> Dashboard:
         "Pipeline health",
         listing(
             "Newest row of each view",
-            f"SELECT view, newest, dateDiff('s', newest, now()) AS age_s FROM ({newest}) ORDER BY view",
+            f"SELECT view, newest, dateDiff('s', newest, now()) AS age_s FROM ({newest}) AS views "
+            "ORDER BY view",
             "Whatever the range. hoplens doctor finds where data stops.",
             "Nothing is stored.",
         ),
@@ -87,9 +88,9 @@ ORDER BY latest IN ('ok', 'absent'), last_heard, node, source LIMIT 200""",
         ),
         listing(
             "Lost messages",
-            """SELECT time, cause, place, messages FROM hoplens.gaps
+            """SELECT time, cause, place, messages, tap, start, end FROM hoplens.gaps
 WHERE $__timeFilter(time) ORDER BY time DESC LIMIT 100""",
-            "Results lack their rows.",
+            "Results lack their rows. With a tap: the span in which it was not watched.",
             "No message was lost in this range.",
         ),
         listing(

@@ -9,6 +9,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
 
 from deploy.grafana.generator.sql import ANY_NODE, NODE, OVERLAPS
+from hoplens_sql.library import NAMES
 
 SOURCE = models.DataSourceRef("grafana-clickhouse-datasource", "hoplens")
 POINTS = 200
@@ -22,6 +23,22 @@ ORDER BY start DESC LIMIT 200"""
 _JOBS = f"""SELECT start AS time, 'Job started' AS title,
 encodeXMLComponent(concat(id, ' ', ifNull(name, ''), ' on ', node)) AS text FROM hoplens.jobs
 WHERE $__timeFilter(start) AND {NODE} ORDER BY start DESC LIMIT 200"""
+_DEPLOYS = """SELECT time, 'Deploy' AS title,
+encodeXMLComponent(concat(ifNull(workload, replica), ' to ', ifNull(version, 'a new version'))) AS text
+FROM hoplens.pod_events WHERE $__timeFilter(time) AND event = 'rollout' ORDER BY time DESC LIMIT 200"""
+_SILENCES = f"""SELECT start AS time, end AS timeEnd, 'Silence' AS title,
+encodeXMLComponent(concat(covers, ' by ', who, ': ', why)) AS text FROM hoplens.incident_silences
+WHERE {OVERLAPS} ORDER BY start DESC LIMIT 200"""
+_UNWATCHED = f"""SELECT assumeNotNull(start) AS time, assumeNotNull(end) AS timeEnd, 'Not watched' AS title,
+encodeXMLComponent(concat('tap ', assumeNotNull(tap))) AS text FROM hoplens.gaps
+WHERE tap IS NOT NULL AND {OVERLAPS} ORDER BY start DESC LIMIT 200"""
+_ANNOTATIONS = (
+    ("Incidents", "red", _INCIDENTS),
+    ("Deploys", "green", _DEPLOYS),
+    ("Silences", "purple", _SILENCES),
+    ("Not watched", "gray", _UNWATCHED),
+    ("Jobs", "blue", _JOBS),
+)
 
 Panel = timeseries.Panel | table.Panel | stat.Panel
 
@@ -60,22 +77,28 @@ def figure(title: str, unit: str, sql: str, about: str, empty: str) -> Panel:
 
 
 def listing(title: str, sql: str, about: str, empty: str, *, drill: str = "gpu") -> Panel:
-    """With a column `node_key`, the column `node` links to the dashboard `drill` for that node."""
+    """With a column `node_key`, the column `node` links to the dashboard `drill` for that node.
+
+    In the same way a model links to its replicas, and a replica to its hops.
+    """
     panel = table.Panel().span(24).height(8).no_value(empty)
     # An unknown cell is not an empty table.
     panel.override_by_regexp(".*", [models.DynamicConfigValue("noValue", "-")])
     for ending, unit in _UNITS.items():
         if ending in sql:
             panel.override_by_regexp(f".*{ending}$", [models.DynamicConfigValue("unit", unit)])
-    if "node_key" in sql:
+    for name, target in {"node": drill, "model": "replicas", "replica": "hops"}.items():
+        if f"{name}_key" not in sql:
+            continue
         span = (
             "from=${__data.fields.from_key}&to=${__data.fields.to_key}"
             if "from_key" in sql
             else "${__url_time_range}"
         )
-        url = f"/d/hoplens-{drill}?{span}&var-node=${{__data.fields.node_key}}"
-        links = models.DynamicConfigValue("links", [{"title": "This node", "url": url}])
-        panel.override_by_name("node", [links])
+        url = f"/d/hoplens-{target}?{span}&var-{name}=${{__data.fields.{name}_key}}"
+        links = models.DynamicConfigValue("links", [{"title": f"This {name}", "url": url}])
+        panel.override_by_name(name, [links])
+    if "_key" in sql:
         panel.override_by_regexp(".*_key$", [models.DynamicConfigValue("custom.hidden", True)])
     return _filled(panel, title, about, Sql(sql))
 
@@ -102,15 +125,11 @@ def board(uid: str, title: str, *panels: Panel) -> models.Dashboard:
             .include_vars(True)
             .keep_time(True)
         )
-        .with_variable(_variable("service", {"request_minutes_data": "minute"}))
-        .with_variable(
-            _variable(
-                "node",
-                {"request_minutes_data": "minute", "host_samples_data": "time", "gpu_samples_data": "time"},
-            )
-        )
     )
-    for name, colour, sql in (("Incidents", "red", _INCIDENTS), ("Jobs", "blue", _JOBS)):
+    for name in NAMES:
+        samples = {"host_samples_data": "time", "gpu_samples_data": "time"} if name == "node" else {}
+        built.with_variable(_variable(name, {"request_minutes_data": "minute"} | samples))
+    for name, colour, sql in _ANNOTATIONS:
         built.annotation(
             dashboard.AnnotationQuery().name(name).datasource(SOURCE).icon_color(colour).target(Sql(sql))
         )
@@ -128,7 +147,10 @@ def _variable(name: str, tables: dict[str, str]) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(name)
         .datasource(SOURCE)
-        .query(f"SELECT DISTINCT hex({name}) AS value, toString({name}) AS text FROM ({names}) ORDER BY text")
+        .query(
+            f"SELECT DISTINCT hex({name}) AS value, toString({name}) AS text FROM ({names}) AS names "
+            f"WHERE {name} != '' ORDER BY text"
+        )
         .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .multi(True)
         .include_all(True)

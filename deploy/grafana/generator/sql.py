@@ -4,15 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hoplens_sql.terms import FAILURES
+from hoplens_sql import terms
+from hoplens_sql.library import NAMES, named
 
-# A variable's value is the name in hexadecimal. The plugin escapes nothing, and expands macros in names.
-SERVICE = "$__conditionalAll(hex(service) IN (${service:singlequote}), $service)"
-NODE = "$__conditionalAll(hex(node) IN (${node:singlequote}), $node)"
+
+def chosen(*names: str) -> str:
+    """A variable's value is the name in hexadecimal. The plugin escapes nothing, and expands macros."""
+    return " AND ".join(f"$__conditionalAll(hex({n}) IN (${{{n}:singlequote}}), ${n})" for n in names)
+
+
+SERVICE, NODE, CHOSEN = chosen("service"), chosen("node"), chosen(*NAMES)
 ANY_NODE = "$__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)"
 OVERLAPS = "start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime"
 """For what lasts, and has no `end` while it does."""
-BOTH = f"{SERVICE} AND {NODE}"
 LATELY = (
     "greatest($__fromTime, (SELECT toDateTime(max(minute)) - 840 FROM hoplens.request_minutes_data "
     "WHERE minute <= $__toTime))"
@@ -36,9 +40,11 @@ class Measure(NamedTuple):
 
 
 REQUESTS = Measure("count()", "sum(requests)")
-ANSWERED = Measure("count(wait_ms)", "sum(answered)")
-ERRORS = Measure(FAILURES, "sum(errors)")
-ABANDONED = Measure("countIf(ending = 'client_left')", "sum(abandoned)")
+ANSWERED = Measure(f"countIf({terms.ANSWERED})", "sum(answered)")
+ERRORS = Measure(terms.FAILURES, "sum(errors)")
+UNKNOWN = Measure(terms.UNKNOWNS, "sum(ifNull(unknown, 0))")
+KNOWN = Measure("count(failed)", "toUInt64(sum(requests - ifNull(unknown, 0)))")
+ABANDONED = Measure("countIf(ifNull(outcome, '') = 'client_left')", "sum(abandoned)")
 RETRANSMITS = Measure("sum(retransmits)", "sum(retransmits)")
 SECONDS = Measure("$__interval_s", "$__interval_s")
 
@@ -48,12 +54,12 @@ def quantile(level: float, name: str = "wait") -> Measure:
     column = "inter_chunk_mean_ms" if name == "inter_chunk" else f"{name}_ms"
     levels = tuple(LEVELS.values())
     merged = f"quantilesBFloat16Merge{levels}({name}_sketch)[{levels.index(level) + 1}]"
-    return Measure(f"quantileExact({level})({column})", f"ifNotFinite({merged}, NULL)")
+    return Measure(f"quantileExact({level})({terms.if_answered(column)})", f"ifNotFinite({merged}, NULL)")
 
 
 def hop_mean(hop: str) -> Measure:
     """Over all answered requests, so that the hops add up to the wait."""
-    return Measure(f"sumIfOrNull({hop}_ms, isNotNull(wait_ms))", f"sum({hop}_sum_ms)").over(ANSWERED)
+    return Measure(f"sumIfOrNull({hop}_ms, {terms.ANSWERED})", f"sum({hop}_sum_ms)").over(ANSWERED)
 
 
 def of_requests(
@@ -75,17 +81,17 @@ def of_requests(
         ("request_hour_sketches", "hour", "toStartOfHour($__fromTime)", f"$__interval_s >= {hourly}"),
     )
     branches = []
-    for view, time, since, chosen in sources:
+    for view, time, since, applies in sources:
         groups = ({"t": f"$__timeInterval({time})"} if timed else {}) | dict(keys)
         values = {
             name: f"toFloat64({m.raw if view == 'requests' else m.rolled})" for name, m in measures.items()
         }
         branches.append(
             f"SELECT {_named(groups | values)}\nFROM hoplens.{view}\n"
-            f"WHERE {chosen} AND {time} BETWEEN {since} AND $__toTime AND {kind} AND {BOTH}\n"
+            f"WHERE {applies} AND {time} BETWEEN {since} AND $__toTime AND {kind} AND {CHOSEN}\n"
             + ("GROUP BY ALL" if groups else "HAVING count() > 0")
         )
-    return "SELECT * FROM (\n" + "\nUNION ALL\n".join(branches) + "\n)"
+    return "SELECT * FROM (\n" + "\nUNION ALL\n".join(branches) + "\n) AS sources"
 
 
 def request_lines(measures: Mapping[str, Measure], *, streams: bool = False) -> str:
@@ -93,7 +99,9 @@ def request_lines(measures: Mapping[str, Measure], *, streams: bool = False) -> 
 
 
 def request_lines_by(label: str, measure: Measure, *, streams: bool = False) -> str:
-    return highest(of_requests({"value": measure}, {"series": f"toString({label})"}, streams=streams))
+    return highest(
+        of_requests({"value": measure}, {"series": f"ifNull(toString({label}), 'unknown')"}, streams=streams)
+    )
 
 
 def lines(view: str, values: Mapping[str, str], where: str = NODE, time: str = "time") -> str:
@@ -106,10 +114,17 @@ def lines(view: str, values: Mapping[str, str], where: str = NODE, time: str = "
 
 def lines_by(view: str, value: str, label: str = "node", where: str = NODE, time: str = "time") -> str:
     return highest(
-        f"SELECT t, toString({label}) AS series, value FROM (\n"
+        f"SELECT t, ifNull(toString({label}), 'unknown') AS series, value FROM (\n"
         f"SELECT $__timeInterval({time}) AS t, {label}, toFloat64({value}) AS value\nFROM hoplens.{view}\n"
-        f"WHERE $__timeFilter({time}) AND {where}\nGROUP BY ALL\n)"
+        f"WHERE $__timeFilter({time}) AND {where}\nGROUP BY ALL\n) AS steps"
     )
+
+
+def of_query(name: str, columns: str, where: str, since: str = LATELY) -> str:
+    """A named query, so that a panel gives the same answer as `hoplens sql` and the report."""
+    statement = named(name).sql({"top": 10_000}, since=since, until="$__toTime")
+    bare = re.sub(r"(?m)\s*-- .*$|^--$", "", statement).strip()
+    return f"SELECT {columns} FROM (\n{bare}\n) AS answer WHERE {where} LIMIT 100"
 
 
 def highest(select: str) -> str:

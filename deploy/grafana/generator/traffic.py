@@ -1,11 +1,11 @@
-"""The dashboards about requests."""
+"""The dashboards about where requests wait, and who sends them."""
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from deploy.grafana.generator import empty, sql
-from deploy.grafana.generator.panels import board, chart, figure, listing
+from deploy.grafana.generator.panels import board, chart, listing
 from deploy.grafana.generator.sql import (
-    BOTH,
+    CHOSEN,
     LATELY,
     LATEST,
     PER_S,
@@ -13,110 +13,7 @@ from deploy.grafana.generator.sql import (
     lines_by,
     quantile,
 )
-from hoplens_sql.terms import PARTS
-
-
-def _incidents(where: str) -> str:
-    return f"""SELECT start, end, cause, hop, node, summary, next_step, toString(id) AS incident,
-if(node IS NULL, '$' || '__all', hex(node)) AS node_key,
-toString(toUnixTimestamp64Milli(start) - 600000) AS from_key,
-toString(toUnixTimestamp64Milli(ifNull(end, toDateTime64($__toTime, 9))) + 300000) AS to_key
-FROM hoplens.incidents
-WHERE {sql.OVERLAPS} AND {where}
-ORDER BY end IS NULL DESC, start DESC LIMIT 100"""
-
-
-def overview() -> Dashboard:
-    def total(measure: sql.Measure, streams: bool = False) -> str:
-        return sql.of_requests({"value": measure}, {}, streams=streams, timed=False)
-
-    return board(
-        "overview",
-        "Overview and objectives",
-        figure("Requests", "short", total(sql.REQUESTS), "Probes are left out.", empty.REQUESTS),
-        figure("TTFT p95", "ms", total(quantile(0.95), True), "As the client felt it.", empty.STREAMS),
-        figure(
-            "Gap between chunks p95",
-            "ms",
-            total(quantile(0.95, "inter_chunk"), True),
-            "Of each stream's mean gap.",
-            empty.STREAMS,
-        ),
-        figure(
-            "Errors",
-            "percentunit",
-            total(sql.ERRORS.over(sql.REQUESTS)),
-            "5xx, 429, gRPC errors and broken answers. Under TLS only the last show.",
-            empty.REQUESTS,
-        ),
-        listing(
-            "Incidents",
-            _incidents(f"(service IS NULL OR {SERVICE}) AND {sql.ANY_NODE}"),
-            "hoplens explain gives the evidence for one.",
-            "No incident in this range.",
-            drill="hops",
-        ),
-        chart(
-            "TTFT",
-            "ms",
-            sql.request_lines({name: quantile(q) for name, q in sql.LEVELS.items()}, streams=True),
-            "Time to first content of streams.",
-            empty.STREAMS,
-        ),
-        chart(
-            "TTFT p95 by node",
-            "ms",
-            sql.request_lines_by("node", quantile(0.95), streams=True),
-            "The 20 highest at each time.",
-            empty.STREAMS,
-        ),
-        chart(
-            "Requests by service",
-            "reqps",
-            sql.request_lines_by("service", sql.REQUESTS.over(sql.SECONDS)),
-            "Counted at their start, once they have ended.",
-            empty.REQUESTS,
-            stacked=True,
-        ),
-        chart(
-            "Budget burn",
-            "none",
-            sql.highest(
-                f"""SELECT * FROM (SELECT $__timeInterval(time) AS t,
-concat(service, ' ', objective) AS series, toFloat64(max(burn_5m)) AS value
-FROM hoplens.burn_rates
-WHERE $__timeFilter(time) AND {SERVICE} GROUP BY ALL)"""
-            ),
-            "Over five minutes. At 1 the error budget just lasts.",
-            "No objectives. The site file sets them.",
-        ),
-        chart(
-            "Failed and abandoned",
-            "percentunit",
-            sql.request_lines(
-                {"errors": sql.ERRORS.over(sql.REQUESTS), "client left": sql.ABANDONED.over(sql.REQUESTS)}
-            ),
-            "Under TLS only broken answers show as errors.",
-            empty.REQUESTS,
-        ),
-        chart(
-            "Gap between chunks",
-            "ms",
-            sql.request_lines(
-                {name: quantile(q, "inter_chunk") for name, q in sql.LEVELS.items()}, streams=True
-            ),
-            "Of each stream's mean gap.",
-            empty.STREAMS,
-        ),
-        listing(
-            "Objectives",
-            f"""SELECT service, objective, sum(requests) AS covered, sum(missed) AS missing,
-missing / nullIf(covered, 0) AS missed_share, argMax(burn_1h, time) AS latest_hourly_burn
-FROM hoplens.burn_rates WHERE $__timeFilter(time) AND {SERVICE} GROUP BY ALL ORDER BY missed_share DESC""",
-            "Requests that each objective covers, and those that missed it.",
-            "No objectives. The site file sets them.",
-        ),
-    )
+from hoplens_sql.terms import ANSWERED, PARTS, if_answered
 
 
 def hops() -> Dashboard:
@@ -173,16 +70,16 @@ def hops() -> Dashboard:
         ),
         listing(
             "Slowest streams",
-            f"""SELECT start, toString(id) AS request, node, client_id, request_bytes, ttft_ms,
-{", ".join(f"{hop}_ms" for hop in PARTS)}, hex(node) AS node_key,
+            f"""SELECT start, toString(id) AS request, node, replica, client_id, request_bytes,
+ttft_ms, queue_ms, {", ".join(f"{hop}_ms" for hop in PARTS)}, hex(node) AS node_key,
 toString(toUnixTimestamp64Milli(start) - 300000) AS from_key,
 toString(toUnixTimestamp64Milli(end) + 300000) AS to_key
-FROM hoplens.requests WHERE $__timeFilter(start) AND kind = 'stream' AND {BOTH}
+FROM hoplens.requests WHERE $__timeFilter(start) AND kind = 'stream' AND {ANSWERED} AND {CHOSEN}
 AND toStartOfMinute(start) IN (SELECT toStartOfMinute(minute) FROM hoplens.request_minute_sketches
-WHERE minute BETWEEN toStartOfMinute($__fromTime) AND $__toTime AND kind = 'stream' AND {BOTH}
+WHERE minute BETWEEN toStartOfMinute($__fromTime) AND $__toTime AND kind = 'stream' AND {CHOSEN}
 GROUP BY minute ORDER BY max(wait_max_ms) DESC LIMIT 22)
 ORDER BY ttft_ms DESC LIMIT 20""",
-            "For one of them: hoplens sql slow_request -p id=REQUEST.",
+            "For one of them: hoplens explain REQUEST.",
             empty.STREAMS,
         ),
     )
@@ -228,10 +125,10 @@ GROUP BY workload, actor ORDER BY turns DESC""",
         listing(
             "Latency by type, latest 15 minutes",
             f"""SELECT if(s.workload = '', 'unknown', s.workload) AS type, count() AS requests,
-quantileExact(0.5)(wait_ms) AS wait_p50_ms, quantileExact(0.95)(wait_ms) AS wait_p95_ms,
-quantileExact(0.95)(ttft_ms) AS ttft_p95_ms
-FROM (SELECT client_id, service, start, wait_ms, ttft_ms FROM hoplens.requests
-WHERE start {LATEST} AND kind != 'probe' AND {BOTH}) AS r
+quantileExact(0.5)(waited) AS wait_p50_ms, quantileExact(0.95)(waited) AS wait_p95_ms,
+quantileExact(0.95)(ttft) AS ttft_p95_ms
+FROM (SELECT client_id, service, start, {if_answered("wait_ms")} AS waited, {if_answered("ttft_ms")} AS ttft
+FROM hoplens.requests WHERE start {LATEST} AND kind != 'probe' AND {CHOSEN}) AS r
 ASOF LEFT JOIN (SELECT client_id, service, start, workload FROM hoplens.sessions WHERE end >= {LATELY}) AS s
 ON r.client_id = s.client_id AND r.service = s.service AND r.start >= s.start
 GROUP BY type ORDER BY requests DESC""",
@@ -239,10 +136,17 @@ GROUP BY type ORDER BY requests DESC""",
             empty.REQUESTS,
         ),
         listing(
+            "Tenants, latest 15 minutes",
+            sql.of_query("tenant_usage", "*", sql.chosen("model", "tenant")),
+            "The busiest first.",
+            empty.REQUESTS,
+        ),
+        listing(
             "Busiest clients, latest 15 minutes",
             f"""SELECT client_id, service, count() AS requests,
-sum(request_bytes) AS ingress_bytes, sum(response_bytes) AS egress_bytes, avg(wait_ms) AS wait_mean_ms
-FROM hoplens.requests WHERE start {LATEST} AND kind != 'probe' AND {BOTH}
+sum(request_bytes) AS ingress_bytes, sum(response_bytes) AS egress_bytes,
+avgIf(wait_ms, {ANSWERED}) AS wait_mean_ms
+FROM hoplens.requests WHERE start {LATEST} AND kind != 'probe' AND {CHOSEN}
 GROUP BY client_id, service ORDER BY requests DESC LIMIT 20""",
             "By number of requests.",
             empty.REQUESTS,
