@@ -9,15 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from hoplens.analysis.run import Outcome
-from hoplens.prose import spelt_out
+from hoplens.prose import model_name, objective_sentence, objective_subject, share, spelt_out
 from hoplens_schemas.records.bursts import MICROBURSTS
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
+from hoplens_sql.answers import rows_of
 from hoplens_sql.store import Store
-from hoplens_sql.terms import PARTS
+from hoplens_sql.terms import ANSWERED, PARTS
 
-_SERVICES_SHOWN = 10
+_ROWS_SHOWN = 10
 _SLOWEST_SHOWN = 5
 _QUANTILES = "quantilesExactInclusive(0.5, 0.95, 0.99)"
 
@@ -40,9 +41,12 @@ def _parts(outcome: Outcome, store: Store) -> Iterator[RenderableType]:
         yield Text("Requests: " + ", ".join(f"{k['n']:,} {k['kind']}" for k in kinds))
     elif outcome.taps:
         yield Text("No requests were found.")
-    served = f"{where} AND kind != 'probe' AND wait_ms IS NOT NULL"
+    served = f"{where} AND kind != 'probe' AND {ANSWERED}"
+    if any(kind["kind"] != "probe" for kind in kinds):
+        first_ns, last_ns = outcome.spans[REQUESTS.name]
+        yield from _health(store, first_ns, last_ns + 1)
     if store.rows(f"SELECT 1 FROM requests WHERE {served} LIMIT 1"):
-        yield from (_services(store, served), _hops(store, served), _slowest(store, served))
+        yield from (_hops(store, served), _slowest(store, served))
     others = [
         f"{count:,} {name}" for name, count in sorted(outcome.rows.items()) if name.endswith("_samples")
     ]
@@ -59,7 +63,7 @@ def _clocks(outcome: Outcome, store: Store) -> Iterator[Text]:
         f"WHERE {outcome.where(REQUESTS)} UNION ALL "
         "SELECT assumeNotNull(far_tap), storage_ops.tap, clock_offset_ms FROM storage_ops "
         f"WHERE {outcome.where(STORAGE_OPS)}"
-        ") WHERE clock_offset_ms IS NOT NULL GROUP BY tap, other ORDER BY tap, other"
+        ") AS matched WHERE clock_offset_ms IS NOT NULL GROUP BY tap, other ORDER BY tap, other"
     ):
         own, other = (outcome.site.taps.get(row[name]) for name in ("tap", "other"))
         corrected_ms = 1000 * ((own.clock_offset_s if own else 0) - (other.clock_offset_s if other else 0))
@@ -95,43 +99,80 @@ def _cell(value: Any) -> str:
     return "-" if value is None else spelt_out(str(value))
 
 
-def _services(store: Store, where: str) -> Table:
-    rows = store.rows(
-        f"SELECT service, count() AS n, count(ttft_ms) AS streams, {_QUANTILES}(ttft_ms) AS ttft, "
-        "count() OVER () AS total "
-        f"FROM requests WHERE {where} GROUP BY service ORDER BY n DESC, service LIMIT {_SERVICES_SHOWN}"
+def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
+    models = rows_of(store, "model_health", *span_ns)
+    figures = (
+        "requests",
+        "streams",
+        "ttft_p50_ms",
+        "ttft_p95_ms",
+        "ttft_p99_ms",
+        "failed",
+        "unknown",
+        "verdict",
     )
-    cells = [(r["service"], r["n"], r["streams"], *(r["ttft"] if r["streams"] else [None] * 3)) for r in rows]
-    cut = f", the {len(rows)} busiest of {rows[0]['total']:,} services" * (rows[0]["total"] > len(rows))
-    return _table(
-        f"Time to first token (ms){cut}", ("service", "requests", "streams", "TTFT p50", "p95", "p99"), cells
+    yield _table(
+        f"Are users being served? (ms){_cut(models)}",
+        ("model", "requests", "streams", "TTFT p50", "p95", "p99", "failed", "unknown", "verdict"),
+        [(model_name(row), *(row[name] for name in figures)) for row in models[:_ROWS_SHOWN]],
     )
+    for row in models[:_ROWS_SHOWN]:
+        shares = {what: row[f"share_of_{what}_inferred"] for what in ("waits", "outcomes")}
+        if inferred := " and ".join(f"{share(part)} of its {what}" for what, part in shares.items() if part):
+            yield Text(spelt_out(f"Inferred, not read, for {model_name(row)}: {inferred}."))
+    for row in rows_of(store, "objectives", *span_ns, top=_ROWS_SHOWN):
+        left = "" if row["budget_left"] is None else f" Budget left: {row['budget_left']:.0%}."
+        text = f"Objective of {objective_subject(row)}, {row['verdict']}: {objective_sentence(row)}.{left}"
+        yield Text(spelt_out(text))
+    if len(replicas := rows_of(store, "replica_health", *span_ns, top=_ROWS_SHOWN + 1)) > 1:
+        columns = (
+            "attempts",
+            "failed",
+            "unknown",
+            "ttft_p50_ms",
+            "ttft_p95_ms",
+            "queue_p50_ms",
+            "chunk_gap_p50_ms",
+        )
+        yield _table(
+            f"Replicas (ms){_cut(replicas)}",
+            ("replica", "attempts", "failed", "unknown", "TTFT p50", "p95", "queue (est.)", "chunk gap"),
+            [(row["replica"], *(row[name] for name in columns)) for row in replicas[:_ROWS_SHOWN]],
+        )
+
+
+def _cut(rows: Sequence[object]) -> str:
+    return f", the worst {_ROWS_SHOWN}" if len(rows) > _ROWS_SHOWN else ""
 
 
 def _hops(store: Store, where: str) -> Table:
     figures = ", ".join(
-        f"count({h}_ms) AS {h}_n, sum({h}_ms) AS {h}_sum, {_QUANTILES}({h}_ms) AS {h}_q" for h in PARTS
+        f"count({h}_ms) AS {h}_n, sum({h}_ms) AS {h}_sum, {_QUANTILES}({h}_ms) AS {h}_q, "
+        f"countIf(has(estimated, '{h}_ms')) AS {h}_inferred"
+        for h in PARTS
     )
     (row,) = store.rows(f"SELECT sum(wait_ms) AS total, {figures} FROM requests WHERE {where}")
     cells: list[Sequence[Any]] = []
     for hop in PARTS:
         if row[f"{hop}_n"]:
-            share = row[f"{hop}_sum"] / row["total"] if row["total"] else 0
-            cells.append((hop, f"{share:.1%}", *row[f"{hop}_q"]))
+            part = row[f"{hop}_sum"] / row["total"] if row["total"] else 0
+            cells.append(
+                (hop, f"{part:.1%}", *row[f"{hop}_q"], share(row[f"{hop}_inferred"] / row[f"{hop}_n"]))
+            )
         elif hop != "gateway":
-            cells.append((hop, "unknown", None, None, None))
-    return _table("Where the wait went (ms)", ("hop", "share", "p50", "p95", "p99"), cells)
+            cells.append((hop, "unknown", None, None, None, None))
+    return _table("Where the wait went (ms)", ("hop", "share", "p50", "p95", "p99", "inferred"), cells)
 
 
 def _slowest(store: Store, where: str) -> Table:
     rows = store.rows(
-        "SELECT substring(toString(start), 12, 12) AS at, client_id, node, wait_ms, client_network_ms, "
-        "coalesce(gateway_ms, switch_ms) AS between_ms, storage_ms, cluster_ms, "
+        "SELECT substring(toString(start), 12, 12) AS at, client_id, coalesce(replica, node) AS place, "
+        "wait_ms, client_network_ms, coalesce(gateway_ms, switch_ms) AS between_ms, storage_ms, cluster_ms, "
         "gateway_ms IS NOT NULL AS proxied "
         f"FROM requests WHERE {where} ORDER BY wait_ms DESC LIMIT {_SLOWEST_SHOWN}"
     )
     between = "gateway" if any(row["proxied"] for row in rows) else "switch"
-    headings = ("start (UTC)", "client", "node", "wait", "network", between, "storage", "cluster")
+    headings = ("start (UTC)", "client", "served by", "wait", "network", between, "storage", "cluster")
     return _table(
         "Slowest requests (ms)", headings, [list(row.values())[:-1] for row in rows], text_columns=3
     )

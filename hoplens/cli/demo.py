@@ -8,7 +8,7 @@ import typer
 def demo(
     db: Annotated[str, typer.Option(metavar="DIR", help="Where to keep the results.")] = "hoplens-demo",
 ) -> None:
-    """Analyze a real recording that ships with hoplens, and a simulated cluster."""
+    """Find the slow replica in a real recording of vLLM behind HAProxy, and analyze a simulated cluster."""
     from hoplens.demo.run import run_demo
 
     run_demo(db)

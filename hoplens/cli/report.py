@@ -22,7 +22,8 @@ def report(
     ] = None,
     service: Annotated[str | None, typer.Option(metavar="NAME", help="Only this service.")] = None,
     request: Annotated[
-        str | None, typer.Option(metavar="ID", help="Draw this request's waterfall first.")
+        str | None,
+        typer.Option(metavar="ID", help="Draw this request first: its id, X-Request-Id or trace id."),
     ] = None,
     config: options.Config = None,
     db: options.Db = options.DEFAULT_DB,

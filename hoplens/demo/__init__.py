@@ -1,4 +1,4 @@
-"""The real recording that ships in the package, and the simulated cluster that is shown beside it."""
+"""The real recordings that ship in the package, and the simulated cluster that is shown beside one."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,17 +10,20 @@ if TYPE_CHECKING:
 RECORDING = Path(__file__).parent.parent / "recording"
 SITE_FILE = RECORDING / "site.toml"
 TAPS = {tap: str(RECORDING / f"{tap}.pcap.zst") for tap in ("edge", "cluster", "storage")}
+"""llama.cpp with a KV-cache store, under TLS. `hoplens lab replay` and the guides read it."""
+
+STORY_SITE_FILE = RECORDING / "vllm" / "site.toml"
+STORY_TAPS = {tap: str(RECORDING / "vllm" / f"{tap}.pcap.xz") for tap in ("edge", "cluster")}
 
 DESCRIPTION = (
-    "A real recording: 32 chat requests to llama.cpp over TLS, read without keys at three taps.\n"
-    "Half way through, the KV-cache store begins to answer 300 ms late.\n"
+    "A real recording: 768 chat requests through HAProxy to three replicas of vLLM, seen at two taps.\n"
+    "After 132 s one replica becomes 2.5 times slower. (vLLM's forward pass was a stub that sleeps.)\n"
 )
 
 SIMULATED_DESCRIPTION = (
-    "SIMULATED: 15 minutes of a four-node cluster under rising load, with all seven "
-    "workloads. Its services and\n"
-    "nodes are named sim-*. RDMA writes are refused, its storage slows, senders collide at a port,\n"
-    "a GPU throttles, a job starts, a GPU fails, and a spare node's collector is cut off from Kafka.\n"
+    "SIMULATED, for the layers that no recording has: 15 minutes of a four-node cluster under rising load,\n"
+    "with all seven workloads. Its services and nodes are named sim-*. RDMA writes are refused, its storage\n"
+    "slows, senders collide at a port, a GPU throttles, a job starts, and a GPU fails.\n"
 )
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from hoplens import demo
 from hoplens.advice import Advice, Scope, advise, render
 from hoplens.analysis.terminal import analyze_and_print, print_next_step
-from hoplens.demo.outage import replay_outage
 from hoplens.report.build import build_report
 from hoplens.report.output import write_output
 from hoplens.report.words import is_simulated
@@ -27,7 +26,8 @@ FROM sessions WHERE startsWith(service, 'sim-') GROUP BY ALL ORDER BY actor DESC
 
 def run_demo(db: str) -> None:
     print(demo.DESCRIPTION, flush=True)
-    analyze_and_print(load_site(demo.SITE_FILE), demo.TAPS, (), db)
+    recorded = load_site(demo.STORY_SITE_FILE)
+    analyze_and_print(recorded, demo.STORY_TAPS, (), db)
     print(f"\n\n{demo.SIMULATED_DESCRIPTION}", flush=True)
     report = Path("hoplens-demo.html") if is_url(db) else Path(db).expanduser() / "report.html"
     scenario = demo.scenario()
@@ -36,9 +36,9 @@ def run_demo(db: str) -> None:
         site, site_text = load_site(files.config), files.config.read_text()
         taps = {tap: str(path) for tap, path in files.taps.items()}
         analyze_and_print(site, taps, [str(files.telemetry)], db)
-        replay_outage(store, site, scenario.start_ns)
         print("\nWorkloads (simulated)")
         print(b"".join(store.formatted(_MIX, "PrettySpaceNoEscapes")).decode())
+        site = site.model_copy(update={"services": site.services | recorded.services})
         pieces = advise(store, site)
         write_output(str(report), build_report(store, site, Scope(), advice=pieces))
     _print_advice(pieces, scenario)

@@ -18,16 +18,22 @@ from hoplens.report.caveats import caveats
 from hoplens.report.extent import Extent
 from hoplens.report.hops import hops_over_time
 from hoplens.report.incidents import find_incidents
+from hoplens.report.links import Links
 from hoplens.report.load import load
-from hoplens.report.model import Keyed
-from hoplens.report.services import find_services, service_table
+from hoplens.report.marks import Marks
+from hoplens.report.models import MOST_LISTED, find_models
+from hoplens.report.objectives import objectives
+from hoplens.report.replicas import replicas
+from hoplens.report.sections import Keyed
 from hoplens.report.sessions import sessions
 from hoplens.report.subject import Subject
+from hoplens.report.tenants import tenants
 from hoplens.report.timeline import timeline
-from hoplens.report.verdict import tiles, verdict
+from hoplens.report.verdict import verdict
 from hoplens.report.waterfall import waterfall
 from hoplens_schemas.clock import END
 from hoplens_schemas.site import Site
+from hoplens_sql.answers import rows_of
 from hoplens_sql.store import Store
 
 _PAGE = Path(__file__).parent / "page"
@@ -39,20 +45,24 @@ def build_report(
     store: Store,
     site: Site,
     scope: Scope,
-    request: int | None = None,
+    request: str | None = None,
     warnings: Sequence[str] = (),
     advice: list[Advice] | None = None,
 ) -> str:
-    """The whole page. `request` is the id of the one to draw first, and `warnings` join the caveats.
+    """The whole page. `request` names the one to draw first, and `warnings` join the caveats.
 
     `advice` is that for the same scope, if the caller has it already.
     """
     extent = Extent(store, scope)
     incidents = find_incidents(extent)
-    subject = Subject(extent, site, incidents, *find_services(extent, incidents))
+    promised = {p: rows_of(store, "objectives", *p.times_ns, service=scope.service) for p in extent.periods}
+    subject = Subject(extent, site, incidents, find_models(extent, incidents), Marks(extent), promised)
     one_request = waterfall(subject, request)
-    sections = [hops_over_time(subject), one_request]
-    sections += [draw(subject) for draw in (sessions, load, bursts, timeline)]
+    sections = [replicas(subject), one_request]
+    sections += [
+        draw(subject) for draw in (hops_over_time, timeline, objectives, tenants, sessions, load, bursts)
+    ]
+    listed = subject.models[:MOST_LISTED]
     if advice is None:
         advice = advise(store, site, scope) if extent.periods else []
     drawn = any(view.figure for section in sections for view in section.views)
@@ -63,10 +73,17 @@ def build_report(
         has_data=bool(extent.periods),
         simulated=[period.simulated for period in extent.periods],
         verdict=verdict(subject, advice),
-        tiles=tiles(subject),
         incidents=incidents,
-        services=service_table(subject.services),
-        other_services=subject.other_services,
+        models=[
+            *zip(
+                words.told_apart([m.name for m in listed], [m.whole.start_ns for m in listed]),
+                listed,
+                strict=True,
+            )
+        ],
+        other_models=len(subject.models) - len(listed),
+        objectives_of=subject.objectives_of,
+        links=Links(subject, sections),
         caveats=list(caveats(subject, warnings)),
         sections=sections if extent.periods else [one_request] * bool(one_request.views),
         advice={topic: [piece for piece in advice if piece.topic == topic] for topic in TOPICS},

@@ -1,10 +1,10 @@
 """Microbursts against the one-second mean."""
 
+from hoplens.explain.table import Row, Table
 from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.extent import Period
-from hoplens.report.incidents import Incident
-from hoplens.report.model import Figure, Row, Section, Table, View
+from hoplens.report.sections import Figure, Section, View
 from hoplens.report.subject import Subject
 from hoplens_schemas.clock import SECOND
 
@@ -45,7 +45,7 @@ def _ports(subject: Subject, period: Period) -> list[Row]:
                 SELECT port, tap, count() AS found FROM microbursts WHERE {when} GROUP BY port, tap
             ) AS counted USING (port, tap)
             WHERE {when} GROUP BY port, tap ORDER BY bursts DESC, peak DESC, tap LIMIT 1 BY port
-        ) ORDER BY bursts DESC, peak DESC, port LIMIT {_MOST_PORTS}
+        ) AS ports ORDER BY bursts DESC, peak DESC, port LIMIT {_MOST_PORTS}
         """
     )
 
@@ -86,8 +86,9 @@ def _view(subject: Subject, period: Period, port: Row) -> View:
     cells = [_cells(burst) for burst in largest[:_LISTED]]
     table = Table("The largest bursts", headings, [*cells], folded=True) if largest else None
     own = [one for one in subject.incidents.listed if one.row["hop"] == "switch" and one.within(period)]
-    figure = _figure(period, port, steps, largest, own)
-    finding += charts.caption(own)
+    overlay = subject.marks.on(period, own)
+    figure = _figure(period, port, steps, largest, overlay.shapes)
+    finding += overlay.caption
     return View(port["port"], finding, figure, table, notes, period.simulated, period.times_ns)
 
 
@@ -102,7 +103,7 @@ def _cells(burst: Row) -> tuple[str, ...]:
 
 
 def _figure(
-    period: Period, port: Row, steps: list[Row], largest: list[Row], incidents: list[Incident]
+    period: Period, port: Row, steps: list[Row], largest: list[Row], shapes: list[charts.Part]
 ) -> Figure:
     times, hover = charts.time_axis(period), "%{y:.3s}bit/s"
     traces = [
@@ -135,5 +136,5 @@ def _figure(
         hovermode="x unified",
         xaxis=times,
         yaxis=charts.log_axis("Rate (bit/s)", exponentformat="SI"),
-        shapes=charts.shading(incidents, period),
+        shapes=shapes,
     )

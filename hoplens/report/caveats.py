@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from hoplens.prose import counted
+from hoplens.prose import counted, share
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.subject import Subject
+from hoplens_schemas.clock import SECOND
 
 _NOTABLE_TAP_LOSS = 0.001
 _MOST_TAPS = 5
@@ -22,10 +23,16 @@ def caveats(subject: Subject, warnings: Sequence[str]) -> Iterator[Caveat]:
     """`warnings` are a run's own, and come first."""
     yield from (Caveat(text[:1].upper() + text[1:].rstrip(".") + ".") for text in warnings)
     extent = subject.extent
-    if subject.services and not any(service.totals["streams"] for service in subject.services):
+    if subject.answering and not any(model.health["streams"] for model in subject.models):
         yield Caveat(
             "No streamed answer was seen, so this may not be inference traffic. Waits run to the answer's "
             "first byte, and cluster means the server. --server limits the analysis to your own servers."
+        )
+    for mark in subject.marks.unwatched[:_MOST_TAPS]:
+        length = words.duration((mark.end_ns - mark.start_ns) / SECOND)
+        yield Caveat(
+            f"The {mark.text} was not watched for {length}, from "
+            f"{words.span(mark.start_ns, mark.end_ns)}. Requests and faults of that time may be missing."
         )
     if not extent.periods:
         if subject.incidents.listed:
@@ -37,7 +44,7 @@ def caveats(subject: Subject, warnings: Sequence[str]) -> Iterator[Caveat]:
         f"WHERE {covered.holds('start')} GROUP BY tap HAVING share >= {_NOTABLE_TAP_LOSS} "
         f"ORDER BY share DESC, tap LIMIT {_MOST_TAPS}"
     ):
-        lost = f"{counted(tap['lost'], 'packet')} ({words.share(tap['share'])})"
+        lost = f"{counted(tap['lost'], 'packet')} ({share(tap['share'])})"
         yield Caveat(
             f"The tap {tap['tap']} missed about {lost}. That is its own loss, not the network's, and some "
             "requests may be missing or less exact."
@@ -53,7 +60,7 @@ def _losses(extent: Extent, covered: Period) -> Iterator[Caveat]:
     ):
         for found in extent.rows(
             f"SELECT match({node}, {{pattern:String}}) AS simulated, {count} AS n FROM {view} "
-            f"WHERE {covered.holds('time')} GROUP BY simulated ORDER BY simulated",
+            f"WHERE {covered.holds('time')} GROUP BY simulated HAVING n > 0 ORDER BY simulated",
             pattern=words.SIMULATED,
         ):
             yield Caveat(

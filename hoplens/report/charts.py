@@ -8,11 +8,10 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from hoplens.prose import listed, spelt_out
+from hoplens.prose import spelt_out
 from hoplens.report import words
 from hoplens.report.extent import Period
-from hoplens.report.incidents import Incident
-from hoplens.report.model import Figure
+from hoplens.report.sections import Figure
 from hoplens_schemas.clock import SECOND
 
 Part = dict[str, Any]
@@ -20,7 +19,6 @@ Part = dict[str, Any]
 LEGEND = {"orientation": "h", "x": 0, "y": 1.06, "yanchor": "bottom"}
 _BAR_SHARE = 0.88
 _GRID = "rgba(128,136,148,0.22)"
-_SHADE = "rgba(213,60,50,0.12)"
 
 
 def literal(text: str) -> str:
@@ -96,38 +94,6 @@ def level(name: str, xs: Sequence[Any], value: float) -> Part:
         "line": style,
         "hoverinfo": "skip",
     }
-
-
-def shading(incidents: Iterable[Incident], period: Period) -> list[Part]:
-    """A band for each incident, with its number."""
-    return [
-        {
-            "type": "rect",
-            "layer": "below",
-            "x0": at(part[0] / SECOND),
-            "x1": at(max(part[1] / SECOND, part[0] / SECOND + period.step_s / 2)),
-            "yref": "paper",
-            "y0": 0,
-            "y1": 1,
-            "fillcolor": _SHADE,
-            "line": {"width": 0},
-            "label": {
-                "text": f"<b>#{incident.number}</b>",
-                "textposition": "top center",
-                "yanchor": "bottom",
-                "padding": 1,
-                "font": {"color": words.RED, "size": 11},
-            },
-        }
-        for incident in incidents
-        if (part := incident.within(period))
-    ]
-
-
-def caption(incidents: Sequence[Incident]) -> str:
-    """The sentence that names the bands."""
-    names = [f"#{one.number} {words.title(one.row['cause'])}" for one in incidents]
-    return f" Shaded: {listed(names, 6)}." if names else ""
 
 
 def figure(traces: list[Part], height: int = 380, **layout: Any) -> Figure:

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from hoplens.advice import Scope
+from hoplens.explain.table import Row
 from hoplens.report import words
-from hoplens.report.model import Row
 from hoplens_schemas.clock import SECOND
 from hoplens_sql.store import Store
 from hoplens_sql.terms import between
@@ -16,7 +16,6 @@ SAMPLE_VIEWS = ("gpu_samples", "engine_samples", "host_samples", "rnic_samples",
 _MOST_PERIODS = 6
 _LEAST_GAP_NS = 120 * SECOND
 _GAP_SHARE = 0.15
-_MOST_STEPS = 160
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, 86_400)
 
 
@@ -27,6 +26,8 @@ class Period:
     start_ns: int
     end_ns: int
     simulated: bool
+    steps: int = 160
+    """The most that its time axis has."""
 
     @property
     def times_ns(self) -> tuple[int, int]:
@@ -34,7 +35,7 @@ class Period:
 
     @property
     def step_s(self) -> int:
-        least = (self.end_ns - self.start_ns) / SECOND / _MOST_STEPS
+        least = (self.end_ns - self.start_ns) / SECOND / self.steps
         return next((step for step in _STEPS_S if step >= least), 86_400 * (int(least // 86_400) + 1))
 
     def holds(self, column: str) -> str:
@@ -76,7 +77,7 @@ class Extent:
         )
         return self.rows(
             "SELECT min(a) AS first, max(b) AS last, max(s) AS simulated "
-            f"FROM ({' UNION ALL '.join(parts)}) GROUP BY minute ORDER BY minute",
+            f"FROM ({' UNION ALL '.join(parts)}) AS views GROUP BY minute ORDER BY minute",
             simulated=words.SIMULATED,
         )
 

@@ -1,18 +1,18 @@
 """The incidents that touch a report's range."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hoplens.prose import counted, listed
+from hoplens.explain import incident as story
+from hoplens.explain.table import Row, Table
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
-from hoplens.report.model import Row
 from hoplens_schemas.clock import SECOND
 
 _MOST = 30
 _MARGIN_NS = 300 * SECOND
 _STATUS = {
     None: "still open",
-    "input_ended": "not seen to recover",
+    "input_ended": "still open when the input ended",
     "no_data": "not seen to recover",
     "accepted": "accepted as normal",
 }
@@ -23,30 +23,54 @@ class Incident:
     number: int
     """Its place in the report, and its mark on the time axes."""
     row: Row
+    comparison: Table | None
+    happenings: list[str]
+    commands: list[tuple[str, str]]
+
+    @property
+    def key(self) -> str:
+        return f"#{self.number}"
 
     @property
     def headline(self) -> str:
-        nodes = self.row["nodes"]
-        place = listed(nodes, 2) if len(nodes) <= 2 else counted(len(nodes), "node")
-        where = f" on {place}" if nodes else f" for {self.row['service']}" if self.row["service"] else ""
-        return words.title(self.row["cause"]) + where
+        return words.title(self.row["cause"]) + story.place(self.row)
 
     @property
     def status(self) -> str:
-        return _STATUS.get(self.row["resolution"], "recovered")
+        notes = [
+            _STATUS.get(
+                self.row["resolution"], "ended" if self.row["cause"] == "job_started" else "recovered"
+            )
+        ]
+        notes += ["acknowledged"] * bool(self.row["acknowledged_by"])
+        return ", ".join(notes + ["silenced"] * bool(self.row["silenced_until"]))
+
+    @property
+    def tiles(self) -> list[tuple[str, str]]:
+        """Its figures, as value and meaning."""
+        hop = self.row["hop"]
+        blamed = hop in words.HOPS and not self.row["replicas"]
+        return [*([(words.HOPS[hop].label, "hop at fault")] if blamed else []), *story.figures(self.row)]
 
     @property
     def when(self) -> str:
         start_ns, end_ns = self.row["start_ns"], self.row["end_ns"]
-        if self.row["resolution"] is None:
+        if self.row["resolution"] in (None, "input_ended"):
             return f"Since {words.moment(start_ns)} UTC, as of {words.moment(end_ns)}"
         return f"{words.span(start_ns, end_ns)} ({words.duration((end_ns - start_ns) / SECOND)})"
 
-    @property
-    def close_up(self) -> str:
-        """A value for --range that shows it with the time around it."""
-        ends = self.row["start_ns"] - _MARGIN_NS, self.row["end_ns"] + _MARGIN_NS
-        return "..".join(words.moment(time_ns).replace(" ", "T") for time_ns in ends)
+    def period(self, extent: Extent) -> Period | None:
+        return next((period for period in extent.periods if self.within(period)), None)
+
+    def close_up(self, period: Period) -> Period:
+        """The part of the period that shows it with the time around it."""
+        start_ns, end_ns = self.within(period) or period.times_ns
+        margin = max(_MARGIN_NS, (end_ns - start_ns) // 4)
+        return replace(
+            period,
+            start_ns=max(start_ns - margin, period.start_ns),
+            end_ns=min(end_ns + margin, period.end_ns),
+        )
 
     def within(self, period: Period) -> tuple[int, int] | None:
         """The part of the period that it covers."""
@@ -61,14 +85,6 @@ class Incidents:
     """The most pressing first."""
     total: int
     unsettled: int
-
-    def rank(self, period: Period, column: str, name: str) -> int:
-        """The number of the first incident in this period that names a service, or one of its `nodes`."""
-        for incident in self.listed:
-            named = incident.row[column]
-            if incident.within(period) and name in (named if isinstance(named, list) else [named]):
-                return incident.number
-        return _MOST + 1
 
 
 def find_incidents(extent: Extent) -> Incidents:
@@ -91,5 +107,11 @@ def find_incidents(extent: Extent) -> Incidents:
         """,
         pattern=words.SIMULATED,
     )
-    listed = [Incident(number, row) for number, row in enumerate(rows, 1)]
+    store = extent.store
+    listed = [
+        Incident(
+            n, row, story.comparison(store, row), [*story.happenings(store, row)], [*story.commands(row, "")]
+        )
+        for n, row in enumerate(rows, 1)
+    ]
     return Incidents(listed, rows[0]["total"], rows[0]["all_unsettled"]) if rows else Incidents([], 0, 0)

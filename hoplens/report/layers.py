@@ -3,7 +3,7 @@
 from typing import Final, NamedTuple
 
 from hoplens.report.words import BLUE, GREEN, GREY, HOPS, ORANGE, PINK, RED, SKY, VIOLET
-from hoplens_sql.terms import FAILED
+from hoplens_sql.terms import FAILURES, if_answered
 
 
 class Series(NamedTuple):
@@ -39,7 +39,7 @@ def _rate(column: str) -> str:
 
 
 def _wait(level: float, column: str) -> str:
-    return f"quantileExactInclusive({level})({column})"
+    return f"quantileExactInclusive({level})({if_answered(column)})"
 
 
 _HOST = "hoplens collect host"
@@ -63,7 +63,7 @@ LAYERS: Final = (
                 "Requests",
                 "/s",
                 ("all", GREY, "count() / step_s"),
-                ("seen to fail", RED, f"sum({FAILED}) / step_s"),
+                ("failed", RED, f"{FAILURES} / step_s"),
                 counts=True,
             ),
             _strip(

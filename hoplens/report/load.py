@@ -1,9 +1,10 @@
 """GPU utilization against time to first token."""
 
+from hoplens.explain.table import Row, Table
 from hoplens.prose import counted
 from hoplens.report import charts, words
-from hoplens.report.model import Row, Section, Table, View
-from hoplens.report.services import Service
+from hoplens.report.models import Model
+from hoplens.report.sections import Section, View
 from hoplens.report.subject import Subject
 
 _DOTS = 800
@@ -16,24 +17,24 @@ _NO_GPUS = (
 
 
 def load(subject: Subject) -> Section:
-    views = [_view(subject, service) for service in subject.services if service.totals["with_gpu"]]
-    streams = any(service.totals["streams"] for service in subject.services)
+    views = [_view(subject, model) for model in subject.answering if model.seen["with_gpu"]]
+    streams = any(model.health["streams"] for model in subject.models)
     return Section("load", "GPU load against first token", views, _NO_GPUS if streams else _NO_STREAMS)
 
 
-def _view(subject: Subject, service: Service) -> View:
-    total = service.totals["with_gpu"]
-    where = f"{service.timed} AND ttft_ms IS NOT NULL AND gpu_utilization IS NOT NULL"
+def _view(subject: Subject, model: Model) -> View:
+    total = model.seen["with_gpu"]
+    where = f"{model.timed} AND ttft_ms IS NOT NULL AND gpu_utilization IS NOT NULL"
     bands = subject.extent.rows(
         "SELECT 10 * least(toInt32(gpu_utilization * 10 + 1e-4), 9) AS low, count() AS n, "
         "quantileExactInclusive(0.5)(ttft_ms) AS p50, quantileExactInclusive(0.95)(ttft_ms) AS p95 "
         f"FROM requests WHERE {where} GROUP BY low ORDER BY low",
-        name=service.name,
+        **model.names,
     )
     dots = subject.extent.rows(
         f"SELECT 100 * gpu_utilization AS x, ttft_ms AS y FROM requests WHERE {where} "
         f"ORDER BY cityHash64(id) LIMIT {_DOTS}",
-        name=service.name,
+        **model.names,
     )
     full = [band for band in bands if band["n"] >= _LEAST_STREAMS]
     traces = [
@@ -48,7 +49,7 @@ def _view(subject: Subject, service: Service) -> View:
         _curve("p95", words.RED, full, "p95"),
     ]
     promised = (
-        subject.site.services[service.name].objectives if service.name in subject.site.services else None
+        subject.site.services[model.service].objectives if model.service in subject.site.services else None
     )
     if promised and promised.ttft_ms:
         traces.append(charts.level(f"Objective, {words.ms(promised.ttft_ms)}", [0, 100], promised.ttft_ms))
@@ -62,7 +63,7 @@ def _view(subject: Subject, service: Service) -> View:
     notes = [f"The lines join bands of ten points that hold {_LEAST_STREAMS} streams or more."]
     if total > len(dots):
         notes.append(f"The dots are a sample of {len(dots):,} of {total:,} streams. The lines count all.")
-    estimated = service.estimated
+    estimated = model.estimated
     rows = [(_band(b), f"{b['n']:,}", *(words.ms(b[p], estimated) for p in ("p50", "p95"))) for b in bands]
     table = Table("The bands' figures", ("Utilization", "Streams", "Median", "p95"), [*rows], folded=True)
     finding = f"{counted(total, 'stream')} had a GPU sample, too few or too alike to show a trend."
@@ -73,7 +74,7 @@ def _view(subject: Subject, service: Service) -> View:
             f"{_band(full[0])}. Under more load it was at most "
             f"{words.ms(worst['p95'], estimated)}, at {_band(worst)}."
         )
-    return View(service.name, finding, figure, table, notes, service.simulated, service.period.times_ns)
+    return View(model.name, finding, figure, table, notes, model.simulated, model.period.times_ns)
 
 
 def _band(band: Row) -> str:

@@ -1,9 +1,10 @@
 """Sessions by size against ratio, coloured by workload."""
 
-from hoplens.prose import counted
+from hoplens.explain.table import Row, Table
+from hoplens.prose import counted, share
 from hoplens.report import charts, words
 from hoplens.report.extent import Extent
-from hoplens.report.model import Keyed, Row, Section, Table, View
+from hoplens.report.sections import Keyed, Section, View
 from hoplens.report.subject import Subject
 from hoplens_schemas.records.sessions import UNKNOWN, WORKLOADS
 
@@ -47,9 +48,7 @@ def _view(extent: Extent, simulated: bool) -> tuple[int, View] | None:
     total, turns, agents, users = (types[0][name] for name in ("total", "all_turns", "agents", "users"))
     finding = f"{counted(total, 'session')} sent {counted(turns, 'request')}"
     if agents or users:
-        finding += (
-            f": {words.share(agents / turns)} from agents and {words.share(users / turns)} from people."
-        )
+        finding += f": {share(agents / turns)} from agents and {share(users / turns)} from people."
     else:
         finding += ", and none showed enough of a pattern to be given a type."
     notes = [

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from hoplens.report.extent import Extent
+from hoplens.explain.table import Row
+from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incidents
-from hoplens.report.services import Service
+from hoplens.report.marks import Marks
+from hoplens.report.models import MOST_DRAWN, Model
 from hoplens_schemas.site import Site
 
 NO_REQUESTS_STEP = (
@@ -18,10 +20,18 @@ class Subject:
     extent: Extent
     site: Site
     incidents: Incidents
-    services: list[Service]
-    other_services: int
-    """How many more there are."""
+    models: list[Model]
+    marks: Marks
+    objectives: dict[Period, list[Row]]
+    """The rows of the query `objectives`."""
+
+    def objectives_of(self, model: Model) -> list[Row]:
+        """Its own and its service's, the worst first."""
+        names = model.health["model"], model.service
+        rows = self.objectives[model.whole]
+        return [row for row in rows if not row["tenant"] and (row["model"] or row["service"]) in names]
 
     @property
-    def answering(self) -> list[Service]:
-        return [service for service in self.services if service.totals["answered"]]
+    def answering(self) -> list[Model]:
+        """The models that get charts of their times."""
+        return [model for model in self.models if model.health["answered"]][:MOST_DRAWN]

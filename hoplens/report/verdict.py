@@ -1,81 +1,105 @@
 """The verdict: what is wrong, or that nothing was found, or that it cannot be told."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from hoplens.advice import Advice, Scope
-from hoplens.prose import counted, listed
+from hoplens.prose import counted, listed, objective_sentence, objective_subject
 from hoplens.report import words
 from hoplens.report.extent import Extent
+from hoplens.report.incidents import Incident
+from hoplens.report.models import Model
 from hoplens.report.subject import NO_REQUESTS_STEP, Subject
 from hoplens_schemas.clock import SECOND
 
-Tone = Literal["bad", "warn", "good", "unknown"]
-
 _BASELINE_REACH_NS = 1200 * SECOND
 """Baselines are written every 15 minutes."""
-_NOTABLE_FAILURES = 0.05
-_MOST_CLIENTS = 1000
-"""An incident counts no more."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    tone: Tone
+    tone: str
+    """bad, warn, good or unknown."""
     state: str
     headline: str
     text: str
     next_step: str = ""
     simulated: bool = False
+    incident: Incident | None = None
 
 
 def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
-    if subject.incidents.listed:
-        lead = subject.incidents.listed[0]
+    """What goes on now comes before what is over."""
+    lead = next(iter(subject.incidents.listed), None)
+    if not (lead and lead.row["unsettled"] and lead.row["scope"] == "cluster"):
+        for model in subject.models:
+            if model.health["verdict"] == "not served" and (
+                not lead or lead.row["simulated"] >= model.simulated
+            ):
+                return _failures(model)
+    if lead:
         row = lead.row
-        tone: Tone = "bad" if row["unsettled"] else "warn"
-        state = f"Incident #1, {lead.status}"
-        return Verdict(tone, state, lead.headline, row["summary"], row["next_step"], bool(row["simulated"]))
+        tone, state = "bad" if row["unsettled"] else "warn", f"Incident #1, {lead.status}"
+        return Verdict(
+            tone, state, lead.headline, row["summary"], row["next_step"], bool(row["simulated"]), lead
+        )
     if not subject.extent.periods:
         return Verdict("unknown", "No data", "There is nothing to report on", _why_empty(subject.extent))
+    for model in subject.models:
+        if model.health["verdict"] == "some fail":
+            return _failures(model)
+    for period, rows in subject.objectives.items():
+        for row in [row for row in rows if row["verdict"] == "missed"][:1]:
+            text = f"For {objective_subject(row)}, {objective_sentence(row)}."
+            return _missed(row["tenant"] or row["model"] or row["service"], text, period.simulated)
+    # The report may have been given objectives that the workers were not.
     for piece in advice:
         if piece.topic == "objectives" and piece.numbers["verdict"] == "missed":
-            text = piece.text
-            if _has_baseline(subject.extent, piece.subject):
-                text += " No incident was found, so this is its usual level and not a change."
-            headline = f"{piece.subject} misses an objective"
-            step = "See where the wait goes, and the advice below."
-            return Verdict(
-                "warn", "Objective missed", headline, text, step, words.is_simulated(piece.subject)
-            )
-    for service in subject.services:
-        if (failed := service.totals["failed_share"] or 0) >= _NOTABLE_FAILURES:
-            headline = f"{words.share(failed)} of the requests to {service.name} failed"
-            text = (
-                f"It had {counted(service.totals['requests'], 'request')}. The failed ones got an error "
-                "or no whole answer. No incident was opened, so the cause is unknown."
-            )
-            step = "Look at the columns status and ending of the view requests."
-            return Verdict("warn", "Failures", headline, text, step, service.simulated)
+            return _missed(piece.subject, piece.text, words.is_simulated(piece.subject))
     if not subject.answering:
         return Verdict(
             "unknown", "Cannot tell", "No answered request was seen", _seen(subject.extent), NO_REQUESTS_STEP
         )
-    lead_service = subject.answering[0]
-    text = (
-        f"For {lead_service.name}, the median {lead_service.measure} was {lead_service.wait(50)} "
-        f"and the p95 {lead_service.wait(95)}."
+    return _quiet(subject, subject.answering[0])
+
+
+def _failures(model: Model) -> Verdict:
+    text = f"Of its {counted(model.health['requests'], 'request')}, {model.health['failed']:,} failed."
+    if model.health["verdict"] == "not served":
+        headline, text = f"{model.name} is not being served", f"{text} So did half or more of its latest."
+    else:
+        headline = f"{model.failed} of the requests to {model.name} failed"
+    step = "hoplens sql failed_requests says how and where."
+    return Verdict(
+        model.tone, "Failures", headline, f"{text} No incident gives the cause.", step, model.simulated
     )
-    if _has_baseline(subject.extent, lead_service.name):
-        text += (
-            f" Its {counted(lead_service.totals['requests'], 'request')} showed no clear change, "
-            "though a small one can hide in their spread, and a fault that lasts throughout looks usual."
-            f"{lead_service.blind_spots}"
+
+
+def _missed(name: str, text: str, simulated: bool) -> Verdict:
+    step = "See where the wait goes, and the advice below."
+    return Verdict("warn", "Objective missed", f"{name} misses an objective", text, step, simulated)
+
+
+def _quiet(subject: Subject, model: Model) -> Verdict:
+    """Nothing was found. That is good news only if a fault would have shown."""
+    text = f"For {model.name}, the median {model.measure} was {model.wait(50)} and the p95 {model.wait(95)}."
+    if subject.marks.unwatched:
+        text += " No incident was found, but one could hide in the time in which a tap was not watched."
+        return Verdict(
+            "unknown", "Cannot tell", "Part of the time was not watched", text, "", model.simulated
         )
-        return Verdict("good", "No incident", "No incident was found", text, simulated=lead_service.simulated)
-    text += " No baseline is stored for this time, so a fault could have gone unnoticed."
+    if unsure := next((one for one in subject.models if one.health["verdict"] == "cannot tell"), None):
+        unknown, total = unsure.health["unknown"], counted(unsure.health["requests"], "request")
+        text += f" No incident was found, but of {total} to {unsure.name}, {unknown:,} have no known outcome."
+        step = "A tap on a leg in clear text shows outcomes. hoplens sql failed_requests lists the unknown."
+        return Verdict("unknown", "Cannot tell", "Too few outcomes are known", text, step, unsure.simulated)
+    if _has_baseline(subject.extent, model):
+        text += (
+            f" Its {counted(model.health['requests'], 'request')} showed no clear change.{model.blind_spots}"
+        )
+        return Verdict("good", "No incident", "No incident was found", text, simulated=model.simulated)
+    text += " No baseline is stored for this time, so a slowdown could have gone unnoticed."
     step = "Capture for longer, from before the trouble. A worker stores its first baselines in 15 minutes."
-    return Verdict("unknown", "Cannot tell", "Too little data to judge", text, step, lead_service.simulated)
+    return Verdict("unknown", "Cannot tell", "Too little data to judge", text, step, model.simulated)
 
 
 def _seen(extent: Extent) -> str:
@@ -89,14 +113,14 @@ def _seen(extent: Extent) -> str:
     return f"The taps saw {counted(row['frames'], 'frame')}{probes}, but no request with its answer."
 
 
-def _has_baseline(extent: Extent, service: str) -> bool:
+def _has_baseline(extent: Extent, model: Model) -> bool:
     periods = extent.periods
     first, last = periods[0].start_ns - _BASELINE_REACH_NS, periods[-1].end_ns + _BASELINE_REACH_NS
     return bool(
         extent.rows(
             f"SELECT 1 FROM baselines WHERE toUnixTimestamp64Nano(time) BETWEEN {first:d} AND {last:d} "
-            "AND subject = {name:String} LIMIT 1",
-            name=service,
+            "AND subject != '' AND subject IN ({service:String}, {model:String}) LIMIT 1",
+            **model.names,
         )
     )
 
@@ -113,27 +137,3 @@ def _why_empty(extent: Extent) -> str:
     return (
         "The database is empty. Fill it with hoplens analyze, or run hoplens doctor to see where data stops."
     )
-
-
-def tiles(subject: Subject) -> list[tuple[str, str]]:
-    """The figures under the verdict, as value and meaning."""
-    if subject.incidents.listed:
-        row = subject.incidents.listed[0].row
-        found = [(words.HOPS[row["hop"]].label, "hop at fault")] if row["hop"] in words.HOPS else []
-        if row["affected_requests"]:
-            capped = row["affected_clients"] >= _MOST_CLIENTS
-            clients = counted(row["affected_clients"], "client") + " or more" * capped
-            found.append((f"{row['affected_requests']:,}", f"requests affected, from {clients}"))
-        if row["nodes"]:
-            found.append(
-                (f"{len(row['nodes']):,} of {max(row['fleet_nodes'], len(row['nodes'])):,}", "nodes affected")
-            )
-        return [*found, (f"{row['confidence']:.2f}", "weight of evidence")]
-    for service in subject.answering:
-        return [
-            (f"{service.totals['requests']:,}", f"requests to {service.name}"),
-            (service.wait(50), f"median {service.measure}"),
-            (service.wait(95), f"p95 {service.measure}"),
-            (service.failed, "failed"),
-        ]
-    return []

@@ -1,130 +1,105 @@
-"""One request's waterfall."""
+"""One request: its outcome, its attempts and its hops."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from hoplens.prose import counted, listed
+from hoplens.explain.incident import worst_requests
+from hoplens.explain.request import Request, find_requests, load_request
+from hoplens.explain.table import Row
 from hoplens.report import charts, words
-from hoplens.report.extent import Extent
-from hoplens.report.model import Figure, Keyed, Row, Section, Table, View
+from hoplens.report.sections import Figure, Keyed, Link, Section, View
 from hoplens.report.subject import NO_REQUESTS, Subject
 from hoplens.report.words import HOPS
-from hoplens.usual import BEFORE_NS, added_ms, incidents_around, usual_for
-from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
-from hoplens_sql.terms import between
 
-_INCIDENTS_SHOWN = 5
-_SERVICES_SHOWN = 3
+_MODELS_SHOWN = 3
 
 
-def waterfall(subject: Subject, wanted: int | None) -> Section:
-    views = [_view(subject.extent, *choice) for choice in _choices(subject, wanted)]
+def waterfall(subject: Subject, wanted: str | None) -> Section:
+    views = [_view(subject, *choice) for choice in _choices(subject, wanted)]
     notes = ["To draw any other request: hoplens report --request ID"] * bool(views)
     return Section("request", "One request", views, NO_REQUESTS, notes)
 
 
-def _choices(subject: Subject, wanted: int | None) -> Iterator[tuple[str, Row]]:
-    """Each request to draw, with its label."""
-    extent = subject.extent
+def _choices(subject: Subject, wanted: str | None) -> Iterator[tuple[str, str, Row]]:
+    """The label, the key and the `id` and `start_ns` of each request to draw."""
+    store = subject.extent.store
     if wanted is not None:
-        if not (row := _first(extent, f"id = {wanted:d}", "start")):
-            raise InputError(f"--request: no request has the id {wanted}; see the column id of requests")
-        yield f"Request {wanted}", row
-    felt = [
-        one for one in subject.incidents.listed if one.row["hop"] in HOPS and one.row["affected_requests"]
-    ]
-    for incident in felt[:_INCIDENTS_SHOWN]:
-        facts = incident.row
-        end_ns = extent.end_ns if facts["resolution"] is None else facts["end_ns"] + 1
-        during = f"{extent.served} AND {between('start', facts['start_ns'], end_ns)}"
-        place = "service = {name:String} AND has({nodes:Array(String)}, node)"
-        order = f"ttft_ms IS NULL, {facts['hop']}_ms DESC"
-        if row := _first(
-            extent, f"{during} AND {place}", order, name=facts["service"] or "", nodes=facts["nodes"]
-        ):
-            yield f"Worst in incident #{incident.number}", row
-    for service in subject.answering[:_SERVICES_SHOWN]:
-        if row := _first(extent, service.timed, "wait_ms DESC", name=service.name):
-            when = words.moment(row["start_ns"])[11:]
-            yield f"Slowest of {service.name}, at {when}", row
-
-
-def _first(extent: Extent, where: str, order: str, **parameters: object) -> Row | None:
-    """Its key is found first, so that the search reads few columns."""
-    start = "toUnixTimestamp64Nano(start) AS start_ns"
-    for key in extent.rows(
-        f"SELECT id, {start} FROM requests WHERE {where} ORDER BY {order}, id LIMIT 1", **parameters
-    ):
-        then = between("start", key["start_ns"], key["start_ns"] + 1)
-        return extent.rows(f"SELECT *, {start} FROM requests WHERE {then} AND id = {key['id']:d}")[0]
-    return None
-
-
-def _view(extent: Extent, label: str, row: Row) -> View:
-    simulated = words.is_simulated(row["service"], row["node"])
-    route = f"{row['method']} {row['route']}, " if row["route"] else ""
-    status = f", status {row['status']}" if row["status"] else ""
-    notes = [
-        f"Request {row['id']}: {route}{words.scaled(row['request_bytes'], 'B')} from {row['client_id']} to "
-        f"{row['service']} on {row['node']} at {words.moment(row['start_ns'])} UTC, over {row['protocol']}.",
-        f"Answer: {words.scaled(row['response_bytes'], 'B')}{status}, {words.ms(row['duration_ms'])} in all "
-        f"({row['kind']}; ending: {row['ending'].replace('_', ' ')}). "
-        f"{counted(row['retransmits'], 'segment')} sent again.",
-    ]
-    if row["jobs"]:
-        notes.append(f"Jobs on its node: {listed(row['jobs'], 5)}.")
-    if row["wait_ms"] is None:
-        finding = "No answer with content was seen, so its wait is unknown."
-        return View(label, finding, notes=notes, simulated=simulated)
-    usual = usual_for(extent.store, row, incidents_around(extent.store, row))
-    if usual["n"]:
-        notes.append(
-            f"Usual is the median of {usual['n']:,} requests of its kind on that node, in the "
-            f"{words.duration(BEFORE_NS / SECOND)} before {words.moment(usual['until_ns'])} UTC. "
-            "It does not allow for their size."
-        )
-    absent = "switch" if row["gateway_ms"] is not None else "gateway"
-    hops = [hop for hop in HOPS if hop != absent]
-    cells = [(Keyed(HOPS[h].label, HOPS[h].colour), _own(row, h), _usual(row, usual, h)) for h in hops]
-    total = ("Whole wait", _own(row, "wait"), _usual(row, usual, "wait"))
-    table = Table("This request against the usual", ("Hop", "This request", "Usual"), [*cells, total])
-    return View(label, _finding(row, usual), _figure(row, hops), table, notes, simulated)
-
-
-def _own(row: Row, hop: str) -> str:
-    return words.ms(row[f"{hop}_ms"], f"{hop}_ms" in row["estimated"])
-
-
-def _usual(row: Row, usual: Row, hop: str) -> str:
-    """Its peers were measured in the same way as it was."""
-    return words.ms(usual[hop], f"{hop}_ms" in row["estimated"])
-
-
-def _finding(row: Row, usual: Row) -> str:
-    text = f"It waited {_own(row, 'wait')} for its {'first token' if row['kind'] == 'stream' else 'answer'}"
-    if usual["wait"] is None:
-        largest = max(HOPS, key=lambda hop: row[f"{hop}_ms"] or 0)
-        return f"{text}, of which {_own(row, largest)} was the {HOPS[largest].label.lower()} hop."
-    added = (
-        f" The {HOPS[h].label.lower()} hop added {words.ms(ms)}." for h, ms in added_ms(row, usual).items()
+        if not (found := find_requests(store, wanted)):
+            raise InputError(
+                f"--request: no request has the id {wanted[:200]}; give the column id of requests, "
+                "an X-Request-Id or a trace id"
+            )
+        yield f"Request {wanted}", "", found[0]
+    for incident in subject.incidents.listed:
+        for row in worst_requests(store, incident.row, 1):
+            yield f"Worst in #{incident.number}", incident.key, row
+    select = (
+        "SELECT id, toUnixTimestamp64Nano(start) AS start_ns FROM requests WHERE {} ORDER BY {}, id LIMIT 1"
     )
-    return f"{text}, where {_usual(row, usual, 'wait')} is usual.{''.join(added)}"
+    for model in [model for model in subject.models if model.health["failed"]][:_MODELS_SHOWN]:
+        for row in subject.extent.rows(select.format(f"{model.own} AND failed", "start DESC"), **model.names):
+            yield f"Latest failure of {model.name}", f"failed {model.key}", row
+    for model in subject.answering[:_MODELS_SHOWN]:
+        for row in subject.extent.rows(select.format(model.timed, "wait_ms DESC"), **model.names):
+            yield f"Slowest of {model.name}", model.key, row
 
 
-def _figure(row: Row, hops: list[str]) -> Figure:
-    lengths = [row[f"{hop}_ms"] or 0 for hop in hops]
+def _view(subject: Subject, label: str, key: str, found: Row) -> View:
+    request = load_request(subject.extent.store, found)
+    row, failed = request.row, request.row["failed"]
+    table = request.hops_table()
+    if table:
+        table = replace(table, rows=[(_keyed(str(name)), *rest) for name, *rest in table.rows])
+    ids = {one["id"] for one in request.incidents}
+    own = [one for one in subject.incidents.listed if one.row["id"] in ids]
+    commands = [("Its whole story", f"hoplens explain {row['id']}")]
+    commands += [("Its packets", f"hoplens packets {row['id']} --out request.pcapng")] * bool(ids)
+    return View(
+        label,
+        request.wait() if failed else f"{request.outcome()} {request.wait()}",
+        _figure(request) if request.answered else None,
+        table,
+        [f"Request {row['id']}, at {words.moment(row['start_ns'])} UTC.", *request.facts()],
+        words.is_simulated(row["service"], row["node"]),
+        key=key,
+        alarm=request.outcome() if failed else "",
+        first_table=request.attempts_table(),
+        links=[Link(f"Its replica in #{one.number}", "replicas", one.key) for one in own],
+        commands=commands,
+    )
+
+
+def _keyed(name: str) -> str | Keyed:
+    return Keyed(HOPS[name].label, HOPS[name].colour) if name in HOPS else name.capitalize()
+
+
+def _figure(request: Request) -> Figure:
+    row = request.row
+    parts = [
+        (one.label, one.colour, row[f"{hop}_ms"], f"{hop}_ms" in row["estimated"])
+        for hop, one in HOPS.items()
+    ]
+    if None not in (row["queue_ms"], row["cluster_ms"]):
+        own_work = max(row["cluster_ms"] - row["queue_ms"], 0)
+        parts[-1:] = [
+            ("Cluster: queue", words.GREY, row["queue_ms"], True),
+            ("Cluster: own work", words.BLUE, own_work, True),
+        ]
+    parts = [part for part in parts if part[2] is not None]
+    lengths = [length for _, _, length, _ in parts]
     bars = {
         "type": "bar",
         "orientation": "h",
-        "y": [f"{HOPS[hop].label}<br><b>{_own(row, hop)}</b>" for hop in hops],
+        "y": [f"{name}<br><b>{words.ms(length, inferred)}</b>" for name, _, length, inferred in parts],
         "x": charts.rounded(lengths),
-        "base": charts.rounded(sum(lengths[:at]) for at in range(len(hops))),
+        "base": charts.rounded(sum(lengths[:at]) for at in range(len(parts))),
         "hoverinfo": "skip",
-        "marker": {"color": [HOPS[hop].colour for hop in hops]},
+        "marker": {"color": [colour for _, colour, _, _ in parts]},
     }
     return charts.figure(
         [bars],
-        280,
+        80 + 40 * len(parts),
         xaxis=charts.axis("The wait, hop by hop (ms)", rangemode="nonnegative"),
-        yaxis=charts.axis(autorange="reversed", showgrid=False, ticklabelstandoff=6),
+        yaxis=charts.axis(autorange="reversed", showgrid=False, ticklabelstandoff=6, fixedrange=True),
     )

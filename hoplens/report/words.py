@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Final, NamedTuple
 
+from hoplens.prose import milliseconds, share
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.sessions import UNKNOWN, WORKLOADS
 
@@ -39,6 +40,7 @@ _CAUSES = {
     "gateway": "Slow gateway",
     "xid": "GPU error",
     "rdma_security": "Suspect RDMA access",
+    "errors": "Failing requests",
     "job_started": "A new job",
     "budget_burn": "Error budget burning",
     "unknown": "A fault of unknown cause",
@@ -68,13 +70,7 @@ def number(value: float) -> str:
 
 
 def ms(value: float | None, estimated: bool = False) -> str:
-    if value is None:
-        return UNKNOWN
-    if value >= 10_000:
-        text = f"{value / 1000:,.1f} s"
-    else:
-        text = f"{value:,.0f} ms" if value >= 10 else f"{value:.1f} ms" if value >= 0.1 else f"{value:.2f} ms"
-    return ("≈ " * estimated + text).replace(" ", "\N{NO-BREAK SPACE}")
+    return milliseconds(value, estimated).replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def scaled(value: float | None, unit: str) -> str:
@@ -85,13 +81,8 @@ def scaled(value: float | None, unit: str) -> str:
     return f"{number(value / 1000**power)}\N{NO-BREAK SPACE}{('', 'k', 'M', 'G', 'T')[power]}{unit}"
 
 
-def share(value: float | None) -> str:
-    """Never 0% or 100% unless it is exactly that."""
-    if value is None:
-        return UNKNOWN
-    if 0 < value < 0.001 or 0.999 < value < 1:
-        return "<0.1%" if value < 0.5 else ">99.9%"
-    return f"{value:.0%}" if value in (0, 1) or 0.1 <= value <= 0.99 else f"{value:.1%}"
+def budget(left: float | None) -> str:
+    return "overspent" if left is not None and left < 0 else share(left)
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,7 @@
 """The page in headless Chromium."""
 
+from datetime import datetime
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -11,8 +13,9 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
+from tests.support import story
 
-SECTIONS = ["hops", "request", "workloads", "load", "bursts", "layers"]
+SECTIONS = ["replicas", "request", "hops", "layers", "objectives", "tenants", "workloads", "load", "bursts"]
 NAMES = {
     "sim-gpu-3": '</script><img src="x" onerror="alert(1)">',
     "sim-llm": "'; DROP TABLE requests; -- {service:String} %(x)s \\",
@@ -46,24 +49,70 @@ def hostile_page(demo_db, tmp_path):
     return tmp_path / "all.html", tmp_path / "one.html"
 
 
-def test_demo_report_puts_the_verdict_first_and_draws_every_section(demo_db, browse):
+@pytest.fixture(scope="module")
+def story_page(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("story")
+    with Store(folder / "db") as store:
+        story.tell(store)
+        (folder / "r.html").write_text(build_report(store, Site(), Scope()))
+    return folder / "r.html"
+
+
+def seconds_shown(chart):
+    """The ends of its time axis, in seconds from the story's start."""
+    ends = chart.evaluate("chart => chart.layout.xaxis.range")
+    return [round(datetime.fromisoformat(f"{end}Z").timestamp() - story.T0 / 1e9) for end in ends]
+
+
+def test_demo_report_opens_on_the_real_story_and_draws_every_section(demo_db, browse):
     with browse(demo_db / "report.html", timezone_id="Asia/Kolkata") as page:
         sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
-        assert sections == ["verdict", "incidents", *SECTIONS, "advice"]
-        assert page.inner_text("h1") == "Slow storage on llama-1"
-        assert "simulated" not in page.inner_text("#verdict")
-        # The times are UTC in any zone, and the incident has its band.
-        assert "08:19:40" in page.text_content("#hops-1 .chart")
-        assert "#1" in page.text_content("#hops-1 .chart")
-        for section in SECTIONS:
-            assert page.locator(f"#{section}-1 .chart .point, #{section}-1 .js-line").count() > 1, section
+        assert sections == ["models", "verdict", "incidents", *SECTIONS, "advice"]
+        # The times are UTC in any zone.
+        assert "08:22" in page.text_content("#hops-1 .chart")
         for button in page.locator(".choices button:last-child").all():
             button.press("Enter")
             view = page.locator(f"#{button.get_attribute('aria-controls')}")
             assert view.is_visible()
-            assert view.locator(".point, .js-line").count() > 0, button.inner_text()
+            assert view.locator(".point, .js-line, tbody tr").count() > 0, button.inner_text()
         assert "simulated" in page.inner_text("#hops .view:visible h3")
-        assert page.locator(".view:visible").count() == len(SECTIONS)
+
+
+def test_reader_on_a_phone_goes_from_a_model_to_its_replica_to_a_request_and_zooms(story_page, browse):
+    with browse(story_page, 360, has_touch=True) as page:
+        assert (
+            page.locator("#models").bounding_box()["y"] + page.locator("#models").bounding_box()["height"]
+            < 400
+        )
+        for link in page.locator("nav a").all():
+            assert link.bounding_box()["x"] + link.bounding_box()["width"] <= 360
+        page.tap("#models li:has-text('borei') >> text=Replicas")
+        assert page.inner_text("#replicas .view:visible h3") == "borei (api)"
+        page.tap("#replicas .view:visible >> text=Its latest failure")
+        assert page.inner_text("#request .view:visible .alarm").startswith("It failed")
+        assert 0 <= page.locator("#request .view:visible").bounding_box()["y"] < 200
+
+        page.tap("#incident-2 summary")
+        page.tap("#incident-2 >> text=The hops at that time")
+        chart = page.locator("#hops .view:visible .chart")
+        assert seconds_shown(chart) == [100, 599]
+        page.tap("#hops .view:visible [aria-label='Show all']")
+        assert seconds_shown(chart) == [0, 600]
+        page.tap("#hops .view:visible [aria-label='Zoom in']")
+        assert seconds_shown(chart) == [150, 450]
+        for key, shown in (("ArrowRight", [225, 525]), ("-", [75, 675]), ("0", [0, 600])):
+            chart.press(key)
+            assert seconds_shown(chart) == shown
+
+        chart.scroll_into_view_if_needed()
+        box, touch = chart.locator(".nsewdrag").bounding_box(), page.context.new_cdp_session(page)
+        for kind, apart in (("touchStart", 30), ("touchMove", 60), ("touchMove", 90)):
+            x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+            fingers = [{"x": x + side * apart, "y": y, "id": side + 1} for side in (-1, 1)]
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        assert seconds_shown(chart) == pytest.approx([200, 400], abs=3)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_policy_stops_any_other_script_and_any_request(store, tmp_path, browse):

@@ -19,8 +19,9 @@ from hoplens_schemas.records.incidents import BASELINES
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
-from tests.support import needs
+from tests.support import needs, story
 from tests.support.cli import hoplens
+from tests.support.story import ERROR
 
 T0 = 1_800_000_000 * SECOND
 BASELINE = {
@@ -52,6 +53,7 @@ def stream(n, at_s, **changes):
     ends = {"client_ip": "10.0.1.9", "client_port": 1, "server_ip": "10.0.2.5", "server_port": 443}
     names = {"id": n, "client_id": "10.0.1.9", "service": "chat", "node": "gpu-1", "taps": ["edge"]}
     wire = {"protocol": "http1", "kind": "stream", "ending": "complete", "status": 200, "estimated": []}
+    wire |= {"outcome": "ok", "failed": False}
     sizes = {"request_bytes": 500, "response_bytes": 5000, "retransmits": 0, "jobs": []}
     waits = {"client_network_ms": 20, "upload_ms": 5, "cluster_ms": 75, "wait_ms": 100, "ttft_ms": 100}
     return times | ends | names | wire | sizes | waits | {"duration_ms": 900} | changes
@@ -67,12 +69,7 @@ def test_demo_prints_the_path_of_a_report_whose_figures_are_valid(demo_run, demo
     page = (demo_db / "report.html").read_text()
     assert page.startswith("<!doctype html>")
     assert "Some of this data comes from the simulator" in text_of(page)
-    assert "never arrived; see the view gaps. simulated" in text_of(page)
-    assert "see the view late_records. simulated" in text_of(page)
     assert "15 microbursts outran its 25 Gbit/s" in text_of(page, "bursts")
-    assert re.search(
-        r"In #1, the median of the storage hop went from \d\.\d ms to 30\d ms", text_of(page, "hops")
-    )
     assert "XID 79 on sim-media" in text_of(page, "layers")
     for section in ("hops", "request", "workloads", "load", "bursts", "layers"):
         go.Figure(figures(page, section)[0])
@@ -86,8 +83,8 @@ def test_command_takes_a_range_a_service_and_a_request(demo_db, tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "hoplens-report.html\n", "")
     page = (tmp_path / "hoplens-report.html").read_text()
     assert text_of(page, "verdict").startswith("Incident #1, recovered simulated Slow storage on sim-gpu-1")
-    assert text_of(page, "request").startswith(f"One request Request {wanted['id']} Worst in incident #1")
-    assert "The storage hop added" in text_of(page, "request")
+    assert text_of(page, "request").startswith(f"One request Request {wanted['id']} Worst in #1")
+    assert "; storage added" in text_of(page, "request")
     assert "sim-images" not in page
 
 
@@ -95,14 +92,14 @@ def test_empty_range_says_where_the_data_is(demo_db, tmp_path):
     package.write_report(tmp_path / "r", db=demo_db, start=datetime(2020, 1, 1), end=datetime(2020, 1, 2))
     text = text_of((tmp_path / "r").read_text())
     assert "2020-01-01 00:00:00 to 2020-01-02 00:00:00 UTC No data" in text
-    assert "has data for 2026-12-25 08:00:00 to 08:14:59 UTC, 2026-12-25 08:19:" in text
+    assert "has data for 2026-12-25 08:00:00 to 08:14:59 UTC, 2026-12-25 08:20:" in text
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"service": "caht"}, "no requests to 'caht'; there are .'chat'"),
-        ({"request": "1 OR 1"}, "expected the id of a request"),
+        ({"request": "1 OR 1"}, "no request has the id 1 OR 1"),
         ({"request": 7}, "no request has the id 7"),
         ({"start": datetime(2027, 1, 1), "end": datetime(2026, 1, 1)}, "ends before it begins"),
     ],
@@ -166,7 +163,7 @@ def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_o
     assert "Cannot tell Too little data to judge" in text_of(page)
     assert "Client network 20% 20 ms 20 ms 100%" in text_of(page, "hops")
     (bars,) = figures(page, "request")[0]["data"]
-    assert (bars["base"], bars["x"]) == ([0, 20, 25, 25, 25], [20, 5, 0, 0, 75])
+    assert (bars["base"], bars["x"]) == ([0, 20, 25], [20, 5, 75])
 
     store.insert(Batch(BASELINES, BASELINES.from_rows([BASELINE])))
     assert "No incident was found" in text_of(build_report(store, Site(), Scope()))
@@ -175,15 +172,15 @@ def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_o
     )
     text = text_of(build_report(store, site, Scope()), "verdict")
     assert "chat misses an objective" in text
-    assert "its usual level" in text
-    page = page_of(store, [stream(100 + n, n, status=503) for n in range(25)])
+    page = page_of(store, [stream(100 + n, n, **ERROR) for n in range(25)])
     assert "20% of the requests to chat failed" in text_of(page, "verdict")
-    errors = [stream(200 + n, 99.5, status=503, wait_ms=1) for n in range(200)]
+    errors = [stream(200 + n, 99.5, **ERROR) for n in range(200)]
     page = page_of(store, [*errors, stream(400, 100, wait_ms=900)])
+    assert "chat is not being served" in text_of(page, "verdict")
     assert "where 100 ms is usual" in text_of(page, "request")
 
 
-def test_one_services_baseline_does_not_vouch_for_another_and_a_real_loss_is_not_called_simulated(store):
+def test_real_loss_is_not_called_simulated(store):
     store.insert(Batch(BASELINES, BASELINES.from_rows([BASELINE])))
     gap = {"time": T0 + SECOND, "cause": "missing", "place": "host/gpu-1", "first": 0, "messages": 3}
     store.insert(Batch(GAPS, GAPS.from_rows([gap])))
@@ -191,8 +188,50 @@ def test_one_services_baseline_does_not_vouch_for_another_and_a_real_loss_is_not
     promised = {"endpoints": "10.0.2.5", "objectives": {"ttft_ms": 50}}
     text = text_of(page_of(store, rows, Site.model_validate({"services": {"new": promised}})))
     assert "new misses an objective" in text
-    assert "its usual level" not in text
-    assert "3 messages from collectors never arrived; see the view gaps. Hops" in text
+    assert "3 messages from collectors never arrived; see the view gaps. Replicas" in text
+
+
+def test_many_unknown_outcomes_or_an_unwatched_tap_are_never_good_news(store):
+    store.insert(Batch(BASELINES, BASELINES.from_rows([BASELINE])))
+    page = page_of(
+        store, [stream(n, n, **({} if n % 4 else {"outcome": "unknown", "failed": None})) for n in range(100)]
+    )
+    assert "chat Cannot tell 100 requests, 0% (25 unknown) failed" in text_of(page, "models")
+    assert "Too few outcomes are known" in text_of(page, "verdict")
+    story.put(store, "gaps", [(50, {"tap": "edge", "start": T0 + 10 * SECOND, "end": T0 + 12 * SECOND})])
+    text = text_of(build_report(store, Site(), Scope()))
+    assert "Part of the time was not watched" in text
+    assert "The tap edge was not watched for 2 s, from 2027-01-15 08:00:10 to 08:00:12 UTC" in text
+    assert "0 messages" not in text
+
+
+def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
+    story.tell(store)
+    page = build_report(store, Site(), Scope())
+    assert "atlas (api) Degraded 600 requests, 0% failed" in text_of(page, "models")
+    assert "ttft_ms objective: missed, budget 25% left" in text_of(page, "models")
+    assert "borei (api) Some fail 600 requests, 2.8% failed" in text_of(page, "models")
+    for section in ("verdict", "incidents"):
+        assert "median wait, where 110 ms is expected 410 ms" in text_of(page, section)
+    for section in ("incidents", "replicas"):
+        assert "a-0 100 0% 410 ms" in text_of(page, section)
+        assert "b-0 33 100%" in text_of(page, section)
+    assert "Worst in #2 It failed: the server answered with an error" in text_of(page, "request")
+    assert "33% of streams had TTFT over 200 ms; the objective allows 5%" in text_of(page, "objectives")
+    assert "tenant zeta: ttft_ms cannot tell 100%" in text_of(page, "objectives")
+    assert "zeta borei 150 5.3%" in text_of(page, "tenants")
+    timed = [one["layout"] for one in figures(page) if one["layout"]["xaxis"].get("type") == "date"]
+    assert len(timed) == 8
+    for layout in timed:
+        assert {shape.get("label", {}).get("text") for shape in layout["shapes"]} >= {
+            "deploy",
+            "silenced",
+            "not watched",
+        }
+    ids = set(re.findall(r' id="([^"]+)"', page))
+    assert set(re.findall(r'href="#([^"]+)"', page.partition("</main>")[0])) <= ids
+    for section in ("replicas", "objectives"):
+        go.Figure(figures(page, section)[0])
 
 
 def test_captures_a_year_apart_each_get_their_own_time_axis(store):
@@ -210,6 +249,6 @@ def test_page_stays_small_with_many_services_and_nodes_and_says_what_it_left_out
     ]
     page = page_of(store, rows)
     assert "8 of 3,000 nodes have their own view" in text_of(page, "layers")
-    assert "Left out: 13 more" in text_of(page, "hops")
+    assert text_of(page, "models").count("Served") == 21
     assert "a sample of 800 of 3,000 streams" in text_of(page, "load")
     assert len(page.partition("</main>")[0]) < 1_000_000

@@ -3,25 +3,27 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from hoplens.explain.table import Table
 from hoplens.report.words import told_apart
 
-Row = dict[str, Any]
 Figure = dict[str, Any]
 
 
 class Keyed(NamedTuple):
-    """A table cell with the colour that stands for it in the charts."""
+    """A name with the colour that stands for it in the charts."""
 
     text: str
     colour: str
 
 
-@dataclass(frozen=True)
-class Table:
-    caption: str
-    headings: tuple[str, ...]
-    rows: list[tuple[str | Keyed, ...]]
-    folded: bool = False
+class Link(NamedTuple):
+    """To the view of a section that has this key. It is left out if there is none."""
+
+    text: str
+    anchor: str
+    key: str
+    zoom: tuple[str, str] | None = None
+    """The part of the view's time axis to show."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class View:
     simulated: bool = False
     times_ns: tuple[int, int] | None = None
     """The period that it covers, unless that is the whole range."""
+    key: str = ""
+    alarm: str = ""
+    """Said before all else, as a failure is."""
+    first_table: Table | None = None
+    legend: list[Keyed] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    commands: list[tuple[str, str]] = field(default_factory=list)
+    """Each as its purpose and its text."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,186 @@
+"""The parts of an incident's story. Its headline figures are its own columns, never computed again."""
+
+import shlex
+from collections.abc import Iterator
+
+from hoplens.explain.peers import beside_peers
+from hoplens.explain.table import Row, Table
+from hoplens.prose import counted, listed, milliseconds, share
+from hoplens_schemas.clock import SECOND
+from hoplens_schemas.records.incidents import HOPS
+from hoplens_sql.store import Store
+from hoplens_sql.terms import ANSWERED, PARTS, between
+
+INCIDENTS = (
+    "SELECT *, toUnixTimestamp64Nano(start) AS start_ns, "
+    "toUnixTimestamp64Nano(coalesce(end, time)) AS end_ns FROM incidents"
+)
+BEFORE_NS = 900 * SECOND
+"""How far back what is usual is looked for."""
+MOST_REPLICAS = 5
+_MOST_CLIENTS = 1000
+"""An incident counts no more."""
+_MOST_EVENTS = 10
+# A whole answer's wait includes its generation, so a median over both kinds would follow their mix.
+_KINDS = {"stream": "streams", "unary": "whole answers", "unknown": "requests"}
+_NO_NEW_NORMAL = ("replica_down", "hung_replica", "xid", "link_down", "rdma_security")
+
+
+def figures(row: Row) -> Iterator[tuple[str, str]]:
+    """Each as its value and its meaning."""
+    if row["observed_wait_ms"] is not None:
+        observed, usual = (
+            milliseconds(row[name], name in row["estimated"])
+            for name in ("observed_wait_ms", "baseline_wait_ms")
+        )
+        yield observed, "median wait" + f", where {usual} is expected" * (usual != "unknown")
+    if row["affected_requests"]:
+        clients = counted(row["affected_clients"], "client")
+        more = " or more" * (row["affected_clients"] >= _MOST_CLIENTS)
+        yield (
+            f"{row['affected_requests']:,}",
+            "requests affected" + f", from {clients}{more}" * bool(row["clients"]),
+        )
+    if row["replicas"]:
+        yield f"{len(row['replicas']):,} of {len(row['replicas']) + len(row['peers']):,}", "replicas at fault"
+    elif row["nodes"]:
+        yield f"{len(row['nodes']):,} of {max(row['fleet_nodes'], len(row['nodes'])):,}", "nodes affected"
+    if row["peers_load"] is not None:
+        yield f"≈ {share(row['peers_load'])}", "load on the peers if they take over"
+    yield f"{row['confidence']:.2f}", "weight of evidence"
+
+
+def names_of(row: Row) -> Row:
+    """The parameters of the conditions below."""
+    lists = {name: row[name] for name in ("nodes", "replicas", "peers")}
+    return lists | {name: row[name] or "" for name in ("service", "model", "tenant")}
+
+
+def during(row: Row) -> str:
+    return between("start", row["start_ns"], row["end_ns"] + 1)
+
+
+def same_work(row: Row) -> str:
+    """SQL for the attempts at its replicas and at their peers."""
+    if row["peers"] or not row["service"]:
+        return "(replica IN {replicas:Array(String)} OR replica IN {peers:Array(String)})"
+    alike = "service = {service:String}" + " AND model = {model:String}" * bool(row["model"])
+    return f"(replica IN {{replicas:Array(String)}} OR ({alike}))"
+
+
+def _concerned(row: Row) -> str:
+    """SQL for the requests that it may have touched. One that failed may show no model."""
+    parts = ["kind != 'probe'"]
+    parts += [f"ifNull({n} = {{{n}:String}}, true)" for n in ("service", "model", "tenant") if row[n]]
+    if row["replicas"]:
+        parts.append("replica IN {replicas:Array(String)}")
+    elif row["nodes"]:
+        parts.append("node IN {nodes:Array(String)}")
+    return " AND ".join(parts)
+
+
+def comparison(store: Store, row: Row) -> Table | None:
+    """Its replicas beside their peers, or else each hop before it and during it."""
+    if row["scope"] != "cluster":
+        return None
+    if not row["replicas"]:
+        return _before_and_during(store, row) if row["service"] else None
+    focus = row["replicas"][:MOST_REPLICAS]
+    where = f"{during(row)} AND {same_work(row)} AND replica NOT IN {{others:Array(String)}}"
+    names = names_of(row) | {"others": row["replicas"][MOST_REPLICAS:]}
+    return beside_peers(store, "During the incident", focus, where, names)
+
+
+def _before_and_during(store: Store, row: Row) -> Table | None:
+    medians = ", ".join(
+        f"medianExactOrNull({p}_ms) AS {p}, avg(has(estimated, '{p}_ms')) > 0.5 AS {p}_inferred"
+        for p in PARTS
+    )
+    found = store.rows(
+        f"SELECT kind, {during(row)} AS inside, count() AS n, {medians} FROM requests "
+        f"WHERE {between('start', row['start_ns'] - BEFORE_NS, row['end_ns'] + 1)} AND {ANSWERED} "
+        f"AND {_concerned(row)} GROUP BY kind, inside ORDER BY inside",
+        names_of(row),
+    )
+    for kind, noun in _KINDS.items():
+        if len(spans := [span for span in found if span["kind"] == kind]) == 2:
+            cells = [
+                (part, *(milliseconds(span[part], bool(span[f"{part}_inferred"])) for span in spans))
+                for part in PARTS
+                if any(span[part] is not None for span in spans)
+            ]
+            caption = (
+                f"Each hop's median, over {spans[0]['n']:,} {noun} before it and {spans[1]['n']:,} during it"
+            )
+            return Table(caption, ("Hop", "Before", "During"), cells)
+    return None
+
+
+def worst_requests(store: Store, row: Row, most: int) -> list[Row]:
+    """The `id` and `start_ns` of those that it hit hardest: the failed, the retried, then the slowest."""
+    if row["scope"] == "monitoring" or not row["affected_requests"]:
+        return []
+    column = f"{row['hop']}_ms" if row["hop"] in HOPS else "wait_ms"
+    touched = _concerned(row)
+    if row["replicas"]:
+        touched = (
+            f"(({touched}) OR id IN (SELECT request_id FROM attempts WHERE {during(row)} AND failed "
+            "AND replica IN {replicas:Array(String)}))"
+        )
+    return store.rows(
+        f"SELECT id, toUnixTimestamp64Nano(start) AS start_ns FROM requests "
+        f"WHERE {during(row)} AND {touched} ORDER BY ifNull(failed, false) DESC, "
+        f"ifNull(attempts, 1) > 1 DESC, ttft_ms IS NULL, {column} DESC, id LIMIT {most:d}",
+        names_of(row),
+    )
+
+
+def happenings(store: Store, row: Row) -> Iterator[str]:
+    """What its pods and their workloads did around that time, and what people said of it."""
+    for event in store.rows(
+        f"SELECT * FROM pod_events WHERE {between('time', row['start_ns'] - BEFORE_NS, row['end_ns'] + 1)} "
+        "AND (replica IN {replicas:Array(String)} OR (event IN ('rollout', 'scaled_up', 'scaled_down') "
+        f"AND (model = {{model:String}} OR service = {{service:String}}))) "
+        f"ORDER BY time DESC LIMIT {_MOST_EVENTS}",
+        names_of(row),
+    )[::-1]:
+        yield f"{event['time']:%H:%M:%S} {pod_event(event)}"
+    for control in store.rows(
+        f"SELECT * FROM incident_controls WHERE incident_id = {row['id']:d} "
+        f"ORDER BY time LIMIT {_MOST_EVENTS}"
+    ):
+        yield f"{control['time']:%H:%M:%S} {control['action']} by {control['who']}: {control['why']}"
+    if row["silenced_until"]:
+        yield f"Silenced until {row['silenced_until']:%Y-%m-%d %H:%M:%S} UTC: no paging and no mitigation."
+
+
+def pod_event(event: Row) -> str:
+    if event["event"] == "rollout":
+        return f"rollout of {event['workload'] or event['replica']} to {event['version']}"
+    subject = event["workload"] if event["event"].startswith("scaled") else None
+    detail = f" ({event['detail']})" if event["detail"] else ""
+    return f"{subject or event['replica']} {event['event'].replace('_', ' ')}{detail}"
+
+
+def commands(row: Row, db_option: str) -> Iterator[tuple[str, str]]:
+    """Each as its purpose and its text. Only a running worker has open incidents, and takes controls."""
+    if row["scope"] == "cluster" and row["service"]:
+        yield "Its packets", f"hoplens packets {db_option}{row['id']} --out incident.pcapng"
+    if row["end"] is not None:
+        return
+    if not row["acknowledged_by"]:
+        yield "Say that you are on it", f"hoplens incident ack {row['id']} --why TEXT"
+    if not row["silenced_until"]:
+        one = f"--replica {shlex.quote(row['replicas'][0])}" if len(row["replicas"]) == 1 else row["id"]
+        yield "Hold back paging and mitigation", f"hoplens incident silence {one} --for 2h --why TEXT"
+    if row["scope"] == "cluster" and row["cause"] not in _NO_NEW_NORMAL:
+        yield "If this is the new normal", f"hoplens incident accept {row['id']} --why TEXT"
+
+
+def place(row: Row) -> str:
+    """Such as " on gpu-1"."""
+    for names, noun in ((row["replicas"], "replica"), (row["nodes"], "node")):
+        if names:
+            return f" on {listed(names) if len(names) <= 2 else counted(len(names), noun)}"
+    whom = row["tenant"] or row["model"] or row["service"]
+    return f" for {whom}" if whom else ""

@@ -1,0 +1,153 @@
+"""Each model's health in each period, which the first screen and several sections start from."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from hoplens.explain.peers import failed_share
+from hoplens.explain.table import Row
+from hoplens.prose import model_name
+from hoplens.report import words
+from hoplens.report.extent import Extent, Period
+from hoplens.report.incidents import Incident, Incidents
+from hoplens_sql.answers import rows_of
+from hoplens_sql.terms import ANSWERED
+
+MOST_LISTED = 24
+MOST_DRAWN = 8
+_MOST_READ = 10_000
+TONES = {
+    "not served": "bad",
+    "degraded": "bad",
+    "some fail": "warn",
+    "objective missed": "warn",
+    "cannot tell": "unknown",
+    "served": "good",
+}
+"""The verdicts of the query `model_health`, the worst first."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """One model of one service, or a service whose model is unknown."""
+
+    extent: Extent
+    whole: Period
+    health: Row
+    """Its row of `model_health`."""
+    alone: bool
+    """Whether all of its service's requests count for it."""
+
+    @property
+    def name(self) -> str:
+        return model_name(self.health)
+
+    @property
+    def key(self) -> str:
+        return f"{self.whole.start_ns} {self.name}"
+
+    @property
+    def service(self) -> str:
+        return str(self.health["service"])
+
+    @property
+    def tone(self) -> str:
+        return TONES[self.health["verdict"]]
+
+    @property
+    def simulated(self) -> bool:
+        return words.is_simulated(self.service)
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is judged by its streams. A whole answer's wait includes its generation."""
+        return bool(self.health["streams"] and self.health["streams"] >= self.health["answered"] / 10)
+
+    @property
+    def estimated(self) -> bool:
+        return (self.health["share_of_waits_inferred"] or 0) > 0.5
+
+    @property
+    def measure(self) -> str:
+        return "time to first token" if self.streams else "wait for an answer"
+
+    @property
+    def noun(self) -> str:
+        return "stream" if self.streams else "request"
+
+    @property
+    def names(self) -> Row:
+        """The parameters of `own` and `timed`."""
+        return {"service": self.service, "model": self.health["model"] or ""}
+
+    @property
+    def own(self) -> str:
+        """The condition for its requests, or its attempts."""
+        model = "" if self.alone else " AND ifNull(model, '') = {model:String}"
+        return f"{self.whole.holds('start')} AND kind != 'probe' AND service = {{service:String}}{model}"
+
+    @property
+    def timed(self) -> str:
+        """The condition for the requests whose times it is judged by."""
+        return f"{self.own} AND {ANSWERED}" + " AND ttft_ms IS NOT NULL" * self.streams
+
+    @cached_property
+    def seen(self) -> Row:
+        known = ", ".join(f"count({hop}_ms) AS {hop}" for hop in words.HOPS)
+        return self.extent.rows(
+            f"SELECT {known}, count(gpu_utilization + ttft_ms) AS with_gpu, "
+            "toUnixTimestamp64Nano(min(start)) AS first_ns, toUnixTimestamp64Nano(max(start)) AS last_ns "
+            f"FROM requests WHERE {self.own}",
+            **self.names,
+        )[0]
+
+    @property
+    def period(self) -> Period:
+        """A model that was seen for only a small part of a period gets a shorter axis."""
+        own = replace(self.whole, start_ns=self.seen["first_ns"], end_ns=self.seen["last_ns"] + 1)
+        return (
+            own if own.end_ns - own.start_ns < (self.whole.end_ns - self.whole.start_ns) / 10 else self.whole
+        )
+
+    @property
+    def unknown_hops(self) -> list[str]:
+        """A gateway takes the switch's place, and most sites have none."""
+        absent = "switch" if self.seen["gateway"] else "gateway"
+        return [hop for hop in words.HOPS if hop != absent and not self.seen[hop]]
+
+    @property
+    def blind_spots(self) -> str:
+        names = " and ".join(words.HOPS[hop].label.lower() for hop in self.unknown_hops)
+        return f" The {names} time is unknown, and counts in the other hops." if names else ""
+
+    @property
+    def failed(self) -> str:
+        counts = (self.health[name] for name in ("failed", "unknown", "requests"))
+        return failed_share(*counts, inferred=self.health["share_of_outcomes_inferred"] > 0.5)
+
+    def wait(self, percentile: int) -> str:
+        return words.ms(self.health[f"{'ttft' if self.streams else 'wait'}_p{percentile}_ms"], self.estimated)
+
+    def suffers(self, incident: Incident) -> bool:
+        row = incident.row
+        if not incident.within(self.whole):
+            return False
+        if row["model"] and self.health["model"]:
+            return bool(row["model"] == self.health["model"])
+        return row["service"] == self.service or str(row["id"]) in self.health["incidents"]
+
+
+def find_models(extent: Extent, incidents: Incidents) -> list[Model]:
+    """Real ones before simulated ones, and of those the worst first."""
+    found: list[Model] = []
+    for period in extent.periods:
+        rows = rows_of(extent.store, "model_health", *period.times_ns, service=extent.service, top=_MOST_READ)
+        services = Counter(row["service"] for row in rows)
+        found += [Model(extent, period, row, services[row["service"]] == 1) for row in rows]
+
+    def rank(model: Model) -> tuple[float, ...]:
+        first = next((one.number for one in incidents.listed if model.suffers(one)), math.inf)
+        return model.simulated, [*TONES].index(model.health["verdict"]), first, -model.health["requests"]
+
+    return sorted(found, key=rank)
