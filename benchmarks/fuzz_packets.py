@@ -59,7 +59,7 @@ class Seeds:
 
     @pytest.fixture(autouse=True)
     def keep_inputs(self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
-        feed, open_file = PacketCollector.feed, files._open
+        feed, open_file = PacketCollector.feed, files.capture._open
 
         def keep_frames(collector: PacketCollector, frames: Frames) -> object:
             kept = [
@@ -79,7 +79,7 @@ class Seeds:
             return open_file(location, *arguments, **options)
 
         monkeypatch.setattr(PacketCollector, "feed", keep_frames)
-        monkeypatch.setattr(files, "_open", keep_file)
+        monkeypatch.setattr(files.capture, "_open", keep_file)
 
     def gather(self) -> None:
         # Inputs from outside the repository would make a seed mean something else where they are missing.

@@ -1,16 +1,18 @@
-"""Finds clocks that differ by more than the match window, from the first packets of each file."""
+"""Reads captures so that their clocks agree: without steps, and within the match window of each other."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
-from pathlib import Path
+from itertools import chain, combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hoplens_collectors.packets.collector import PacketCollector, collect_frames
+from hoplens_collectors.packets.collector import PacketCollector
+from hoplens_collectors.packets.files.capture import Capture
+from hoplens_collectors.packets.files.steps import Step, find_steps, has_jump, without_steps
 from hoplens_collectors.packets.frames import Frames
 from hoplens_schemas.clock import SECOND
+from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Report
 from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.storage_ops import STORAGE_EXCHANGES
@@ -23,54 +25,105 @@ from hoplens_streams.hashing import mix
 log = logging.getLogger(__name__)
 
 Starts = tuple[NDArray[np.uint64], NDArray[np.int64]]
+Wrapper = Callable[[str, Iterator[Frames]], Iterator[Frames]]
+_STEPS_SAID = 3
 
 
-def collect_in_step(
-    site: Site, taps: Mapping[str, str], read: Callable[[str, str], Iterator[Frames]]
-) -> tuple[Site, list[Iterator[Report]]]:
-    """Each tap's reports, from the blocks that `read` gives for its name and location.
+class TapReader:
+    """One tap's capture, and the reports that the engine makes of it."""
 
-    The site comes back with `clock_offset_s` set for each tap that is too far from the outermost to be
-    matched. Only such a tap is read twice.
-    """
-    blocks = {tap: read(tap, location) for tap, location in taps.items()}
-    sources = {tap: collect_frames(tap, frames, site) for tap, frames in blocks.items()}
-    files = [tap for tap, path in taps.items() if Path(path).is_file() or Path(path).is_dir()]
+    collector: PacketCollector
+    reports: Iterator[Report]
+
+    def __init__(self, tap: str, capture: Capture, others: list[Capture], site: Site) -> None:
+        self.tap, self.capture, self.site = tap, capture, site
+        self._others = [other for other in others if not other.is_pipe]
+        # A pipe cannot be read ahead, and a packet broker's stamps replace the capture's times.
+        self._steps: list[Step] | None = (
+            [] if capture.is_pipe or site.taps[tap].timestamps != "capture" else None
+        )
+
+    def blocks(self, *, again: bool = False) -> Iterator[Frames]:
+        """The search for steps reads the files once more, so it waits for the first sign of one."""
+        number, previous_ns = 0, None
+        for frames in self.capture.blocks(again=again):
+            if self._steps is None and len(frames):
+                if has_jump(frames, previous_ns):
+                    self._steps = self._find_steps()
+                previous_ns = int(frames.index["time"][-1])
+            yield without_steps(frames, number, self._steps or ())
+            number += len(frames)
+
+    def start(self, wrap: Wrapper, headers_mb: int) -> Starts:
+        """Begin to read, and return the requests and storage operations of the first block."""
+        collector = self.collector = PacketCollector(
+            self.tap, self.site, headers_mb if self.capture.is_pipe else 0
+        )
+        blocks = wrap(self.tap, self.blocks())
+        for frames in () if self.capture.is_pipe else blocks:
+            collector.absorb(frames)
+            if len(frames):
+                break
+        first = collector.report()
+        self.reports = chain([first], collector.collect(blocks))
+        ended = (batch.table for batch in first.batches if batch.record in (EXCHANGES, STORAGE_EXCHANGES))
+        tables = [*ended, collector.open_exchanges()]
+        keys = [mix(flow_hash(table), integers(table, "seq")) for table in tables]
+        return np.concatenate(keys), np.concatenate([integers(table, "start") for table in tables])
+
+    def _find_steps(self) -> list[Step]:
+        steps = find_steps(self.capture, self._others)
+        for step in steps[:_STEPS_SAID]:
+            log.warning(
+                "tap %s: its clock stepped by %+.3f s at packet %d; later times are corrected by that",
+                self.tap,
+                step.size_ns / SECOND,
+                step.number + 1,
+            )
+        return steps
+
+
+def read_in_step(
+    site: Site, captures: Mapping[str, Capture], wrap: Wrapper = lambda _, blocks: blocks, headers_mb: int = 0
+) -> list[TapReader]:
+    """A reader for each tap. One whose clock is far from the outermost's gets a `clock_offset_s`."""
+    _check_distinct(captures)
+    site = site.model_copy(update={"taps": dict.fromkeys(captures, Tap()) | site.taps})
+    readers = [
+        TapReader(tap, capture, [other for other in captures.values() if other is not capture], site)
+        for tap, capture in captures.items()
+    ]
     settled: list[Starts] = []
-    for tap in sorted(files if len(files) > 1 else (), key=lambda name: ROLES.index(site.role_of(name))):
-        collector = PacketCollector(tap, site)
-        first = _first_report(collector, blocks[tap])
-        sources[tap] = chain([first], collector.collect(blocks[tap]))
-        keys, starts = _starts(first, collector)
+    for reader in sorted(readers, key=lambda reader: ROLES.index(site.role_of(reader.tap))):
+        keys, starts = reader.start(wrap, headers_mb)
         lags = np.concatenate([np.zeros(0, np.int64), *(_lags((keys, starts), other) for other in settled)])
         seconds = round(float(np.median(lags)) / SECOND) if len(lags) else 0
         if abs(seconds) > site.clocks.max_skew_s / 2:
             log.warning(
                 "tap %s: its clock is about %+d s from the outer tap's; its times are corrected by that",
-                tap,
+                reader.tap,
                 seconds,
             )
-            settings = site.taps.get(tap, Tap())
+            settings = site.taps[reader.tap]
             moved = settings.model_copy(update={"clock_offset_s": settings.clock_offset_s + seconds})
-            site = site.model_copy(update={"taps": site.taps | {tap: moved}})
-            sources[tap], starts = collect_frames(tap, read(tap, taps[tap]), site), starts - seconds * SECOND
+            reader.site = site.model_copy(update={"taps": site.taps | {reader.tap: moved}})
+            keys, starts = reader.start(wrap, headers_mb)
         settled.append((keys, starts))
-    return site, list(sources.values())
+    return readers
 
 
-def _first_report(collector: PacketCollector, blocks: Iterator[Frames]) -> Report:
-    for frames in blocks:
-        collector.absorb(frames)
-        if len(frames.index):
-            break
-    return collector.report()
-
-
-def _starts(first: Report, collector: PacketCollector) -> Starts:
-    ended = (batch.table for batch in first.batches if batch.record in (EXCHANGES, STORAGE_EXCHANGES))
-    tables = [*ended, collector.open_exchanges()]
-    keys = [mix(flow_hash(table), integers(table, "seq")) for table in tables]
-    return np.concatenate(keys), np.concatenate([integers(table, "start") for table in tables])
+def _check_distinct(captures: Mapping[str, Capture]) -> None:
+    files = {
+        tap: {f.fingerprint: f.path for f in capture.files if len(f.head)}
+        for tap, capture in captures.items()
+    }
+    for one, other in combinations(files, 2):
+        for shared in files[one].keys() & files[other].keys():
+            paths = " and ".join(dict.fromkeys((files[one][shared], files[other][shared])))
+            raise InputError(
+                f"{paths}: the same capture is given for the taps {one} and {other}. "
+                "Each tap needs its own; one capture alone needs only one tap"
+            )
 
 
 def _lags(own: Starts, other: Starts) -> NDArray[np.int64]:

@@ -14,6 +14,7 @@ from hoplens.analysis.incidents import incident_lines
 from hoplens.analysis.run import Outcome, Run
 from hoplens.analysis.summary import print_summary
 from hoplens.analysis.warnings import warnings_of
+from hoplens_collectors.packets.files.capture import Location, is_pipe, paths_of
 from hoplens_schemas.site import Site
 from hoplens_sql.connect import shown
 from hoplens_sql.store import Store, query_errors
@@ -24,7 +25,7 @@ _PIPE_WIDTH = 120
 
 
 def analyze_and_print(
-    site: Site, taps: Mapping[str, str], telemetry: Sequence[str], db: str, report: str | None = None
+    site: Site, taps: Mapping[str, Location], telemetry: Sequence[str], db: str, report: str | None = None
 ) -> Outcome:
     errors = Console(stderr=True)
     columns = TextColumn("Reading"), BarColumn(), DownloadColumn(), TimeRemainingColumn()
@@ -55,7 +56,8 @@ def print_next_step(db: str) -> None:
     print(f"\nQuery it: hoplens sql --db {shlex.quote(shown(db))} {example}")
 
 
-def _size(locations: list[str]) -> int | None:
+def _size(locations: list[Location]) -> int | None:
     """The bytes to read, unless some come from a pipe."""
-    files = [file for path in map(Path, locations) for file in (path.iterdir() if path.is_dir() else [path])]
-    return sum(file.stat().st_size for file in files if file.is_file()) if "-" not in locations else None
+    if any(map(is_pipe, locations)):
+        return None
+    return sum(Path(path).stat().st_size for location in locations for path in paths_of(location))

@@ -15,6 +15,15 @@ from hoplens_sql.store import Store
 _LEAST_VOTES = 3
 _BUSIEST = 100_000
 _NOTABLE_PEAK_BPS = 1e9
+_ONE_WAY_SHARE = 0.1
+_NO_DROPS = ("taps_in_order", "taps_reversed", "sessions_evicted", "lossy_flows_skipped")
+_DROPS = {
+    "late": "{} records came after their window had closed; they are in late_records",
+    "clients_forgotten": "over {site.workloads.max_clients} clients were active, so {} were forgotten "
+    "and their sessions ended early; raise workloads.max_clients in the site file",
+    "repeated_copies": "{} requests or storage operations were seen again, by another tap on the same "
+    "side or too late to be matched; each is counted once",
+}
 _TROUBLES = {
     "dropped": "lost about {} packets itself; that is the tap's loss, not the network's",
     "undecoded": "has {} frames that could not be decoded; they were counted and skipped",
@@ -25,7 +34,7 @@ _TROUBLES = {
 
 
 def warnings_of(outcome: Outcome, store: Store) -> list[str]:
-    found = [*_swapped(outcome), *_troubles(outcome, store)]
+    found = [*outcome.replaced, *_swapped(outcome), *_one_way(outcome, store), *_troubles(outcome, store)]
     if outcome.taps:
         found += [
             *_silent_endpoints(outcome, store),
@@ -33,9 +42,27 @@ def warnings_of(outcome: Outcome, store: Store) -> list[str]:
             *_unmatched(outcome, store),
             *_unknown_rates(outcome, store),
         ]
-    if late := outcome.counters["late"]:
-        found.append(f"{late} records came after their window had closed; they are in late_records")
-    return found
+    return [*found, *_drops(outcome)]
+
+
+def _drops(outcome: Outcome) -> Iterator[str]:
+    for name, count in sorted(outcome.counters.items()):
+        if name in _DROPS:
+            yield _DROPS[name].format(count, site=outcome.site)
+        elif name not in _NO_DROPS:
+            yield f"a limit was reached, so the results lack something: {name} is {count}. See docs/limits.md"
+
+
+def _one_way(outcome: Outcome, store: Store) -> Iterator[str]:
+    for row in store.rows(
+        f"SELECT tap, sum(one_way_frames) AS one_way, one_way / sum(frames) AS share FROM captures "
+        f"WHERE {outcome.where(CAPTURES)} GROUP BY tap HAVING share > {_ONE_WAY_SHARE} ORDER BY tap"
+    ):
+        yield (
+            f"tap {row['tap']} sees one direction only for {row['share']:.0%} of its frames, so it "
+            "cannot time those requests or tell how they ended. Mirror both directions, or give the other "
+            "direction's file too"
+        )
 
 
 def _swapped(outcome: Outcome) -> Iterator[str]:

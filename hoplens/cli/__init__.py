@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from hoplens_schemas.errors import InputError
+from hoplens_schemas.errors import InputError, full_disk
 
 BAD_INPUT = 2
 _OBJECTS_PER_COLLECTION = 20_000
@@ -60,10 +60,22 @@ def main() -> None:
     for package in ("hoplens", "hoplens_collectors", "hoplens_sql", "hoplens_streams"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        build_app()(prog_name="hoplens")
-    except InputError as error:
-        print(f"hoplens: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        try:
+            build_app()(prog_name="hoplens")
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has what it wanted. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader has what it wanted.
+        _drop_output()
+    except Exception as error:
+        full = full_disk(error)
+        if not (full or isinstance(error, InputError)):
+            raise
+        print(f"hoplens: {full or error}", file=sys.stderr)
+        _drop_output()
+        sys.exit(BAD_INPUT)
+
+
+def _drop_output() -> None:
+    """Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

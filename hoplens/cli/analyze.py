@@ -9,15 +9,15 @@ from hoplens.cli import options
 
 def analyze(
     capture: Annotated[
-        str | None,
-        typer.Argument(
-            help="A capture at the edge tap: a file, a folder of rotated files, or - for standard input."
-        ),
+        list[str] | None,
+        typer.Argument(help="The edge tap's capture: one or more files, a folder, or - for standard input."),
     ] = None,
     tap: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME=FILE", help="A tap's capture. NAME is edge, cluster, storage or in the site file."
+            metavar="NAME=FILE",
+            help="A tap's file, folder or pattern. "
+            "NAME is edge, cluster, storage, node.NODE or in the site file.",
         ),
     ] = None,
     telemetry: Annotated[
@@ -37,7 +37,11 @@ def analyze(
     from hoplens_schemas.site import load_site
 
     site = load_site(config, server or (), storage or (), link_rate)
-    taps = parse_taps([f"edge={capture}"] * bool(capture) + (tap or []))
+    taps: dict[str, str | tuple[str, ...]] = {
+        **parse_taps([f"edge={first}" for first in (capture or [])[:1]] + (tap or []))
+    }
+    if capture and len(capture) > 1:
+        taps["edge"] = tuple(capture)
     if report is not None:
         from hoplens.report.output import check_output
 

@@ -1,12 +1,12 @@
 """`hoplens collect packets`."""
 
+import glob
 import json
 import logging
 import os
 import secrets
 import socket
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -23,8 +23,8 @@ def packets(
         typer.Option(
             "--tap",
             metavar="NAME=FILE_OR_INTERFACE",
-            help="An interface, a capture, a folder of rotated files, or - for standard input. "
-            "NAME is edge, cluster, storage or in the site file.",
+            help="An interface or `any`; a capture, or a folder or pattern of them; or - for standard input. "
+            "NAME is edge, cluster, storage, node.NODE or in the site file.",
         ),
     ] = None,
     config: options.Config = None,
@@ -75,11 +75,14 @@ def packets(
     share = None if share_text is None else parse_share(share_text)
     if share and not live:
         raise InputError("--share applies to interfaces only")
+    if share and "any" in locations.values():
+        raise InputError("--share cannot divide `any`, where a packet shows under several addresses")
     if share and share.total > 1 and (site.link_rate or site.ports):
         log.warning("each share sees only part of the traffic toward a port, so microbursts may be missed")
     source = f"packets/{'+'.join(locations)[:400]}" + (f"/{share.number}of{share.total}" if share else "")
 
-    from hoplens_collectors.packets.live_files import is_pipe, read_blocks, recording_name, with_span
+    from hoplens_collectors.packets.files.capture import Capture
+    from hoplens_collectors.packets.live_files import counted, recording_name, with_span
     from hoplens_collectors.publish import open_publisher
     from hoplens_collectors.service import run_service
 
@@ -89,14 +92,19 @@ def packets(
         if live:
             from hoplens_collectors.packets.live import capture
 
-            reports = capture(locations, site, service.stop, ring_mb, expression, share)
+            reports = capture(
+                locations, site, service.stop, ring_mb, expression, share, None if out else kafka
+            )
         else:
-            from hoplens.analysis.clocks import collect_in_step
+            from hoplens.analysis.clocks import read_in_step
             from hoplens_collectors.merge import merge
 
-            reports = merge(collect_in_step(site, locations, partial(read_blocks, stop=service.stop))[1])
-            if not any(map(is_pipe, locations.values())):
-                recording = secrets.token_hex(8) if again else recording_name(locations, site)
+            captures = {tap: Capture(location) for tap, location in locations.items()}
+            stops = {tap: service.stop for tap, capture in captures.items() if capture.is_pipe}
+            readers = read_in_step(site, captures, lambda tap, blocks: counted(tap, blocks, stops.get(tap)))
+            reports = merge(reader.reports for reader in readers)
+            if not stops:
+                recording = secrets.token_hex(8) if again else recording_name(captures, site)
                 reports, span = with_span(reports)
                 labels |= span
         service.checks = [lambda: "starting"]
@@ -120,8 +128,10 @@ def packets(
 
 
 def _are_interfaces(locations: Mapping[str, str]) -> bool:
-    interfaces = {name for _, name in socket.if_nameindex()}
-    files = [place for place in locations.values() if place == "-" or os.path.exists(place)]
+    interfaces = {"any", *(name for _, name in socket.if_nameindex())}
+    files = [
+        place for place in locations.values() if place == "-" or os.path.exists(place) or glob.glob(place)
+    ]
     for place in locations.values():
         if place not in files and place not in interfaces:
             raise InputError(f"{place}: no such file or interface")

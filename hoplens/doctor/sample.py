@@ -40,7 +40,7 @@ def is_file(location: str) -> bool:
 
 def take_sample(tap: str, location: str, site: Site, seconds: float) -> Sample:
     """A file's first frames, or what passes an interface in `seconds`."""
-    interfaces = [name for _, name in socket.if_nameindex()]
+    interfaces = [*(name for _, name in socket.if_nameindex()), "any"]
     if is_file(location):
         reports = collect_frames(tap, _first_frames(location), site)
     elif location in interfaces:

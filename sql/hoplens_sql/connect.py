@@ -13,6 +13,7 @@ from clickhouse_connect.driver.httputil import default_pool_manager
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.secrets import file_named_by, secret
+from hoplens_sql.retention import lift_old_default
 
 # REQUIRED_PASSWORD, WRONG_PASSWORD, UNKNOWN_USER and AUTHENTICATION_FAILED.
 _LOGIN_CODES = (194, 193, 192, 516)
@@ -97,6 +98,7 @@ def _embedded(path: Path, create: bool) -> Client:
         raise InputError(f"{path}: cannot hold a database: {cause}") from error
     if not os.access(path, os.W_OK):
         raise InputError(f"{path}: the embedded database needs write access, even to be read")
+    lift_old_default(path)
     try:
         return clickhouse_connect.get_client(interface="chdb", path=str(path.resolve()))
     except ClickHouseError as error:

@@ -10,7 +10,7 @@ from clickhouse_connect.driver.client import Client
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.requests import REQUESTS
-from hoplens_sql import ddl, replicated, sketches
+from hoplens_sql import ddl, replicated, retention, sketches
 from hoplens_sql.rollup import Rollup
 
 _HISTORY = f"{ddl.DATABASE}.schema_history"
@@ -20,7 +20,6 @@ CREATE_HISTORY = (
 )
 _VIEWS_STEP = "views"
 _REQUEST_COLUMNS = "/* the columns of requests */"
-_RETENTION = re.compile(r"TTL ingested \+ toIntervalDay\((\d+)\)")
 
 
 def sql_files(folder: str) -> dict[str, list[str]]:
@@ -45,10 +44,11 @@ def view_statements() -> list[str]:
     return plain + sketches.create_views() + derived
 
 
-def migrate(client: Client, retention_days: int | None = None) -> list[str]:
+def migrate(client: Client, retention_days: int | None = None, live: bool = True) -> list[str]:
     """Apply what is missing and return the names of those steps.
 
-    ClickHouse has no transactions over DDL, so every statement must be safe to run twice.
+    ClickHouse has no transactions over DDL, so every statement must be safe to run twice. Without
+    `retention_days` a database keeps its own; a new one gets the default if it is `live`, and else no limit.
     """
     client.command(f"CREATE DATABASE IF NOT EXISTS {ddl.DATABASE}", use_database=False)
     engine = client.command(
@@ -68,26 +68,18 @@ def migrate(client: Client, retention_days: int | None = None) -> list[str]:
     views = view_statements()
     if steps or done.get(_VIEWS_STEP) != _checksum(views):
         steps[_VIEWS_STEP] = views
+    days = retention_days or retention.retention_of(client, ddl.DEFAULT_RETENTION_DAYS if live else None)
     for name, statements in steps.items():
         for statement in statements:
-            client.command(adapt(statement))
+            client.command(adapt(retention.with_retention(statement, days)))
         if name == _VIEWS_STEP and done:
             Rollup(client).fill()
         client.command(
             f"INSERT INTO {_HISTORY} (step, checksum) SELECT {ddl.quote(name)}, '{_checksum(statements)}'"
         )
     if retention_days is not None:
-        _set_retention(client, retention_days)
+        retention.set_retention(client, retention_days)
     return list(steps)
-
-
-def _set_retention(client: Client, days: int) -> None:
-    tables = client.query(f"SELECT name, engine_full FROM system.tables WHERE database = '{ddl.DATABASE}'")
-    for name, engine in tables.result_rows:
-        if (current := _RETENTION.search(engine)) and int(current[1]) != days:
-            client.command(
-                f"ALTER TABLE {ddl.DATABASE}.`{name}` MODIFY TTL ingested + toIntervalDay({days:d})"
-            )
 
 
 def _statements(text: str) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
-from hoplens_schemas.errors import InputError
+from hoplens_schemas.errors import InputError, full_disk
 from hoplens_schemas.ipc import write_table
 from hoplens_schemas.record import Batch
 from hoplens_sql import ddl, derived
@@ -34,23 +34,33 @@ class Store:
     """The `hoplens` database in a directory or behind a URL.
 
     With `create`, it is made if missing. Without, a server's schema is left alone, so that a read-only
-    account is enough.
+    account is enough. Until `retention_days` is given, a folder keeps its rows for ever, unless it was made
+    for a `live` writer: that gets the default, as a server does.
     """
 
-    def __init__(self, db: str | Path, *, create: bool = True, retention_days: int | None = None) -> None:
+    def __init__(
+        self, db: str | Path, *, create: bool = True, retention_days: int | None = None, live: bool = False
+    ) -> None:
+        self.is_folder = not is_url(str(db))
+        live = live or not self.is_folder
         self.client = connect(str(db), create=create)
         try:
-            self.applied = migrate(self.client, retention_days) if create or not is_url(str(db)) else []
+            self.applied = migrate(self.client, retention_days, live) if create or self.is_folder else []
         except BaseException:
             self.client.close()
             raise
         self.client.database = ddl.DATABASE
 
-    def insert(self, batch: Batch, token: str | None = None) -> None:
+    def insert(self, batch: Batch, token: str | None = None, *, analysis: int | None = None) -> None:
         """Store a batch. A second insert under one token, by default the content's hash, does nothing."""
         if len(batch.table):
             settings = _INSERT_SETTINGS | {"insert_deduplication_token": token or _content_hash(batch.table)}
-            self.client.insert_arrow(ddl.table_of(batch.record), derived.with_marks(batch), settings=settings)
+            table = derived.with_marks(batch)
+            if analysis is not None:
+                table = table.append_column(
+                    "analysis", pa.repeat(pa.scalar(analysis, pa.uint64()), len(table))
+                )
+            self.client.insert_arrow(ddl.table_of(batch.record), table, settings=settings)
 
     def arrow(self, query: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
         """Run a query with `{name:Type}` parameters."""
@@ -95,6 +105,8 @@ def query_errors() -> Iterator[None]:
     try:
         yield
     except ClickHouseError as error:
+        if full := full_disk(error):
+            raise InputError(full) from error
         raise InputError(f"the query failed: {_NOISE.sub('', ' '.join(str(error).split()))}") from error
 
 

@@ -89,7 +89,7 @@ def test_clock_that_is_set_far_back_is_followed_under_a_new_source(network, monk
         return time.time_ns() + (0 if rounds else hour)
 
     monkeypatch.setattr(Ring, "exists", exists)
-    monkeypatch.setattr(live, "time", SimpleNamespace(time_ns=time_ns, monotonic=time.monotonic))
+    monkeypatch.setattr(live, "time", SimpleNamespace(**vars(time) | {"time_ns": time_ns}))
     monkeypatch.setattr(live, "_REPORT_S", 0.001)
     monkeypatch.setattr(live, "_IN_KERNEL_NS", 1)
     options = {

@@ -5,15 +5,19 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from hoplens_collectors.packets.copies import CopyFilter
 from hoplens_collectors.packets.frames import NO_FRAMES, Frames
 from hoplens_collectors.packets.jit.octets import view
 from hoplens_collectors.packets.jit.structs import attach
 from hoplens_collectors.packets.loop import LATEST_TIME, run
+from hoplens_collectors.packets.node import Node
 from hoplens_collectors.packets.rows import RowMaker, open_exchanges
+from hoplens_collectors.packets.slices.ring import HeaderRing
 from hoplens_collectors.packets.tables import allocate
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.site import Site
+from hoplens_schemas.site.model import NODE_TAP
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +27,21 @@ _MAX_FAULTS_IN_A_ROW = 3
 class PacketCollector:
     """Its rows depend only on the frames, not on how they are cut into blocks."""
 
-    def __init__(self, tap: str, site: Site) -> None:
+    def __init__(self, tap: str, site: Site, headers_mb: int = 0, uplinks: Iterable[int] = ()) -> None:
+        """`uplinks` are the indexes of the machine's physical interfaces, for a node's tap."""
         self.tap = tap
         self.faults = 0
         """Frames that made the engine reach out of bounds. Each is a bug, and counts as undecoded."""
         self._engine, self._tables = allocate(site, tap)
+        self.ring = HeaderRing(self._engine["ring"], headers_mb)
+        self._node = Node(uplinks) if tap.startswith(NODE_TAP) else None
+        self._copies = CopyFilter(
+            self._tables["endpoint_rules"],
+            at_edge=site.role_of(tap) == "edge",
+            behind_edge=site.role_of(tap) == "cluster"
+            and not self._node
+            and "edge" in map(site.role_of, site.taps),
+        )
         self._rows = RowMaker(tap, site)
         self._batches: list[Batch] = []
         self._watermark_ns = BEGINNING
@@ -43,21 +57,28 @@ class PacketCollector:
         if frames.dropped is not None:
             self._rows.drops_known = True
             self._engine["counts"]["reported_drops"] += frames.dropped
-        self._run(frames, BEGINNING)
+        for kept in self._copies.filter(frames):
+            self._run(kept, BEGINNING)
+        if self._node:
+            self._node.learn(self._copies.first_packets)
 
     def report(self) -> Report:
         batches, self._batches = [*self._batches, *self._rows.take(self._engine, self._tables)], []
         self._watermark_ns = max(self._watermark_ns, int(self._engine["now"]))
-        return Report(batches, self._watermark_ns)
+        return Report(list(map(self._node.own_rows, batches)) if self._node else batches, self._watermark_ns)
 
     def tick(self, now_ns: int) -> Report:
         """No frame before this time is to come. It lets timers run while an interface is quiet."""
         time = now_ns - int(self._engine["clock_offset"]) + int(self._engine["stamp_offset"])
+        for kept in self._copies.release(now_ns):
+            self._run(kept, BEGINNING)
         self._run(NO_FRAMES, min(max(time, BEGINNING), LATEST_TIME))
         return self.report()
 
     def finish(self) -> Report:
         """Report all that is still open."""
+        for kept in self._copies.release():
+            self._run(kept, BEGINNING)
         self._run(NO_FRAMES, END)
         return Report(self.report().batches, END)
 

@@ -1,6 +1,8 @@
 """Captured frames, as every source hands them to the packet engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,5 +32,25 @@ class Frames:
     dropped: int | None = None
     """Frames that the capture itself lost since the last block, if it can tell."""
 
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, chosen: slice | NDArray[Any]) -> "Frames":
+        """Some of the frames, in the same buffer."""
+        return Frames(self.data, self.index[chosen])
+
 
 NO_FRAMES = Frames(np.zeros(0, np.uint8), np.zeros(0, FRAME))
+
+
+def join(blocks: Sequence[Frames]) -> Frames:
+    """A copy of these blocks as one, which stays valid."""
+    parts, indexes, size = [NO_FRAMES.data], [NO_FRAMES.index], 0
+    for frames in filter(len, blocks):
+        index = frames.index.copy()
+        first, end = index["offset"].min(), (index["offset"] + index["captured"]).max()
+        index["offset"] += size - first
+        parts.append(frames.data[first:end])
+        indexes.append(index)
+        size += end - first
+    return Frames(np.concatenate(parts), np.concatenate(indexes, dtype=FRAME))

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from hoplens_collectors.packets.files import read_capture
-from hoplens_collectors.packets.files.window import STDIN
+from hoplens_collectors.packets.files.capture import Capture
 from hoplens_collectors.packets.frames import Frames
 from hoplens_collectors.packets.live_metrics import count_frames
 from hoplens_schemas.clock import END
@@ -22,25 +21,18 @@ from hoplens_schemas.site import Site
 _LOOK_AHEAD = 16
 
 
-def is_pipe(location: str) -> bool:
-    path = Path(location)
-    return location == STDIN or (path.exists() and not (path.is_file() or path.is_dir()))
-
-
-def recording_name(taps: Mapping[str, str], site: Site) -> str:
+def recording_name(captures: Mapping[str, Capture], site: Site) -> str:
     """The same for two runs only if they publish the same messages."""
     facts: list[object] = [version("hoplens"), site.model_dump_json(exclude={"worker", "store"})]
-    for tap, location in taps.items():
-        path = Path(location).resolve()
-        files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    for tap, capture in captures.items():
+        files = [Path(file.path).resolve() for file in capture.files]
         facts += [tap, *((str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in files)]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def read_blocks(tap: str, location: str, stop: threading.Event) -> Iterator[Frames]:
-    """A file that is no capture is refused at once."""
-    blocks = _until_stopped(location, stop) if is_pipe(location) else read_capture(location)
-    return map(partial(count_frames, tap), blocks)
+def counted(tap: str, blocks: Iterator[Frames], stop: threading.Event | None) -> Iterator[Frames]:
+    """The same blocks, counted for /metrics. A pipe's end once `stop` is set."""
+    return map(partial(count_frames, tap), _until_stopped(blocks, stop) if stop else blocks)
 
 
 def with_span(reports: Iterator[Report]) -> tuple[Iterator[Report], dict[str, str]]:
@@ -54,13 +46,13 @@ def with_span(reports: Iterator[Report]) -> tuple[Iterator[Report], dict[str, st
     return chain(ahead, reports), labels
 
 
-def _until_stopped(location: str, stop: threading.Event) -> Iterator[Frames]:
+def _until_stopped(blocks: Iterator[Frames], stop: threading.Event) -> Iterator[Frames]:
     """A pipe's blocks. They are read in a thread, since a quiet pipe would hold up SIGTERM."""
     handed: queue.Queue[Frames | Exception | None] = queue.Queue()
 
     def read() -> None:
         try:
-            for frames in read_capture(location):
+            for frames in blocks:
                 handed.put(frames)
                 # The next block takes this one's memory.
                 handed.join()

@@ -16,7 +16,10 @@ def parse_taps(specs: Sequence[str]) -> dict[str, str]:
         if not location or not _NAME.fullmatch(name):
             raise InputError(f"--tap: expected NAME=FILE, such as edge=edge.pcap, got {spec!r}")
         if name in taps:
-            raise InputError(f"--tap: {name} is given twice. Put one tap's rotated files in a folder")
+            raise InputError(
+                f"--tap: {name} is given twice. For several files of one tap, "
+                "give their folder or a pattern such as 'edge=cap.pcap*'"
+            )
         if location == "-" and "-" in taps.values():
             raise InputError("--tap: only one tap can read standard input")
         taps[name] = location

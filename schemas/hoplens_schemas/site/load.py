@@ -3,9 +3,9 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -52,11 +52,35 @@ def load_toml(model: type[Model], path: Path) -> Model:
         # Only a comment can do without a character.
         if re.search("(?m)^[^#\n]*\ufffd", text):
             raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
-        return _validate(model, tomllib.loads(text), str(path))
+        return _validate(model, _with_dotted_names(model, tomllib.loads(text)), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
+
+
+def _with_dotted_names(model: type[BaseModel], settings: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads [services.llama-3.1] as a table inside a table. Here it is one name."""
+    joined = dict(settings)
+    for key, field in model.model_fields.items():
+        entry = _model_in(field.annotation)
+        if entry and get_origin(field.annotation) is dict and isinstance(settings.get(key), dict):
+            joined[key] = dict(pair for item in settings[key].items() for pair in _entries(entry, *item))
+    return joined
+
+
+def _entries(model: type[BaseModel], name: str, table: Any) -> Iterator[tuple[str, Any]]:
+    keys = list(model.model_fields)
+    inner = {
+        key: value
+        for key, value in (table.items() if isinstance(table, dict) else ())
+        # A misspelt key is left to be reported as that.
+        if isinstance(value, dict) and not difflib.get_close_matches(key, keys, 1, cutoff=0.8)
+    }
+    if not inner or len(inner) < len(table):
+        yield name, {key: value for key, value in table.items() if key not in inner} if inner else table
+    for key, value in inner.items():
+        yield from _entries(model, f"{name}.{key}", value)
 
 
 def _flag(name: str, parse: Callable[[str], T], text: str) -> T:

@@ -18,7 +18,8 @@ from hoplens_schemas.jit import kernel
 
 # pcap's LINKTYPE_ numbers.
 _NULL, _ETHERNET, _PPP, _PPP_HDLC, _CISCO_HDLC, _LOOP = 0, 1, 9, 50, 104, 108
-_SLL, _IPV4, _IPV6, _NFLOG, _SLL2 = 113, 228, 229, 239, 276
+_IPV4, _IPV6, _NFLOG = 228, 229, 239
+SLL, SLL2 = 113, 276
 _RAW = (12, 14, 101)
 
 # AF_INET6 differs between Linux, Windows and the BSDs.
@@ -52,10 +53,10 @@ def next_type(packet: Packet, frame: Bytes, type_at: int, header_bytes: int) -> 
 def first_layer(packet: Packet, frame: Bytes, link_type: int) -> int:
     if link_type == _ETHERNET:
         return ETHERNET
-    if link_type == _SLL:
+    if link_type == SLL:
         packet.source_mac_at = 6
         return next_type(packet, frame, 14, 16)
-    if link_type == _SLL2:
+    if link_type == SLL2:
         packet.source_mac_at = 12
         return next_type(packet, frame, 0, 20)
     if link_type in _RAW or link_type in (_IPV4, _IPV6):
