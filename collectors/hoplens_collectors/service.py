@@ -17,7 +17,14 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.values import join_endpoint
 
-DEFAULT_PORTS = {"lab": 9740, "worker": 9741, "packets": 9742, "host": 9743, "mitigate": 9744}
+DEFAULT_PORTS = {
+    "lab": 9740,
+    "worker": 9741,
+    "packets": 9742,
+    "host": 9743,
+    "mitigate": 9744,
+    "kubernetes": 9745,
+}
 SET_BACK_NS = 30 * SECOND
 """A collector's watermark waits for a clock that is set back by less. After more, it starts over."""
 _LOOPBACK = "127.0.0.1"

@@ -104,7 +104,7 @@ def _command(container: Json) -> str:
 
 def _program(container: Json) -> str:
     """The image, and the command up to its first long option, whose value may name any program."""
-    return f"{container.get('image', '')} {_command(container).partition(' --')[0]}"
+    return f"{container.get('image', '')} {_command(container)}".partition(" --")[0]
 
 
 def _first_port(*values: object) -> int | None:
