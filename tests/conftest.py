@@ -31,6 +31,15 @@ def network():
 
 
 @pytest.fixture(scope="session")
+def kubernetes(tmp_path_factory):
+    """A real control plane with the chart installed. Tests that share it use names of their own."""
+    from tests.support.kubernetes import Kubernetes
+
+    with Kubernetes(tmp_path_factory.mktemp("kubernetes")) as servers:
+        yield servers.launch()
+
+
+@pytest.fixture(scope="session")
 def demo_run(tmp_path_factory):
     """`hoplens demo`, run once for all xdist workers: its `stdout`, `stderr` and `folder`. Never open that
     folder's database, which others may be copying: use `demo_db`.

@@ -1,4 +1,4 @@
-"""There is no Docker engine or cluster to run these files on, so check all that can be checked without."""
+"""There is no Docker engine to run these files on, so check all that can be checked without."""
 
 import configparser
 import json
@@ -12,19 +12,13 @@ import pytest
 import yaml
 
 from hoplens.lab.broker import KAFKA_VERSION
-from hoplens_collectors.service import DEFAULT_PORTS
 from hoplens_schemas.kafka import Kafka
-from hoplens_schemas.site import load_site
 from tests.support import needs
 from tests.support.cli import hoplens, parse
 
 DEPLOY = needs.ROOT / "deploy"
 COMPOSE = yaml.safe_load((needs.ROOT / "docker-compose.yml").read_text())
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
-MANIFESTS = [
-    doc for path in sorted(DEPLOY.glob("kubernetes/*.yaml")) for doc in yaml.safe_load_all(path.read_text())
-]
-PODS = [doc["spec"]["template"]["spec"] for doc in MANIFESTS if "template" in doc.get("spec", {})]
 UNITS = sorted(DEPLOY.glob("systemd/*.service"))
 
 
@@ -33,7 +27,6 @@ def command_lines():
         if "build" in service:
             yield service["command"]
     yield from map(json.loads, re.findall(r"(?m)^CMD (.*)", DOCKERFILE))
-    yield from (container["args"] for pod in PODS for container in pod["containers"])
     for path in UNITS:
         unit = configparser.ConfigParser(interpolation=None)
         unit.read(path)
@@ -57,14 +50,8 @@ def test_every_variable_is_one_that_hoplens_reads():
     assert used <= names(source) | {"HOPLENS_DB_PASSWORD_FILE"}
 
 
-def test_settings_have_values_that_hoplens_accepts(tmp_path, monkeypatch):
-    maps = {doc["metadata"]["name"]: doc["data"] for doc in MANIFESTS if doc["kind"] == "ConfigMap"}
-    (tmp_path / "site.toml").write_text(maps["hoplens-site"]["site.toml"])
-    site = load_site(tmp_path / "site.toml")
-    for arguments in command_lines():
-        assert {spec.partition("=")[0] for spec in parse(arguments).get("taps") or ()} <= site.taps.keys()
-    for settings in (maps["hoplens"], COMPOSE["services"]["worker"]["environment"]):
-        assert Kafka.at(settings["HOPLENS_KAFKA"]).protocol == "PLAINTEXT"
+def test_settings_have_values_that_hoplens_accepts(monkeypatch):
+    assert Kafka.at(COMPOSE["services"]["worker"]["environment"]["HOPLENS_KAFKA"]).protocol == "PLAINTEXT"
     example = dict(re.findall(r"(?m)^(\w+)=(.*)$", (DEPLOY / "systemd/hoplens.env").read_text()))
     for name, value in example.items():
         monkeypatch.setenv(name, value)
@@ -99,29 +86,6 @@ def test_images_do_not_run_as_root_and_hold_the_whole_package():
     sent = (needs.ROOT / ".dockerignore").read_text().split()
     for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
         assert "!" + package.partition("/")[0] in sent
-
-
-def test_pods_probe_the_port_that_they_listen_on_and_hold_no_other_capability():
-    assert len(PODS) == 3
-    for pod in PODS:
-        (container,) = pod["containers"]
-        port = DEFAULT_PORTS[container["name"]]
-        assert parse(container["args"])["listen"] == f"0.0.0.0:{port}"
-        assert container["ports"] == [
-            {"name": container["readinessProbe"]["httpGet"]["port"], "containerPort": port}
-        ]
-        capabilities = container["securityContext"]["capabilities"]
-        assert capabilities == {"drop": ["ALL"]} | (
-            {"add": ["NET_RAW"]} if port == DEFAULT_PORTS["packets"] else {}
-        )
-        assert {mount["name"] for mount in container["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
-
-
-def test_mitigators_pod_can_write_the_temporary_files_that_commands_need():
-    manifest = yaml.safe_load((DEPLOY / "kubernetes/mitigate/deployment.yaml").read_text())
-    pod = manifest["spec"]["template"]["spec"]
-    writable = {volume["name"] for volume in pod["volumes"] if "emptyDir" in volume}
-    assert "/tmp" in [m["mountPath"] for m in pod["containers"][0]["volumeMounts"] if m["name"] in writable]
 
 
 def test_systemd_accepts_the_units(tmp_path):

@@ -12,7 +12,6 @@ from datetime import UTC, datetime, timedelta
 
 import jsonschema
 import pytest
-import yaml
 from confluent_kafka import Consumer, TopicPartition
 
 from hoplens.mitigate.policy import Policy
@@ -21,17 +20,10 @@ from hoplens_schemas import incident_json, topics
 from hoplens_schemas.kafka import Kafka, create_topics
 from hoplens_schemas.site.load import load_toml
 from hoplens_schemas.site.worker import Worker
-from tests.support.cli import parse
 from tests.support.incidents import RESOLVED, SECRET, Bench, Receiver, incident_message
 from tests.support.needs import ROOT
 from tests.support.stack import PATIENCE_S, wait_for
-from tests.support.targets import MITIGATE, Alertmanager, Kubernetes, Servers
-
-
-@pytest.fixture(scope="module")
-def kubernetes(tmp_path_factory, certificates):
-    with Kubernetes(tmp_path_factory.mktemp("kubernetes")) as servers:
-        yield servers.launch(certificates)
+from tests.support.targets import Alertmanager, Servers
 
 
 @pytest.fixture
@@ -77,32 +69,33 @@ def until(command, condition, what):
     return wait_for(lambda: command.alive() and condition(), what)
 
 
-def test_the_shipped_account_can_cordon_and_nothing_else(kubernetes):
-    node = f"/api/v1/nodes/{kubernetes.add('guarded')}"
-
-    def patched(**parts):
-        return kubernetes.refusal(f"{node}?dryRun=All", "PATCH", parts)
-
-    # The server takes a moment to enforce a new policy.
-    wait_for(lambda: "only cordon" in patched(metadata={"labels": {"gpu": "yes"}}), "the admission policy")
-    assert "only cordon" in patched(spec={"taints": [{"key": "k", "effect": "NoExecute"}]})
-    assert "own annotations" in patched(metadata={"annotations": {"other": "x"}})
-    assert patched(metadata={"annotations": {"hoplens/action": "1"}}, spec={"unschedulable": True}) == ""
-    for path, method in ((node, "DELETE"), ("/api/v1/nodes", "GET"), ("/api/v1/secrets", "GET")):
-        assert "forbidden" in kubernetes.refusal(path, method)
+def test_the_compose_stacks_policy_is_a_dry_run():
+    assert load_toml(Policy, ROOT / "deploy/mitigate-policy.toml").dry_run
 
 
-def test_the_shipped_deployment_and_policies_are_valid_and_dry_runs(kubernetes, tmp_path):
-    deployment = yaml.safe_load((MITIGATE / "deployment.yaml").read_text())
-    kubernetes.create(deployment)
-    (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    assert parse(container["args"])["listen"] == f"0.0.0.0:{container['ports'][0]['containerPort']}"
-    text, mounted = (MITIGATE / "policy.toml").read_text(), "/var/run/secrets/kubernetes.io/serviceaccount"
-    for name, path in (("token", kubernetes.token_file), ("ca.crt", kubernetes.ca_file)):
-        text = text.replace(f"{mounted}/{name}", str(path))
-    (tmp_path / "policy.toml").write_text(text)
-    for path in (tmp_path / "policy.toml", ROOT / "deploy/mitigate-policy.toml"):
-        assert load_toml(Policy, path).dry_run
+def test_an_isolated_pod_leaves_its_service_and_comes_back(shared_stack, kubernetes):
+    def served():
+        slices = kubernetes.call("/apis/discovery.k8s.io/v1/namespaces/serving/endpointslices")["items"]
+        return sorted(e["targetRef"]["name"] for s in slices for e in s.get("endpoints") or ())
+
+    def waiting():
+        return [name for name in kubernetes.waiting("serving") if name.startswith("chat")]
+
+    shared_stack.reset()
+    kubernetes.deploy("serving", "chat", "engine:1", replicas=3)
+    pods = wait_for(lambda: len(waiting()) == 3 and sorted(waiting()), "the pods")
+    for number, pod in enumerate(pods, 1):
+        kubernetes.run_pod("serving", pod, "probe", f"203.0.113.{number}")
+    wait_for(lambda: served() == pods, "the Service")
+    rule = kubernetes.login | {"label": "serve", "causes": "replica_down", "timeout_s": 60}
+    bench, (down, *peers) = Bench(shared_stack.store, isolate={"chat": rule}), [f"serving/{p}" for p in pods]
+    fault = {"cause": "replica_down", "causes": ["replica_down"], "replicas": [down], "peers": peers}
+    bench.send(**fault, peers_load=0.5)
+    wait_for(lambda: served() == pods[1:], "the pod to leave")
+    bench.put(**fault, **RESOLVED).after(1).after(600)
+    wait_for(lambda: served() == pods, "the pod to come back")
+    assert bench.states(1)[-1] == "undone"
+    assert kubernetes.pods("serving")[pods[0]]["metadata"]["annotations"] == {"note": "secret-in-a-note"}
 
 
 def test_a_persons_change_to_a_node_is_never_undone(cordons, kubernetes):

@@ -1,26 +1,19 @@
-"""A real Alertmanager, Kubernetes API server and Slurm controller. None can be reached from outside."""
+"""A real Alertmanager and Slurm controller. Neither can be reached from outside."""
 
 import contextlib
 import json
 import os
-import re
-import secrets
 import signal
-import ssl
 import subprocess
 import urllib.error
 import urllib.request
-
-import yaml
 
 from hoplens.lab.process import Child, ports
 from tests.support import needs
 from tests.support.stack import PATIENCE_S, wait_for
 
-MITIGATE = needs.ROOT / "deploy/kubernetes/mitigate"
 
-
-def _ask(url, method="GET", body=None, headers=None, context=None):
+def ask(url, method="GET", body=None, headers=None, context=None):
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, headers or {}, method=method)
@@ -61,85 +54,7 @@ class Alertmanager(Servers):
         return self
 
     def firing(self):
-        return json.loads(_ask(f"{self.url}/api/v2/alerts"))
-
-
-class Kubernetes(Servers):
-    """The account in `token_file` is the one that deploy/kubernetes/mitigate makes, with its rights."""
-
-    def launch(self, certificates):
-        etcd, apiserver = needs.program("etcd"), needs.program("kube-apiserver")
-        client, peer, port = ports(self.folder / "ports", 3)
-        client, peer = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
-        self.url, self.ca_file = f"https://127.0.0.1:{port}", certificates / "server.crt"
-        self._admin = secrets.token_hex()
-        self.token_file = self.folder / "token"
-        (self.folder / "tokens.csv").write_text(f"{self._admin},admin,1,system:masters\n")
-        flags = [f"--data-dir={self.folder}/etcd", "--unsafe-no-fsync", f"--initial-cluster=default={peer}"]
-        flags += [f"--listen-client-urls={client}", f"--advertise-client-urls={client}"]
-        flags += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-        self.start("etcd", [etcd, *flags])
-        self.wait(lambda: _ask(f"{client}/health"))
-        key = certificates / "server.key"
-        flags = [f"--etcd-servers={client}", f"--secure-port={port}", f"--cert-dir={self.folder}"]
-        flags += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"]
-        flags += ["--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"]
-        flags += [f"--tls-cert-file={self.ca_file}", f"--tls-private-key-file={key}"]
-        flags += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
-        flags += [f"--service-account-issuer={self.url}", f"--token-auth-file={self.folder}/tokens.csv"]
-        self.start("kube-apiserver", [apiserver, "--authorization-mode=RBAC", *flags])
-        self.wait(lambda: self._call("/readyz"))
-        self.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "hoplens"}})
-        for document in yaml.safe_load_all((MITIGATE / "rights.yaml").read_text()):
-            self.create(document)
-        account = "/api/v1/namespaces/hoplens/serviceaccounts/hoplens-mitigate"
-        self._token = token = json.loads(self._call(f"{account}/token", "POST", {}))["status"]["token"]
-        self.token_file.write_text(token + "\n")
-        self.add("probe")
-        self.wait(lambda: self._call("/api/v1/nodes/probe", token=token))
-        return self
-
-    @property
-    def login(self):
-        return {"url": self.url, "token_file": str(self.token_file), "ca_file": str(self.ca_file)}
-
-    def create(self, document):
-        """The server refuses a field that it does not know."""
-        version, kind = document["apiVersion"], document["kind"].lower()
-        inside = "/namespaces/hoplens" * (kind in ("serviceaccount", "deployment"))
-        path = f"{'/apis' if '/' in version else '/api'}/{version}{inside}/{re.sub('y$', 'ie', kind)}s"
-        self._call(f"{path}?fieldValidation=Strict", "POST", document)
-
-    def refusal(self, path, method="GET", body=None):
-        """What the server tells the mitigator's account, if it refuses."""
-        try:
-            self._call(path, method, body, "application/merge-patch+json", self._token)
-        except urllib.error.HTTPError as error:
-            with error:
-                return json.load(error)["message"]
-        return ""
-
-    def add(self, name):
-        # As a kubelet's are, it must be made with some field, or the server never tracks who sets which.
-        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name}}
-        self._call("/api/v1/nodes", "POST", {"metadata": metadata})
-        return name
-
-    def node(self, name):
-        return json.loads(self._call(f"/api/v1/nodes/{name}"))
-
-    def cordoned(self, name):
-        return self.node(name)["spec"].get("unschedulable", False)
-
-    def cordon(self, name, unschedulable=True):
-        """The patch that kubectl cordon and uncordon send."""
-        patch = {"spec": {"unschedulable": unschedulable or None}}
-        self._call(f"/api/v1/nodes/{name}", "PATCH", patch, "application/strategic-merge-patch+json")
-
-    def _call(self, path, method="GET", body=None, kind="application/json", token=None):
-        headers = {"Authorization": f"Bearer {token or self._admin}", "Content-Type": kind}
-        context = ssl.create_default_context(cafile=self.ca_file)
-        return _ask(self.url + path, method, body, headers | {"User-Agent": "kubectl"}, context)
+        return json.loads(ask(f"{self.url}/api/v2/alerts"))
 
 
 class Slurm(Servers):
