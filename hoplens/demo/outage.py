@@ -34,7 +34,7 @@ _SAMPLE_EVERY_S = 10
 def replay_outage(store: Store, site: Site, start_ns: int) -> None:
     """Store what a worker makes of two minutes of these collectors' messages."""
     router, found = Router(site, "demo", 1), defaultdict[Record, list[pa.Table]](list)
-    places = [Place(INTERNAL + stage.name, 0) for stage in STAGES[:2]]
+    places = [Place(INTERNAL + stage.name, 0) for stage in STAGES[:3]]
     stages = {place: Partition(site, "demo", 1, index, 0) for index, place in enumerate(places)}
     # The worker would warn of the outage as if it were happening now.
     logging.disable(logging.WARNING)

@@ -11,7 +11,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers, map_endpoints, with_columns
 from hoplens_streams.hashing import hash_text, mix
 
-_CACHED_ENDPOINTS = 65_536
+CACHED_ENDPOINTS = 65_536
 
 
 def flow_hash(table: pa.Table) -> NDArray[np.uint64]:
@@ -26,8 +26,6 @@ class Directory:
 
     def __init__(self, site: Site) -> None:
         self._node = _cached(site.node_of)
-        self._service = _cached(site.service_of)
-        self._gateway = _cached(site.gateway_of)
         self._store = _cached(site.storage_of)
 
     def server_nodes(self, table: pa.Table) -> pa.Array:
@@ -37,18 +35,12 @@ class Directory:
         # A client's port says nothing of its node.
         return map_endpoints(with_columns(table, client_port=np.zeros(len(table), int)), "client", self._node)
 
-    def services(self, table: pa.Table) -> pa.Array:
-        return map_endpoints(table, "server", self._service)
-
-    def gateways(self, table: pa.Table) -> pa.Array:
-        return map_endpoints(table, "server", self._gateway)
-
     def stores(self, table: pa.Table) -> pa.Array:
         return map_endpoints(table, "server", self._store)
 
 
 def _cached(look_up: Callable[[str, int], str | None]) -> Callable[[str, int], str | None]:
-    @lru_cache(maxsize=_CACHED_ENDPOINTS)
+    @lru_cache(maxsize=CACHED_ENDPOINTS)
     def cached(address: str, port: int) -> str | None:
         try:
             return look_up(address, port)

@@ -1,6 +1,7 @@
 """Pairs the copies that two taps made of one thing, within an event-time window."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,10 @@ class Paired:
     time: NDArray[np.int64]
     """When the pair was complete, or the lone copy's window closed."""
 
+    def where(self, chosen: NDArray[np.bool_]) -> "Paired":
+        outer, inner = rows_where(self.outer, chosen), rows_where(self.inner, chosen)
+        return Paired(outer, inner, self.both[chosen], self.time[chosen])
+
     @classmethod
     def concat(cls, *parts: "Paired") -> "Paired":
         filled = [part for part in parts if len(part.both)]
@@ -50,9 +55,12 @@ class Pairing:
     """Holds each copy until the other side's comes or its window closes.
 
     Rows need `time`, `start` and `tap`. They are judged in order of `time`, once the watermark has passed.
+    A copy that comes after its partner's window has closed is dropped as a repeat, unless it comes within
+    `grace_ns`. It then goes on alone too, for a later stage to pair.
     """
 
-    def __init__(self, record: Record, skew_ns: int, counters: Counter[str]) -> None:
+    def __init__(self, record: Record, skew_ns: int, counters: Counter[str], grace_ns: int = 0) -> None:
+        self._grace_ns = grace_ns
         self._record = record
         self._skew_ns = skew_ns
         self._counters = counters
@@ -77,6 +85,8 @@ class Pairing:
         first, second = order[:-1], order[1:]
         fits = (key[first] == key[second]) & (inner[first] != inner[second])
         fits &= np.abs(start[first] - start[second]) <= self._skew_ns
+        overdue = time[second] - integers(rows, "_until")[first]
+        fits &= (overdue <= 0) | (overdue > self._grace_ns)
         # In a run of copies that each fit the next, every other one starts a pair.
         steps = np.arange(len(fits))
         fits &= (steps - np.maximum.accumulate(np.where(fits, -1, steps))) % 2 == 1
@@ -87,7 +97,7 @@ class Pairing:
         self._counters["repeated_copies"] += int(missed.sum())
         partner, swap = np.where(missed, first, second), inner[first]
         sides = np.where(swap, partner, first), np.where(swap, first, partner)
-        return self.take(*sides, np.minimum(time[second], until), discard=second[missed])
+        return self._take(*sides, np.minimum(time[second], until), discard=second[missed])
 
     def take_expired(self, watermark_ns: int) -> Paired:
         until = integers(self._waiting, "_until")
@@ -97,7 +107,7 @@ class Pairing:
             expired[np.argsort(until, kind="stable")[: len(until) - MAX_WAITING]] = True
             until = np.minimum(until, watermark_ns)
         lone = np.flatnonzero(expired)
-        paired = self.take(lone, lone, until[lone])
+        paired = self._take(lone, lone, until[lone])
         # The other side's copy, should it still come, must not become a second row.
         if len(lone):
             missing = mix(paired.outer["_key"].to_numpy(), ~paired.outer["_inner"].to_numpy())
@@ -111,7 +121,7 @@ class Pairing:
         """Admitted copies without a partner, with the columns `_key`, `_inner` and `_until`."""
         return self._waiting
 
-    def take(
+    def _take(
         self,
         outer: NDArray[np.intp],
         inner: NDArray[np.intp],
@@ -140,6 +150,18 @@ class Pairing:
         self._seen = Seen()
         self._seen.add(**{name: state["seen"][name].to_numpy() for name in COLUMNS})
 
+    def retag(
+        self,
+        tags: Callable[[pa.Table], tuple[NDArray[np.uint64], NDArray[np.bool_]]],
+        wait_ns: int,
+        watermark_ns: int,
+    ) -> None:
+        """Give the copies that are held their keys, sides and windows anew."""
+        self._waiting, self._fresh = (
+            self._tagged(rows, *tags(rows), np.maximum(wait_ns, watermark_ns - integers(rows, "time")))
+            for rows in (self._waiting, self._fresh)
+        )
+
     @staticmethod
     def _tagged(
         rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], wait_ns: NDArray[np.int64]
@@ -160,8 +182,9 @@ class Pairing:
         if not np.diff(copy[order]).all():
             order = order[np.lexsort([values[order] for values in (tap, start, time, copy)])]
         copy, tap, time, start = copy[order], tap[order], time[order], start[order]
-        known, known_tap, known_start = self._seen.latest(copy)
-        repeat = known & self._close(known_tap, known_start, tap, start)
+        known, last = self._seen.latest(copy)
+        in_grace = (last["tap"] == _ANY_TAP) & (time - last["until"] + _REMEMBER_NS <= self._grace_ns)
+        repeat = known & ~in_grace & self._close(last["tap"], last["start"], tap, start)
         repeat[1:] |= (copy[:-1] == copy[1:]) & self._close(tap[:-1], start[:-1], tap[1:], start[1:])
         self._counters["repeated_copies"] += int(repeat.sum())
         new = ~repeat

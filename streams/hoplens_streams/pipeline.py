@@ -13,11 +13,12 @@ from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.site import Site
 from hoplens_streams.detect.stage import DetectStage
 from hoplens_streams.enrich.stage import EnrichStage
+from hoplens_streams.match.gateway_stage import GatewayStage
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.sessions.stage import SessionStage
 from hoplens_streams.stage import Stage
 
-STAGES: tuple[type[Stage], ...] = (MatchStage, EnrichStage, SessionStage, DetectStage)
+STAGES: tuple[type[Stage], ...] = (MatchStage, GatewayStage, EnrichStage, SessionStage, DetectStage)
 
 
 def next_stage(record: Record, after: int = -1) -> int | None:

@@ -1,5 +1,7 @@
 """The copies that pairing has already had."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -29,18 +31,18 @@ class Seen:
         if len(self._new["copy"]) > max(len(self._old["copy"]) // 8, _LEAST_MERGED):
             self._settle()
 
-    def latest(
-        self, copies: NDArray[np.uint64]
-    ) -> tuple[NDArray[np.bool_], NDArray[np.uint64], NDArray[np.int64]]:
-        """Whether each was seen, and the tap and start with which it last was. Sorted ones are fastest."""
+    def latest(self, copies: NDArray[np.uint64]) -> tuple[NDArray[np.bool_], dict[str, NDArray[Any]]]:
+        """Whether each was seen, and the columns with which it last was. Sorted ones are fastest."""
         known = np.zeros(len(copies), bool)
-        taps, starts = np.zeros(len(copies), np.uint64), np.zeros(len(copies), np.int64)
+        found = {name: np.zeros(len(copies), kind) for name, kind in COLUMNS.items()}
         for run in (self._old, self._new):
             if len(run["copy"]):
                 at = np.searchsorted(run["copy"], copies, side="right") - 1
                 hit = run["copy"][at] == copies
-                known[hit], taps[hit], starts[hit] = True, run["tap"][at[hit]], run["start"][at[hit]]
-        return known, taps, starts
+                known |= hit
+                for name, values in found.items():
+                    values[hit] = run[name][at[hit]]
+        return known, found
 
     def untils(self) -> NDArray[np.integer]:
         self._settle()

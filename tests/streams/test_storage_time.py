@@ -42,7 +42,7 @@ def test_storage_time_is_the_overlap_of_the_wait_with_reads():
         230,
         311,
         400_000,
-        [],
+        ["queue_ms"],
     )
 
 
@@ -104,7 +104,7 @@ def test_history_is_bounded_and_what_it_drops_is_counted(monkeypatch):
     pipeline = Pipeline(SITE)
     pipeline.step(batches([], [read("cluster", n, 1, seq=n) for n in range(100)]), at(1000))
     assert pipeline.counters["history_dropped"] == 50
-    assert len(pipeline.stages[1].save()["operations"]) == 50
+    assert len(pipeline.stages[2].save()["operations"]) == 50
 
 
 @pytest.mark.parametrize("offset", [0, 2000])
@@ -122,5 +122,5 @@ def test_busy_nodes_get_the_same_storage_times_in_any_steps_and_across_restarts(
     for report in in_steps([Report(sent, END)], 12):
         stored += pipeline.step(report.batches, report.watermark_ns)
         if rng.random() < 0.5:
-            pipeline.stages[1].restore(pipeline.stages[1].save())
+            pipeline.stages[2].restore(pipeline.stages[2].save())
     assert latest_rows(stored + pipeline.step([], END))[REQUESTS].equals(whole)

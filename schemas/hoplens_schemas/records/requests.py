@@ -40,7 +40,7 @@ _QUEUE = optional("queue_ms", f.FLOAT32, "The part of the wait in the replica sp
 _REQUEST = (
     Field("id", f.HASH, "The same on every replay"),
     Field("start", f.TIME, "First request byte, on the outermost tap's clock"),
-    Field("end", f.TIME, "Last response byte, on the same clock"),
+    Field("end", f.TIME, "Last response byte, or when it was given up, on the same clock"),
     Field("time", f.TIME, "When every tap had reported it. Watermarks refer to this"),
     Field("client_id", f.TEXT, "The client's address, or what a trusted gateway says it is"),
     Field("service", f.LABEL, "The site's name for the endpoint, else the endpoint"),
@@ -54,9 +54,11 @@ _REQUEST = (
     optional("gateway_ms", f.FLOAT32, "The same where a proxy ends the connection between them", "ms"),
     optional("storage_ms", f.FLOAT32, "The part of the innermost wait spent on storage reads", "ms"),
     optional("cluster_ms", f.FLOAT32, "The rest of the wait at the innermost tap", "ms"),
-    optional("wait_ms", f.FLOAT32, "The sum of the known hops: the client's wait for first content", "ms"),
+    optional(
+        "wait_ms", f.FLOAT32, "The sum of the known hops: the wait for first content. NULL for an error", "ms"
+    ),
     optional("ttft_ms", f.FLOAT32, "wait_ms for a stream", "ms"),
-    Field("duration_ms", f.FLOAT32, "First request byte to last response byte at the outermost tap", "ms"),
+    Field("duration_ms", f.FLOAT32, "From `start` to `end`", "ms"),
     optional("one_way_in_ms", f.FLOAT32, "Edge tap to cluster tap. Needs synchronised clocks", "ms"),
     optional("one_way_out_ms", f.FLOAT32, "Cluster tap to edge tap. Needs synchronised clocks", "ms"),
     optional("clock_offset_ms", f.FLOAT32, "How far the inner tap's clock is ahead of the outer's", "ms"),
@@ -110,6 +112,7 @@ _ATTEMPT = (
     Field("duration_ms", f.FLOAT32, "From `start` to its end", "ms"),
     *(field for field in DESCRIPTION if field.name in _AS_AT_THE_TAP),
     Field("estimated", f.LABELS, "The columns whose values were inferred"),
+    optional("amends", f.BOOL, "It failed, was reported at once, and got its `request_id` later"),
 )
 
 MATCHED_ATTEMPTS = Record("matched_attempts", "An attempt, before its time in the queue is known.", _ATTEMPT)

@@ -1,17 +1,19 @@
 """Splits a request's wait into hops. Each hop is a difference of durations, so clocks need not agree."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_streams.columns import flags, floats, integers, span_ms
+from hoplens_schemas.records.flow_fields import UNSEEN_ENDINGS
+from hoplens_streams.columns import equals, flags, floats, integers, span_ms
 from hoplens_streams.pairing import Paired
 
 # Two taps' stamps of one packet jitter by this much, which can make a hop slightly negative.
 _JITTER_MS = 0.1
-_SAME_CHUNK_MS = 5
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -29,6 +31,19 @@ class Hops:
     wait: Floats
     doubtful: Flags
     """Loss, or taps that disagree on first content, may have moved time from one hop to another."""
+
+
+def best_account(paired: Paired) -> pa.Table:
+    """The outer copy, which is nearer to what the client felt, unless the inner one shows more."""
+
+    def worth(table: pa.Table) -> NDArray[np.int64]:
+        answered, output = (integers(table, name) >= 0 for name in ("first_byte", "first_content"))
+        seen_end = ~equals(table, "ending", *UNSEEN_ENDINGS) & ~flags(table, "multiplexed")
+        return 4 * output + 2 * seen_end + (answered & ~flags(table, "inferred"))
+
+    if not paired.both.any() or not (better := worth(paired.inner) > worth(paired.outer)).any():
+        return paired.outer
+    return pa.concat_tables([paired.outer, paired.inner]).take(np.arange(len(better)) + len(better) * better)
 
 
 def split_wait(paired: Paired, same_bytes: Flags) -> Hops:
@@ -68,26 +83,19 @@ def _same(paired: Paired, name: str) -> Flags:
 
 def _agree(paired: Paired, same_bytes: Flags) -> Flags:
     """Whether both taps timed the same request and the same first content."""
-    by_first = _excess(paired, "first_content")
-    extra_chunk = flags(paired.outer, "inferred") & (
-        integers(paired.outer, "chunks") > integers(paired.inner, "chunks")
-    )
-    too_early = extra_chunk & (_excess(paired, "last_content") > by_first + _SAME_CHUNK_MS)
     same_place = _same(paired, "content_offset") & _same(paired, "request_bytes")
-    return ~np.isnan(by_first) & np.where(same_bytes, same_place, ~too_early)
+    return ~np.isnan(_excess(paired, "first_content")) & (same_place | ~same_bytes)
 
 
 def _between_otherwise(paired: Paired, same_bytes: Flags) -> Floats:
     """The time between the taps by the response's first byte, or failing that by round trips to the client.
 
-    A proxy may send headers of its own, so through one it is by the last content.
+    A proxy may send headers of its own, so through one it is unknown.
     """
     by_first_byte = _excess(paired, "first_byte")
     alike = _same(paired, "request_bytes") & _same(paired, "response_bytes") & ~np.isnan(by_first_byte)
     by_round_trips = floats(paired.inner, "client_rtt_ms") - floats(paired.outer, "client_rtt_ms")
-    return np.where(
-        same_bytes, np.where(alike, by_first_byte, by_round_trips), _excess(paired, "last_content")
-    )
+    return np.where(same_bytes, np.where(alike, by_first_byte, by_round_trips), np.nan)
 
 
 def transit_ms(paired: Paired, outward: str) -> tuple[Floats, Floats]:
@@ -100,10 +108,10 @@ def transit_ms(paired: Paired, outward: str) -> tuple[Floats, Floats]:
     return lag("start"), -lag(outward)
 
 
-def inner_lead_ms(paired: Paired) -> Floats:
-    """How much nearer the inner tap is to the server, by round trips. It is negative if taps are swapped."""
+def count_tap_order(paired: Paired, copies: Flags, counters: Counter[str]) -> None:
+    """Count whether the inner tap is nearer to the server, by round trips. If not, the taps are swapped."""
     to_server, to_client = (
         floats(paired.outer, n) - floats(paired.inner, n) for n in ("server_rtt_ms", "client_rtt_ms")
     )
-    same_connection = integers(paired.outer, "seq") == integers(paired.inner, "seq")
-    return np.where(same_connection, np.nan_to_num(to_server) - np.nan_to_num(to_client), 0)
+    nearer = (np.nan_to_num(to_server) - np.nan_to_num(to_client))[copies]
+    counters.update(taps_in_order=int((nearer > 0).sum()), taps_reversed=int((nearer < 0).sum()))

@@ -1,118 +1,232 @@
-"""Makes one `matched_requests` row of each pair of copies."""
+"""Makes the rows of requests and attempts from `legs`."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_schemas.records.flow_fields import DESCRIPTION, UNSEEN_ENDINGS
-from hoplens_schemas.records.requests import MATCHED_REQUESTS
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.flow_fields import DESCRIPTION, PROGRESS
+from hoplens_schemas.records.requests import MATCHED_ATTEMPTS, MATCHED_REQUESTS, OPEN_ATTEMPTS
 from hoplens_schemas.site import Site
-from hoplens_schemas.site.values import join_endpoint
-from hoplens_streams.columns import equals, flags, integers, label_lists, map_endpoints, span_ms
-from hoplens_streams.directory import Directory, flow_hash
+from hoplens_streams.columns import equals, flags, integers, label_lists, rows_where, span_ms
+from hoplens_streams.directory import flow_hash
 from hoplens_streams.hashing import mix
-from hoplens_streams.match.gateways import real_clients, sides_of
-from hoplens_streams.match.hops import split_wait, transit_ms
+from hoplens_streams.match.hops import Floats, best_account, split_wait, transit_ms
+from hoplens_streams.match.memory import Ints
+from hoplens_streams.match.outcome import (
+    BROKEN_ENDINGS,
+    CUT_OFF,
+    Flags,
+    is_failure,
+    is_multiplexed,
+    outcome_columns,
+)
 from hoplens_streams.pairing import Paired
 
+_FROM_EITHER_LEG = (
+    "method",
+    "route",
+    "user_agent",
+    "status",
+    "grpc_status",
+    "prompt_tokens",
+    "output_tokens",
+)
 
-def matched_requests(paired: Paired, site: Site, directory: Directory) -> pa.Table:
-    outer, inner = paired.outer, paired.inner
-    proxied = sides_of(outer, site, directory).proxied & paired.both
-    hops = split_wait(paired, same_bytes=~proxied)
-    told = _best_account(paired)
-    inferred, stream = flags(told, "inferred"), equals(told, "kind", "stream")
-    way_in, way_out = transit_ms(paired, "first_byte")
-    one_way = site.clocks.synchronised & ~proxied
-    has_wait = ~np.isnan(hops.wait)
-    has_between = ~np.isnan(hops.between)
-    unsure_wait = has_wait & (inferred | hops.doubtful)
-    same_id = pc.equal(outer["request_id"], inner["request_id"]).fill_null(False).to_numpy()
-    either_inferred = flags(outer, "inferred") | flags(inner, "inferred")
-    wait_start = integers(inner, "request_end")
-    wait_end = wait_start + np.round(np.nan_to_num(hops.inner_wait) * MILLISECOND).astype(np.int64)
 
-    columns = {field.name: told[field.name] for field in DESCRIPTION} | {
+class Passage(NamedTuple):
+    """What only both legs together show of each request."""
+
+    outcome: Ints
+    inferred: Flags
+    proxied: Flags
+    attempts: Ints
+    """0 where they were not seen."""
+    retry_ms: Floats
+
+
+def direct_rows(paired: Paired, site: Site) -> list[Batch]:
+    """For requests that both taps saw on one connection. Each is its own one attempt."""
+    inner, none = paired.inner, np.zeros(len(paired.both), bool)
+    served = ~equals(inner, "kind", "probe") & ~equals(paired.outer, "kind", "probe")
+    passage = Passage(
+        integers(inner, "outcome"), flags(inner, "outcome_inferred"), none, served * 1, none * 0.0
+    )
+    whole = requests(paired, passage, site)
+    tries = attempts(rows_where(inner, served), rows_where(whole, served), none[served])
+    return [Batch(MATCHED_REQUESTS, whole), tries]
+
+
+def requests(paired: Paired, passage: Passage, site: Site) -> pa.Table:
+    outer, inner, proxied = paired.outer, paired.inner, passage.proxied
+    told = best_account(paired)
+    description = {field.name: told[field.name] for field in DESCRIPTION}
+    description |= {name: pc.coalesce(outer[name], inner[name]) for name in _FROM_EITHER_LEG}
+    times, unsure = _times(paired, passage, told, site)
+    end = _end(outer)
+    confirmed = pc.coalesce(inner["model"], outer["model"])
+    model = pc.if_else(equals(told, "kind", "probe"), None, pc.coalesce(confirmed, inner["usual_model"]))
+    # A gateway's own address says nothing of who pays.
+    vouched = pc.is_valid(inner["real_client"])
+    by_client = pc.coalesce(pc.if_else(vouched, inner["client_tenant"], None), outer["client_tenant"])
+    inferred = flags(told, "inferred")
+    columns = {
         "id": mix(flow_hash(outer), integers(outer, "seq"), integers(outer, "start")),
         "start": outer["start"],
-        "end": outer["end"],
+        "end": end,
         "time": paired.time,
-        "client_id": real_clients(outer, inner, site, directory),
-        "service": pc.coalesce(
-            directory.services(inner), directory.services(outer), _default_services(outer, site, directory)
-        ),
-        "node": directory.server_nodes(inner),
-        "client_ip": outer["client_ip"],
-        "client_port": outer["client_port"],
-        "server_ip": inner["server_ip"],
-        "server_port": inner["server_port"],
+        "client_id": pc.coalesce(inner["real_client"], outer["client_ip"]),
+        **{name: outer[name] for name in ("client_ip", "client_port", "request_bytes", "response_bytes")},
+        **{
+            name: inner[name]
+            for name in ("service", "node", "server_ip", "server_port", "replica", "version")
+        },
         "taps": _taps(paired),
-        "request_bytes": outer["request_bytes"],
-        "response_bytes": outer["response_bytes"],
         "retransmits": np.maximum(integers(outer, "retransmits"), integers(inner, "retransmits")),
         "microburst": pc.coalesce(outer["microburst"], inner["microburst"]),
-        "client_network_ms": hops.client_network,
-        "upload_ms": hops.upload,
-        "switch_ms": np.where(proxied, np.nan, hops.between),
-        "gateway_ms": np.where(proxied, hops.between, np.nan),
-        "cluster_ms": hops.inner_wait,
-        "wait_ms": hops.wait,
-        "ttft_ms": np.where(stream, hops.wait, np.nan),
-        "duration_ms": np.maximum(span_ms(outer, "start", "end"), 0),
-        "one_way_in_ms": np.where(one_way, way_in, np.nan),
-        "one_way_out_ms": np.where(one_way, way_out, np.nan),
-        "clock_offset_ms": np.where(proxied, np.nan, (way_in - way_out) / 2),
+        "duration_ms": np.maximum(end - integers(outer, "start"), 0) / MILLISECOND,
+        **outcome_columns(passage.outcome),
+        "attempts": pa.array(np.minimum(passage.attempts, 255).astype(np.uint8), mask=passage.attempts == 0),
+        "model": model,
+        "tenant": pc.coalesce(inner["tenant"], outer["tenant"], by_client),
+        "trace_id": pc.coalesce(outer["trace_id"], inner["trace_id"]),
+        "x_request_id_hash": pc.coalesce(outer["request_id"], inner["request_id"]),
         "estimated": label_lists(
             {
                 "kind": inferred,
                 "ending": inferred,
-                "response_bytes": equals(told, "ending", "multiplexed"),
+                "response_bytes": is_multiplexed(outer),
                 "chunks": inferred & (integers(told, "chunks") >= 0),
-                "client_network_ms": flags(outer, "client_rtt_carried"),
-                "switch_ms": has_between & ~proxied & hops.doubtful,
-                "gateway_ms": has_between & proxied & (hops.doubtful | either_inferred | ~same_id),
-                "cluster_ms": unsure_wait,
-                "wait_ms": unsure_wait,
-                "ttft_ms": unsure_wait & stream,
+                **unsure,
+                "outcome": passage.inferred,
+                "replica": proxied & ~_share_an_id(paired) & _valid(inner["replica"]),
+                "model": _valid(model) & ~_valid(confirmed),
             }
         ),
         "inner_tap": inner["tap"],
         "inner_start": inner["start"],
+    }
+    return MATCHED_REQUESTS.from_columns(description | times | columns)
+
+
+def _times(
+    paired: Paired, passage: Passage, told: pa.Table, site: Site
+) -> tuple[dict[str, Any], dict[str, Flags]]:
+    """The hops, and which of them are estimates."""
+    outer, inner, proxied = paired.outer, paired.inner, passage.proxied
+    hops, stream = split_wait(paired, same_bytes=~proxied), equals(told, "kind", "stream")
+    blank = np.where(_is_error(told, passage.outcome), np.nan, 0)
+    wait, between, inner_wait = hops.wait + blank, hops.between + blank, hops.inner_wait + blank
+    # Time in a replica that failed is not the gateway's.
+    retries = np.fmin(passage.retry_ms, np.nan_to_num(between))
+    way_in, way_out = transit_ms(paired, "first_byte")
+    one_way = site.clocks.synchronised & ~proxied
+    wait_start = integers(inner, "request_end")
+    wait_end = wait_start + np.round(np.nan_to_num(inner_wait) * MILLISECOND).astype(np.int64)
+    has_wait, has_between = ~np.isnan(wait), ~np.isnan(between)
+    either_inferred = flags(outer, "inferred") | flags(inner, "inferred")
+    unsure_inside = has_wait & (flags(told, "inferred") | hops.doubtful)
+    unsure_wait = unsure_inside | (has_wait & proxied & flags(outer, "inferred"))
+    times = {
+        "client_network_ms": hops.client_network,
+        "upload_ms": hops.upload,
+        "switch_ms": np.where(proxied, np.nan, between),
+        "gateway_ms": np.where(proxied, between - retries, np.nan),
+        "cluster_ms": inner_wait + retries,
+        "wait_ms": wait,
+        "ttft_ms": np.where(stream, wait, np.nan),
+        "one_way_in_ms": np.where(one_way, way_in, np.nan),
+        "one_way_out_ms": np.where(one_way, way_out, np.nan),
+        "clock_offset_ms": np.where(proxied, np.nan, (way_in - way_out) / 2),
         "wait_start": wait_start,
         "wait_end": pa.array(wait_end, mask=~has_wait),
     }
-    return MATCHED_REQUESTS.from_columns(columns)
+    return times, {
+        "client_network_ms": flags(outer, "client_rtt_carried"),
+        "switch_ms": has_between & ~proxied & hops.doubtful,
+        "gateway_ms": has_between & proxied & (hops.doubtful | either_inferred | ~_share_an_id(paired)),
+        "cluster_ms": unsure_inside,
+        "wait_ms": unsure_wait,
+        "ttft_ms": unsure_wait & stream,
+    }
 
 
-def _best_account(paired: Paired) -> pa.Table:
-    """The outer copy, which is nearer to what the client felt, unless the inner one shows more."""
+def attempts(legs: pa.Table, whole: pa.Table, amends: Flags) -> Batch:
+    """Row i of `whole` is the request of leg i. It is all NULL where that is not known."""
+    outcome, inferred = integers(legs, "outcome"), flags(legs, "inferred")
+    wait = np.where(
+        _is_error(legs, outcome), np.nan, np.maximum(span_ms(legs, "request_end", "first_content"), 0)
+    )
+    model = pc.coalesce(legs["model"], whole["model"], legs["usual_model"])
+    columns = {name: legs[name] for name in MATCHED_ATTEMPTS.arrow.names if name in legs.column_names} | {
+        "id": _attempt_ids(legs),
+        "request_id": whole["id"],
+        "model": model,
+        "tenant": pc.coalesce(whole["tenant"], legs["tenant"]),
+        **outcome_columns(outcome),
+        "upload_ms": np.maximum(span_ms(legs, "start", "request_end"), 0),
+        "wait_ms": wait,
+        "duration_ms": np.maximum(_end(legs) - integers(legs, "start"), 0) / MILLISECOND,
+        "estimated": label_lists(
+            {
+                "kind": inferred,
+                "wait_ms": (inferred | flags(legs, "disturbed")) & ~np.isnan(wait),
+                "outcome": flags(legs, "outcome_inferred"),
+                "model": _valid(model) & ~_valid(legs["model"]),
+            }
+        ),
+        "amends": amends,
+    }
+    for name in ("prompt_tokens", "output_tokens"):
+        columns[name] = pc.coalesce(legs[name], pc.if_else(is_failure(outcome), None, whole[name]))
+    return Batch(MATCHED_ATTEMPTS, MATCHED_ATTEMPTS.from_columns(columns))
 
-    def worth(table: pa.Table) -> NDArray[np.int64]:
-        seen_end = ~equals(table, "ending", *UNSEEN_ENDINGS)
-        return 4 * (integers(table, "first_content") >= 0) + 2 * seen_end + ~flags(table, "inferred")
 
-    better = worth(paired.inner) > worth(paired.outer)
-    if not better.any():
-        return paired.outer
-    return pa.concat_tables([paired.outer, paired.inner]).take(np.arange(len(better)) + len(better) * better)
+def open_attempts(legs: pa.Table) -> Batch:
+    copied = ("time", "service", "node", "replica", "version", *(field.name for field in PROGRESS))
+    columns = {name: legs[name] for name in copied}
+    columns |= {"id": _attempt_ids(legs), "model": pc.coalesce(legs["model"], legs["usual_model"])}
+    return Batch(OPEN_ATTEMPTS, OPEN_ATTEMPTS.from_columns(columns))
 
 
-def _default_services(table: pa.Table, site: Site, directory: Directory) -> pa.Array:
-    """The endpoint. All that stands behind a gateway is one service, whichever leg was seen."""
-    endpoints = map_endpoints(table, "server", join_endpoint)
-    if not site.address_maps:
-        return endpoints
-    outside = pa.array([str(gateway.outside) for gateway in site.address_maps.values()])
-    position = pc.index_in(directory.gateways(table), pa.array(list(site.address_maps)))
-    return pc.coalesce(outside.take(position), endpoints)
+def _attempt_ids(legs: pa.Table) -> Any:
+    """The same at every tap."""
+    return mix(flow_hash(legs), integers(legs, "seq"))
+
+
+def _is_error(table: pa.Table, outcome: Ints) -> Flags:
+    """Whether what was timed as first content is an error message. It must not pass for a quick answer."""
+    output = equals(table, "kind", "stream") & (~flags(table, "inferred") | (outcome == CUT_OFF))
+    return is_failure(outcome) & ~output
+
+
+def _end(table: pa.Table) -> Ints:
+    return np.where(
+        equals(table, "ending", *BROKEN_ENDINGS), integers(table, "closed"), integers(table, "end")
+    )
+
+
+def _share_an_id(paired: Paired) -> Flags:
+    names = [name for name in ("request_id", "response_id", "trace_id") if name in paired.outer.column_names]
+    same = [pc.equal(paired.outer[name], paired.inner[name]).fill_null(False).to_numpy() for name in names]
+    shared: Flags = np.logical_or.reduce(same)
+    return shared
+
+
+def _valid(column: pa.ChunkedArray) -> Flags:
+    valid: Flags = pc.is_valid(column).to_numpy()
+    return valid
 
 
 def _taps(paired: Paired) -> pa.Array:
     count = len(paired.both)
     names = pa.concat_arrays([paired.outer["tap"].combine_chunks(), paired.inner["tap"].combine_chunks()])
     positions = np.column_stack([np.arange(count), np.arange(count) + count])
-    shown = np.column_stack([np.ones(count, bool), paired.both])
-    offsets = np.concatenate([[0], (1 + paired.both).cumsum()]).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, names.take(positions[shown]))
+    second = paired.both & pc.not_equal(paired.outer["tap"], paired.inner["tap"]).to_numpy()
+    offsets = np.concatenate([[0], (1 + second).cumsum()]).astype(np.int32)
+    return pa.ListArray.from_arrays(
+        offsets, names.take(positions[np.column_stack([np.ones(count, bool), second])])
+    )

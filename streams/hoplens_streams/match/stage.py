@@ -1,4 +1,11 @@
-"""Joins every tap's view of a request, and names the nodes that the next stage is keyed by."""
+"""Joins the taps' copies of a request, judges it, and names its two ends.
+
+A request that both taps saw on one connection is then complete. Any other may be one leg of a request
+through a gateway, and goes on to the gateway stage.
+"""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -6,121 +13,172 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.record import Batch
+from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.bursts import MICROBURSTS, PORT_RATES
 from hoplens_schemas.records.connections import CAPTURES, CONNECTIONS
-from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_STARTS
+from hoplens_schemas.records.discovery import ENDPOINTS
+from hoplens_schemas.records.exchanges import EXCHANGES, REQUEST_PROGRESS, REQUEST_STARTS
 from hoplens_schemas.records.fabric import PFC_PAUSES, ROCE_FLOWS
-from hoplens_schemas.records.requests import ARRIVALS, MATCHED_REQUESTS
+from hoplens_schemas.records.legs import CLOSED, LEGS, OPEN_LEGS
+from hoplens_schemas.records.requests import ARRIVALS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES, STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers, with_columns
+from hoplens_streams.columns import equals, integers, rows_where, with_columns
 from hoplens_streams.directory import Directory, flow_hash
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
-from hoplens_streams.match.gateways import sides_of
-from hoplens_streams.match.hops import inner_lead_ms
-from hoplens_streams.match.proxy import ProxyMatcher
-from hoplens_streams.match.rows import matched_requests
+from hoplens_streams.match.hops import best_account, count_tap_order
+from hoplens_streams.match.identity import BY_ENDPOINT, Identity
+from hoplens_streams.match.legs import is_inference, is_one_sided
+from hoplens_streams.match.outcome import Judge
+from hoplens_streams.match.rows import direct_rows, open_attempts
 from hoplens_streams.pairing import Paired, Pairing
 from hoplens_streams.stage import Stage, State
 
 _STORED_AS_THEY_ARE = (CONNECTIONS, CAPTURES, MICROBURSTS, PORT_RATES, ROCE_FLOWS, PFC_PAUSES)
 _PASSED_ON = (*_STORED_AS_THEY_ARE, ARRIVALS, NODE_STORAGE_EXCHANGES)
+_NAMED = (REQUEST_STARTS, STORAGE_EXCHANGES, REQUEST_PROGRESS)
+"""They wait for the watermark only so that discovery has caught up."""
+_CLOSED = replace(CLOSED, nullable=True)
+_COPIES = replace(EXCHANGES, fields=(*EXCHANGES.fields, _CLOSED))
 _SAME_PARTITION_NS = 2 * SECOND
+_COPY_WAIT_NS = SECOND
+"""Copies that are reported further apart meet in the gateway stage."""
 
 
 class MatchStage(Stage):
     name = "match"
-    inputs = (EXCHANGES, REQUEST_STARTS, STORAGE_EXCHANGES, *_STORED_AS_THEY_ARE)
+    inputs = (EXCHANGES, *_NAMED, *_STORED_AS_THEY_ARE)
+    broadcast = (ENDPOINTS,)
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._skew_ns = int(site.clocks.max_skew_s * SECOND)
-        roles = {site.role_of(tap) for tap in site.taps}
-        self._one_sided = bool(roles) and not {"edge", "cluster"} <= roles
+        skew_ns = int(site.clocks.max_skew_s * SECOND)
+        self._wait_ns = 0 if is_one_sided(site) else min(_COPY_WAIT_NS, skew_ns)
         self._directory = Directory(site)
+        self._identity = Identity(site, self.counters)
+        self._judge = Judge(self.counters)
         self._watermark = Watermark(self.name, self.counters)
-        self._pairing = Pairing(EXCHANGES, self._skew_ns, self.counters)
-        self._proxies = ProxyMatcher(self._skew_ns)
-        self._passing = {record: record.empty() for record in _PASSED_ON}
+        self._pairing = Pairing(_COPIES, skew_ns, self.counters, grace_ns=skew_ns - self._wait_ns)
+        self._held = {record: record.empty() for record in (*_PASSED_ON, *_NAMED)}
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
-        if "client_ip" not in batch.table.column_names:
-            return hash_text(batch.table["tap"])
-        if batch.record in (REQUEST_STARTS, STORAGE_EXCHANGES):
-            # They meet nothing here, so a batch need not be split.
-            return mix(integers(batch.table, "time") // _SAME_PARTITION_NS)
-        flows = flow_hash(batch.table)
-        if not self.site.address_maps:
-            return flows
-        gateways = self._directory.gateways(batch.table)
-        return np.where(pc.is_valid(gateways).to_numpy(zero_copy_only=False), hash_text(gateways), flows)
+        table = batch.table
+        if "client_ip" not in table.column_names:
+            return hash_text(table["tap"])
+        if batch.record in (EXCHANGES, REQUEST_PROGRESS):
+            return mix(hash_text(table["server_ip"]), integers(table, "server_port"))
+        # They meet nothing here, so a batch need not be split.
+        return mix(integers(table, "time") // _SAME_PARTITION_NS)
 
     def feed(self, batch: Batch) -> None:
-        if batch.record in _STORED_AS_THEY_ARE:
-            # They have no window to miss.
-            self._pass_on(batch)
+        table = batch.table
+        if batch.record is ENDPOINTS:
+            self._identity.discovery.feed(table)
             return
-        self._watermark.note_late(batch)
-        table = self._watermark.caught_up(batch.table)
+        # What is stored as it is has no window to miss.
+        if batch.record not in _STORED_AS_THEY_ARE:
+            self._watermark.note_late(batch)
+            table = self._watermark.caught_up(table)
         if batch.record is EXCHANGES:
-            self._hold(table)
-        elif batch.record is REQUEST_STARTS:
-            table = with_columns(table, node=self._directory.server_nodes(table))
-            self._pass_on(Batch(ARRIVALS, ARRIVALS.conform(table)))
+            table = table.append_column(_CLOSED.arrow, batch.table["time"])
+            self._pairing.add(table, *self._tags(table), np.full(len(table), self._wait_ns))
         else:
-            table = with_columns(
-                table, node=self._directory.client_nodes(table), store=self._directory.stores(table)
-            )
-            self._pass_on(Batch(NODE_STORAGE_EXCHANGES, NODE_STORAGE_EXCHANGES.conform(table)))
+            self._held[batch.record] = pa.concat_tables([self._held[batch.record], table])
 
     def advance(self, watermark_ns: int) -> list[Batch]:
         watermark_ns = self._watermark.advance(watermark_ns)
         results = self._watermark.take_late()
-        results += [Batch(record, table) for record, table in self._passing.items() if len(table)]
-        self._passing = {record: record.empty() for record in _PASSED_ON}
+        results += [Batch(record, self._held[record]) for record in _PASSED_ON]
+        self._held |= {record: record.empty() for record in _PASSED_ON}
+        starts, operations, still_open = (self._take(record, watermark_ns) for record in _NAMED)
+        if len(starts):
+            starts = with_columns(starts, node=self._identity.server_nodes(starts))
+            results.append(Batch(ARRIVALS, ARRIVALS.conform(starts)))
+        if len(operations):
+            node, store = self._identity.client_nodes(operations), self._directory.stores(operations)
+            operations = with_columns(operations, node=node, store=store)
+            results.append(Batch(NODE_STORAGE_EXCHANGES, NODE_STORAGE_EXCHANGES.conform(operations)))
         paired = Paired.concat(
-            self._pairing.take_pairs(watermark_ns),
-            *self._take_proxied(watermark_ns),
-            self._pairing.take_expired(watermark_ns),
+            self._pairing.take_pairs(watermark_ns), self._pairing.take_expired(watermark_ns)
         )
-        if len(paired.both):
-            nearer = inner_lead_ms(paired)
-            self.counters.update(taps_in_order=int((nearer > 0).sum()), taps_reversed=int((nearer < 0).sum()))
-            results.append(Batch(MATCHED_REQUESTS, matched_requests(paired, self.site, self._directory)))
-        return results
+        if len(paired.both) or len(still_open):
+            results += self._judged(paired, still_open)
+        self._judge.forget(watermark_ns)
+        self._identity.discovery.advance(watermark_ns)
+        return [batch for batch in results if len(batch.table)]
 
     def save(self) -> State:
-        passing = {record.name: table for record, table in self._passing.items()}
-        return self._watermark.save() | self._pairing.save() | self._proxies.save() | passing
+        held = {record.name: table for record, table in self._held.items()}
+        learned = self._judge.save() | dict(self._identity.discovery.save())
+        return self._watermark.save() | self._pairing.save() | learned | held
 
     def restore(self, state: State) -> None:
-        self._watermark.restore(state)
-        self._pairing.restore(state)
-        self._proxies.restore(state)
-        self._passing = {
-            record: record.conform(state.get(record.name, record.empty())) for record in _PASSED_ON
+        for part in (self._watermark, self._judge, self._identity.discovery):
+            part.restore(state)
+        # A release that paired gateways' legs here kept no `closed`, and other keys and windows.
+        copies = {name: state[name] for name in ("unpaired", "unadmitted")}
+        older = {
+            name: with_columns(t, closed=t["time"])
+            for name, t in copies.items()
+            if "closed" not in t.column_names
         }
+        self._pairing.restore({**state, **older})
+        self._pairing.retag(self._tags, self._wait_ns, self._watermark.ns)
+        self._held = {record: record.conform(state.get(record.name, record.empty())) for record in self._held}
 
-    def _pass_on(self, batch: Batch) -> None:
-        self._passing[batch.record] = pa.concat_tables([self._passing[batch.record], batch.table])
+    def _tags(self, table: pa.Table) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+        """Of a connection to a declared proxy, the first copy is all that is needed."""
+        inner = equals(table, "role", "cluster") & ~self._identity.is_declared_proxy(table)
+        return mix(flow_hash(table), integers(table, "seq")), inner
 
-    def _hold(self, table: pa.Table) -> None:
-        sides = sides_of(table, self.site, self._directory)
-        flow = np.where(sides.translated, hash_text(sides.gateway), flow_hash(table))
-        wait_ns = np.full(len(table), 0 if self._one_sided else self._skew_ns)
-        # An inside leg is chosen when the outside leg's window closes, so its own must stay open longer.
-        wait_ns[sides.proxied] = self._skew_ns * (1 + sides.inner[sides.proxied])
-        self._pairing.add(table, mix(flow, integers(table, "seq")), sides.inner, wait_ns)
+    def _take(self, record: Record, watermark_ns: int) -> pa.Table:
+        rows = self._held[record]
+        due = integers(rows, "time") < watermark_ns
+        self._held[record] = rows_where(rows, ~due)
+        return rows_where(rows, due).combine_chunks()
 
-    def _take_proxied(self, watermark_ns: int) -> list[Paired]:
-        waiting = self._pairing.waiting
-        if not len(waiting) or not any(
-            gateway.mode == "proxy" for gateway in self.site.address_maps.values()
-        ):
-            return []
-        outside, inside = self._proxies.choose(
-            waiting, sides_of(waiting, self.site, self._directory), watermark_ns
-        )
-        return [self._pairing.take(outside, inside, integers(waiting, "_until")[outside])]
+    def _judged(self, paired: Paired, still_open: pa.Table) -> list[Batch]:
+        told = best_account(paired)
+        verdicts = self._judge.judge(told, paired.time, paired.both, still_open)
+        results = []
+        if len(told):
+            results += self._finished(paired, told, verdicts.legs)
+        if len(still_open):
+            columns = self._identity.servers(still_open)
+            columns["usual_model"] = pc.coalesce(columns["usual_model"], verdicts.open_models)
+            results += self._open(_extended(OPEN_LEGS, still_open, columns), verdicts.open_direct)
+        return results
+
+    def _finished(self, paired: Paired, told: pa.Table, verdicts: dict[str, Any]) -> list[Batch]:
+        servers = self._identity.servers(paired.inner)
+        columns = verdicts | servers | self._identity.clients(paired.outer, servers)
+        columns["usual_model"] = pc.coalesce(servers["usual_model"], verdicts["usual_model"])
+        outer = _extended(LEGS, paired.outer, columns | {"time": paired.time})
+        direct = paired.both & ~equals(outer, "standing", "gateway", "virtual")
+        results = [Batch(LEGS, rows_where(outer, ~direct))]
+        if direct.any():
+            internal = direct & equals(outer, "standing", "other") & ~is_inference(told)
+            self.counters["internal_exchanges"] += int(internal.sum())
+            inner = _extended(LEGS, paired.inner, columns | {"time": paired.time})
+            kept = Paired(outer, inner, paired.both, paired.time).where(direct & ~internal)
+            count_tap_order(kept, kept.both, self.counters)
+            results += direct_rows(kept, self.site)
+        return results
+
+    def _open(self, legs: pa.Table, direct: NDArray[np.bool_]) -> list[Batch]:
+        """Only those go on of which it is not yet known whose they are."""
+        wanted = ~equals(legs, "kind", "probe") & ~equals(legs, "standing", "gateway", "virtual")
+        wanted &= ~direct | equals(legs, "role", "cluster")
+        named = (integers(legs, "service_rank") > BY_ENDPOINT) | pc.is_valid(legs["address_map"]).to_numpy()
+        known = (direct & ~equals(legs, "standing", "other")) | (named & equals(legs, "standing", "replica"))
+        return [
+            open_attempts(rows_where(legs, wanted & known)),
+            Batch(OPEN_LEGS, rows_where(legs, wanted & ~known)),
+        ]
+
+
+def _extended(record: Record, table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    return record.from_columns(
+        {name: columns[name] if name in columns else table[name] for name in record.arrow.names}
+    )

@@ -1,0 +1,221 @@
+"""What the traffic has shown of gateways, of the addresses that they connect from, and of replicas."""
+
+import math
+from typing import Annotated, Any, Final, NamedTuple
+
+import numpy as np
+
+from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.jit import kernel
+from hoplens_schemas.structs import Struct
+from hoplens_streams.match.legs import Leg
+from hoplens_streams.match.memory import Learned, Only
+
+_SAMPLES: Final = 11
+_RECENT_NS: Final = 3600 * SECOND
+_OUTSIDE_NS: Final = 300 * SECOND
+_VOTES: Final = 3
+_MOST_ASKED: Final = 64
+
+
+class Spread(Struct):
+    """The latest values of something, with their median and twice their median deviation."""
+
+    samples: Annotated[list[float], _SAMPLES]
+    count: int
+    middle: float
+    width: float
+
+
+class Endpoint(Learned):
+    gateway_since: int
+    """0 unless it is a proxy."""
+    virtual: bool
+    replica: bool
+    direct_at: int
+    behind_at: int
+    """When a gateway last passed it a request."""
+    outside_at: int
+    """When it last got a request."""
+    asked: float
+    found: float
+    """Of the requests that were asked about, those that had a leg inside. Both are halved now and then."""
+    caller: int
+    """The client of the last such leg."""
+    passes_ids: bool
+    retries: bool
+    way_in: Spread
+    way_out: Spread
+    """Milliseconds from one tap to the other. They include the clocks' offset, which their sum does not."""
+    excess: Spread
+    growth: Spread
+    """The bytes that it adds to a request."""
+    service: Only
+    model: Only
+    called_as: int
+    """For a replica, the service of its last request."""
+
+
+class Host(Learned):
+    """An address, or the name of a gateway."""
+
+    inside_at: int
+    """When it last passed on a request, for the endpoint `gateway` and to `port`."""
+    gateway: int
+    port: int
+    relays_at: int
+    """The same, for a request to this very address."""
+    replica_at: int
+    outside_at: int
+
+
+class Rules(NamedTuple):
+    skew_ns: int
+    one_tap: bool
+    one_sided: bool
+    two_sided: bool
+    """Neither holds if the site names no taps."""
+
+
+class World(NamedTuple):
+    legs: Any
+    keys: Any
+    order: Any
+    """Each index is a row of sorted `keys`, and a row of `order` with the legs that have them."""
+    endpoints: Any
+    hosts: Any
+    rules: Rules
+
+
+@kernel
+def _median(values: Any, count: int, middle: float, of_deviations: bool) -> float:
+    """The lower one. Compiled code cannot allocate, so it counts instead of sorting."""
+    best = math.inf
+    for candidate in values[:count]:
+        value, level = abs(candidate - middle) if of_deviations else candidate, 0
+        for other in values[:count]:
+            level += (abs(other - middle) if of_deviations else other) <= value
+        best = min(best, value) if 2 * level >= count else best
+    return best
+
+
+@kernel
+def note_value(spread: Spread, value: float) -> None:
+    spread.samples[spread.count % _SAMPLES] = value
+    spread.count += 1
+    # Once it is full, every other sample is often enough.
+    if spread.count <= _SAMPLES or spread.count % 2 == 0:
+        count = min(spread.count, _SAMPLES)
+        spread.middle = _median(spread.samples, count, 0.0, False)
+        spread.width = 2 * _median(spread.samples, count, spread.middle, True)
+
+
+@kernel
+def is_recent(time: int, now: int) -> bool:
+    return time != 0 and now - time < _RECENT_NS
+
+
+@kernel
+def way_in_ms(outer: Leg, inner: Leg) -> float:
+    return (inner.request_end - outer.request_end) / MILLISECOND
+
+
+@kernel
+def way_out_ms(outer: Leg, inner: Leg) -> float:
+    return (outer.finish - inner.finish) / MILLISECOND
+
+
+@kernel
+def is_tight(outer: Leg, inner: Leg) -> bool:
+    """Whether both ended with the same last byte."""
+    return not (outer.loose or inner.loose or outer.broken or inner.broken)
+
+
+@kernel
+def ask(endpoint: Endpoint) -> None:
+    if endpoint.asked >= _MOST_ASKED:
+        endpoint.asked, endpoint.found = endpoint.asked / 2, endpoint.found / 2
+    endpoint.asked += 1
+
+
+@kernel
+def vote(endpoint: Endpoint, outer: Leg, inner: Leg, sure: bool, now: int) -> None:
+    """Count a pair toward the endpoint being a gateway.
+
+    Among the requests of a busy tap some lie within others by chance. So one pair is enough only if it
+    fits closely and something else speaks for it. Otherwise most of the endpoint's requests need one.
+    """
+    across = inner.cluster and not outer.cluster
+    same_id = outer.request_id != 0 and outer.request_id == inner.request_id
+    relayed = inner.client == outer.host and outer.client != outer.host
+    backed = across or same_id or relayed
+    endpoint.found += backed or endpoint.caller in (0, inner.client)
+    endpoint.caller = inner.client
+    enough = endpoint.found >= (1 if backed and sure else _VOTES)
+    if endpoint.gateway_since == 0 and enough and endpoint.found >= endpoint.asked * (0.1 if backed else 0.6):
+        endpoint.gateway_since = now
+
+
+@kernel
+def learn_delays(endpoint: Endpoint, outer: Leg, inner: Leg) -> None:
+    if inner.response_bytes == 0 or inner.probe:
+        return
+    note_value(endpoint.way_in, way_in_ms(outer, inner))
+    note_value(endpoint.growth, float(inner.request_bytes - outer.request_bytes))
+    if is_tight(outer, inner):
+        note_value(endpoint.way_out, way_out_ms(outer, inner))
+        note_value(endpoint.excess, way_in_ms(outer, inner) + way_out_ms(outer, inner))
+    if outer.request_id != 0 and inner.request_id != 0:
+        endpoint.passes_ids = outer.request_id == inner.request_id
+
+
+@kernel
+def learn_sides(world: Any, outer: Leg, inner: Leg, now: int) -> None:
+    caller, server = world.hosts[inner.at_client], world.endpoints[inner.at_server]
+    caller.seen = caller.inside_at = server.behind_at = now
+    caller.gateway = outer.server
+    caller.port = caller.port if inner.probe else inner.port
+    caller.relays_at = now if inner.client == outer.host else caller.relays_at
+
+
+@kernel
+def gateway_of(world: Any, leg: Leg, now: int) -> int:
+    """The place of the endpoint that the leg's client passes requests on for, else of the blank one."""
+    caller, blank = world.hosts[leg.at_client], len(world.endpoints) - 1
+    if not is_recent(caller.inside_at, now):
+        return blank
+    place = int(np.searchsorted(world.endpoints.key, caller.gateway))
+    return place if world.endpoints[place].key == caller.gateway else blank
+
+
+@kernel
+def is_inside(world: Any, leg: Leg, now: int) -> bool:
+    """Whether a gateway sent it whose clients' side a tap sees too. Otherwise it stands for its request."""
+    outside_at: int = world.endpoints[gateway_of(world, leg, now)].outside_at
+    if leg.sent_by_gateway:
+        outside_at = max(outside_at, world.hosts[leg.at_door].outside_at)
+    # An idle gateway still checks its replicas, and a refused check looks like any other refusal.
+    return is_recent(outside_at, now) and (now - outside_at < _OUTSIDE_NS or not leg.output)
+
+
+@kernel
+def is_at_replica(world: Any, leg: Leg, now: int) -> bool:
+    """For a leg from a gateway, which also calls databases and the like."""
+    endpoint = world.endpoints[leg.at_server]
+    if endpoint.gateway_since != 0 or (leg.opaque and not leg.replica):
+        return False
+    usual_port = (
+        is_recent(world.hosts[leg.at_client].inside_at, now) and leg.port == world.hosts[leg.at_client].port
+    )
+    return leg.replica or endpoint.replica or leg.inference or (usual_port and not leg.other)
+
+
+@kernel
+def is_internal(world: Any, leg: Leg, now: int) -> bool:
+    """For a leg that no gateway sent: whether it is the cluster's own traffic."""
+    if leg.inference or leg.replica or world.endpoints[leg.at_server].replica:
+        return False
+    client, host = world.hosts[leg.at_client], world.hosts[leg.at_host]
+    from_replica = is_recent(client.replica_at, now) and leg.client != leg.host
+    within = is_recent(host.replica_at, now) or is_recent(host.inside_at, now)
+    return leg.other or (from_replica and not leg.named) or (leg.opaque and within)

@@ -1,0 +1,168 @@
+"""Sets each answer beside the earlier answers of its endpoint."""
+
+import math
+from typing import Annotated, Any, Final
+
+from hoplens_schemas.clock import SECOND
+from hoplens_schemas.jit import entry, kernel
+from hoplens_schemas.structs import Struct
+from hoplens_streams.match.memory import Learned, Only, note_name, only_name, use_record
+
+TINY_BYTES: Final = 512
+"""Headers and the shortest completion take more than this. An error page or message takes less."""
+_SMALL_BYTES: Final = 1500
+_NO_FORWARD_PASS_MS: Final = 20.0
+_DIRECT_NS: Final = 900 * SECOND
+# An overload must not soon make its own waits the usual ones.
+_SLOWEST_STEP: Final = 1 / 256
+
+_LEAST_PATIENCE_MS: Final = 1_000.0
+_MOST_PATIENCE_MS: Final = 60_000.0
+_FIRST_PATIENCE_MS: Final = 10_000.0
+
+# A cumulative sum of log likelihood ratios: one error makes up 30% of the answers, against 5% that are the
+# clients' own mistakes.
+_HIT: Final = math.log(0.3 / 0.05)
+_MISS: Final = math.log(0.7 / 0.95)
+_SURGE: Final = 4.5
+_SIZES: Final = 4
+_SAME_BYTES: Final = 2
+_LATELY: Final = 64
+
+
+class Level(Struct):
+    """A geometric mean that follows slowly."""
+
+    value: float
+    count: int
+
+
+class ErrorSize(Struct):
+    """Small answers of one size."""
+
+    size: int
+    surge: float
+    last: int
+    """The number of the latest such answer."""
+    client: int
+    shared: bool
+    """More than one client got it."""
+
+
+class Usual(Learned):
+    stream_wait: Level
+    unary_wait: Level
+    size: Level
+    deadline_ms: float
+    """After how long the last client gave up that got no output."""
+    answers: int
+    errors: Annotated[list[ErrorSize], _SIZES]
+    model: Only
+    direct_at: int
+
+
+class Answer(Struct):
+    time: int
+    place: int
+    """Of its endpoint's record."""
+    client: int
+    size: int
+    wait_ms: float
+    """Until first content, or until it was given up."""
+    model: int
+    """Comes back as the only model that the endpoint has confirmed, or 0."""
+    direct: bool
+    """Both taps saw it. Comes back as whether they lately saw any request to the endpoint."""
+    stream: bool
+    whole: bool
+    """It ended in good order, and no text says that it failed."""
+    by_shape: bool
+    """Nor does any text say that it succeeded."""
+    abandoned: bool
+    """It was closed before any output."""
+    patience_ms: float
+    """Comes back as the wait that is far longer than such requests take."""
+    brief: bool
+    """Comes back set if it looks like an error beside the others."""
+    shared: bool
+    """And other clients lately got one of the same size."""
+    surge: bool
+    """And far more often than clients make mistakes."""
+
+
+@kernel
+def _follow(level: Level, value: float) -> None:
+    level.count += 1
+    value = max(value, 0.1)
+    if level.count == 1:
+        level.value = value
+    step = min(max(math.log(value / level.value), -2.0), 1.0)
+    level.value *= math.exp(step * max(1 / level.count, _SLOWEST_STEP))
+
+
+@kernel
+def _patience(usual: Usual, answer: Answer) -> float:
+    """A wait for first content scatters more than the time of a whole answer."""
+    streams = usual.stream_wait.count > 0
+    typical = usual.stream_wait.value if streams else 0.0
+    patience = 4 * typical
+    if not (answer.stream and streams):
+        typical, patience = max(typical, usual.unary_wait.value), max(patience, 3 * usual.unary_wait.value)
+    if typical == 0:
+        return _FIRST_PATIENCE_MS
+    # People leave at any moment. Only a timer gives up twice after the same time.
+    if answer.abandoned and abs(answer.wait_ms - usual.deadline_ms) < 0.02 * usual.deadline_ms:
+        return min(max(1.5 * typical, _LEAST_PATIENCE_MS / 4), _MOST_PATIENCE_MS)
+    return min(max(patience, _LEAST_PATIENCE_MS), _MOST_PATIENCE_MS)
+
+
+@kernel
+def _is_brief(usual: Usual, answer: Answer) -> bool:
+    if usual.size.count < 2 or 2 * answer.size > usual.size.value or answer.size > _SMALL_BYTES:
+        return False
+    # A service that does not stream may well have a model with tiny answers, such as a classifier.
+    if answer.size <= TINY_BYTES and 4 * usual.stream_wait.count > usual.unary_wait.count:
+        return True
+    typical = usual.stream_wait.value if usual.stream_wait.count else usual.unary_wait.value
+    return answer.wait_ms < min(typical / 4, _NO_FORWARD_PASS_MS)
+
+
+@kernel
+def _count_error(usual: Usual, answer: Answer) -> None:
+    slot = 0
+    for other in range(_SIZES):
+        if abs(usual.errors[other].size - answer.size) <= _SAME_BYTES:
+            slot = other
+            break
+        if usual.errors[other].last < usual.errors[slot].last:
+            slot = other
+    error = usual.errors[slot]
+    between = usual.answers - error.last - 1
+    if abs(error.size - answer.size) > _SAME_BYTES or between > _LATELY:
+        error.size, error.surge, error.client, error.shared = answer.size, 0.0, answer.client, False
+    error.surge = min(max(error.surge + between * _MISS, 0.0) + _HIT, 2 * _SURGE)
+    error.last, error.shared = usual.answers, error.shared or error.client != answer.client
+    # One client alone may just have a wrong key. But behind a gateway there is only one.
+    answer.shared, answer.surge = error.shared, error.surge >= (_SURGE if error.shared else 1.5 * _SURGE)
+
+
+@entry
+def compare(answers: Any, endpoints: Any) -> bool:
+    """`answers` are in order of time. Each is judged by those before it, and then learned from."""
+    for answer in answers:
+        use_record(endpoints, answer.place, answer.time)
+        usual = endpoints[answer.place]
+        note_name(usual.model, answer.model)
+        answer.model = only_name(usual.model)
+        usual.direct_at = answer.time if answer.direct else usual.direct_at
+        answer.direct = answer.time - usual.direct_at < _DIRECT_NS
+        answer.patience_ms = _patience(usual, answer)
+        usual.deadline_ms = answer.wait_ms if answer.abandoned else usual.deadline_ms
+        usual.answers += answer.whole
+        answer.brief = answer.by_shape and _is_brief(usual, answer)
+        if answer.brief:
+            _count_error(usual, answer)
+        elif answer.whole and not (answer.by_shape and answer.size <= TINY_BYTES):
+            _follow(usual.stream_wait if answer.stream else usual.unary_wait, answer.wait_ms)
+            _follow(usual.size, answer.size)
+    return True
