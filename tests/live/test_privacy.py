@@ -1,6 +1,6 @@
 """What users send and get back is in nothing that hoplens keeps, sends or prints.
 
-The secret is a short plain word, which no rule on ids would mask. A second such word is planted where it is
+The secret is a short plain word, which looks like no id. A second such word is planted where it is
 meant to be kept, so a search that cannot see into some place fails too.
 """
 
@@ -31,6 +31,7 @@ TARGETS = [
     f"{PATH};session={SECRET}",
     f"http://{SECRET}:{SECRET}@llm{PATH}?{SECRET}",
     f"http://llm?next=/{SECRET}",
+    f"/{SECRET}{PATH}",
 ]
 HEADERS = [
     ("authorization", f"Bearer {SECRET}"),
@@ -40,7 +41,7 @@ HEADERS = [
     ("x-request-id", SECRET),
     ("x-forwarded-for", SECRET),
     ("referer", f"https://llm/{SECRET}"),
-    ("user-agent", f"curl/8.5 ({SECRET})"),
+    ("user-agent", f"{SECRET}/8.5 ({SECRET})"),
 ]
 LINES = "".join(f"{name}: {value}\r\n" for name, value in HEADERS)
 # It also reads as a request, for a parser that has lost its place.
@@ -50,7 +51,7 @@ ANSWER = f'{{"text": "{SECRET}"}}'.encode()
 
 def http1():
     streamed = packets.SSE_HEAD + chunk(delta(content=SECRET)) + packets.LAST_CHUNK
-    for target, mss in zip(TARGETS, (1400, 7, 1400, 1400, 30, 1400), strict=True):
+    for target, mss in zip(TARGETS, (1400, 7, 1400, 1400, 30, 1400, 1400), strict=True):
         yield Connection().open().ask(0, post(target, PROMPT, LINES), mss).say(50, streamed).close(90)
     refused = whole(ANSWER, f"401 {SECRET}\r\nSet-Cookie: {SECRET}", f"text/{SECRET}")
     yield Connection().open().ask(0, post(PATH, PROMPT, LINES)).say(50, refused).close(90)
@@ -62,7 +63,7 @@ def http2():
         talk = Talk().request(0, 1, target, HEADERS, PROMPT).do(40, SERVER, "send_headers", 1, SSE)
         yield talk.do(50, SERVER, "send_data", 1, delta(content=SECRET), end_stream=True).close(90)
     framed = struct.pack(">BI", 0, len(ANSWER)) + ANSWER
-    talk = Talk().request(0, 1, "/llm.Chat/Generate", [*HEADERS, *GRPC], framed)
+    talk = Talk().request(0, 1, f"/{SECRET}.Chat/{SECRET}", [*HEADERS, *GRPC], framed)
     talk.do(40, SERVER, "send_headers", 1, [(":status", "200"), *GRPC]).do(50, SERVER, "send_data", 1, framed)
     trailers = [("grpc-status", "3"), ("grpc-message", SECRET)]
     yield talk.do(60, SERVER, "send_headers", 1, trailers, end_stream=True).close(90)
@@ -118,6 +119,8 @@ def test_secret_is_in_no_topic_table_spool_checkpoint_recording_report_or_log(st
     os.mkfifo(edge := tmp_path / "edge")
     spool, options = tmp_path / KEPT, ("--storage", STORE, "--tap", f"cluster={cluster}")
     worker = stack.run("worker", "--storage", STORE, "--config", stack.site(idle_s=600))
+    (site := tmp_path / "routes.toml").write_text(f'[capture]\nroutes = ["{PATH}"]\n')
+    options += ("--config", site)
     recorder = stack.run("collect", "packets", *options, "--out", tmp_path / "rows")
     env = {"HOPLENS_SPOOL_DIR": str(spool)}
     collector = stack.run("collect", "packets", *options, "--tap", f"edge={edge}", env=env)
@@ -143,7 +146,7 @@ def test_secret_is_in_no_topic_table_spool_checkpoint_recording_report_or_log(st
     collector.finish()
     recorder.finish()
     seen = "SELECT protocol, uniqExact(client_port) AS n FROM requests GROUP BY ALL ORDER BY ALL"
-    expected = {"grpc": 2, "http1": 16, "http2": 4, "tcp": 2, "websocket": 2}
+    expected = {"grpc": 2, "http1": 18, "http2": 4, "tcp": 2, "websocket": 2}
     wait_for(lambda: dict(map(dict.values, stack.store.rows(seen))) == expected, "all requests")
     wait_for(lambda: stack.count("storage_ops") >= 4 and stack.count("sessions"), "the later stages")
 

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets.app.hpack import HeaderState, fill_static_table
+from hoplens_collectors.packets.app.reading import name_code
 from hoplens_collectors.packets.jit.pools import Bucket
 from hoplens_collectors.packets.jit.structs import Struct, attach
 from hoplens_collectors.packets.state import fabric
 from hoplens_collectors.packets.state.engine import OUTPUT_ROWS, STAMPS, Counts, Engine, Recent, Rule
 from hoplens_collectors.packets.state.exchange import Exchange, Start, Summary
 from hoplens_collectors.packets.state.flow import INFERENCE, OTHER, STORAGE, Block, Flow
+from hoplens_collectors.packets.state.habits import Habits
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED, Fragmented
 from hoplens_collectors.packets.transport.timers import SLOTS
 from hoplens_schemas.clock import SECOND
@@ -30,6 +32,7 @@ MAX_PORTS = 65_536
 MAX_BURSTS = 8_192
 MAX_QUEUE_PAIRS = 65_536
 MAX_PAUSERS = 4_096
+MAX_HABITS = 16_384
 LEAST_EXCHANGES = 65_536
 _CACHE_ROWS = 16_384
 _STEP_ROWS = 16_384
@@ -59,6 +62,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
         "pairs": (fabric.QueuePair, MAX_QUEUE_PAIRS),
         "pauses": (fabric.Pause, MAX_PAUSERS),
         "request_rows": (Summary, OUTPUT_ROWS + _STEP_ROWS),
+        "progress_rows": (Summary, OUTPUT_ROWS + _STEP_ROWS),
         "start_rows": (Start, OUTPUT_ROWS + _STEP_ROWS),
         "operation_rows": (Summary, OUTPUT_ROWS + _STEP_ROWS),
         "connection_rows": (Flow, OUTPUT_ROWS + _STEP_ROWS),
@@ -77,6 +81,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
         "timers": (Bucket, SLOTS),
         "recent": (Recent, _CACHE_ROWS),
         "fragmented": (Fragmented, _CACHE_ROWS),
+        "habits": (Habits, MAX_HABITS),
         "remembered": (fabric.Remembered, 4 * MAX_QUEUE_PAIRS),
     }
     tables = {name: _zeroed(struct, rows + 1) for name, (struct, rows) in pools.items()}
@@ -108,6 +113,8 @@ def _configure(engine: Any, tables: dict[str, Rows], site: Site, tap: str) -> No
     engine["stamps"] = STAMPS.index(settings.timestamps)
     engine["clock_offset"] = round(settings.clock_offset_s * SECOND)
     engine["stall_ns"], engine["answer_ns"] = site.capture.stall_s * SECOND, site.capture.answer_s * SECOND
+    header = site.capture.tenant_header
+    engine["tenant_field"] = name_code(header.encode()) if header else -1
     engine["finds_storage"] = not site.storage_endpoints
     engine["reports_requests"] = not on_storage
     if on_storage:

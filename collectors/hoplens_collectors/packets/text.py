@@ -1,6 +1,5 @@
-"""Turns the engine's addresses and captured names into text that is safe to store."""
+"""Turns the engine's addresses, codes and captured bytes into columns of text."""
 
-import re
 import socket
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -11,31 +10,45 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from hoplens_collectors.packets.state.exchange import ROUTE_BYTES
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED
 from hoplens_schemas.jit import entry
 
-MAX_ROUTES = 10_000
-OTHER_ROUTES = "(other)"
-
 _IPV4_BYTES = len("255.255.255.255")
 _DIGIT_0, _DOT = b"0."
-_WORD = re.compile(r"[A-Za-z0-9._:+-]{0,48}")
-_SERVICE_NAME = re.compile(r"[A-Za-z][A-Za-z0-9.]{0,80}")
-_ID = re.compile(r"[0-9]{4}|^[0-9]+$|[0-9a-fA-F]{12}|(?:[A-Za-z]+[0-9]+){4}")
-_SCHEME_AND_HOST = re.compile(r"^[a-zA-Z]+://[^/]*")
-_PROBE_ROUTE = re.compile(
-    r"/(health[a-z_]*|healthz|ready[z]?|readiness|live[z]?|liveness|ping|metrics)/?$"
-    r"|^/grpc\.health\.|/(ServerLive|ServerReady|ModelReady)$"
-)
-_PROBE_AGENTS = ("kube-probe", "Prometheus", "ELB-HealthChecker", "GoogleHC", "vm_promscrape")
+_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+
+
+def distinct(raw: NDArray[Any]) -> tuple[list[bytes], NDArray[np.intp]]:
+    """The distinct texts, which zeros pad, and each row's place among them. An empty row's is past them."""
+    filled = raw[:, 0] != 0
+    encoded = _binary(raw[filled]).dictionary_encode()
+    values = [value.rstrip(b"\0") for value in encoded.dictionary.to_pylist()]
+    places = np.full(len(raw), len(values))
+    places[filled] = encoded.indices
+    return values, places
 
 
 def texts(raw: NDArray[Any], convert: Callable[[bytes], str | None]) -> pa.Array:
-    """`convert` of each row's bytes, called once per distinct value."""
-    kind, content = pa.binary(raw.nbytes // len(raw)), pa.py_buffer(np.ascontiguousarray(raw))
-    encoded = pa.Array.from_buffers(kind, len(raw), [None, content]).dictionary_encode()
-    return pa.array(map(convert, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
+    """`convert` of each row's text, called once for each distinct one. An empty row gives NULL."""
+    values, places = distinct(raw)
+    return names(places, [*map(convert, values), None])
+
+
+def _binary(raw: NDArray[Any]) -> pa.Array:
+    kind, content = pa.binary(raw.shape[1] * raw.itemsize), pa.py_buffer(np.ascontiguousarray(raw))
+    return pa.Array.from_buffers(kind, len(raw), [None, content])
+
+
+def spread(values: pa.Array, where: NDArray[np.bool_]) -> pa.Array:
+    """These values at the places that are true, and NULL at the others."""
+    return values.take(pa.array(where.cumsum() - 1, mask=~where))
+
+
+def hex_digits(raw: NDArray[np.int8]) -> pa.Array:
+    """Of each row's sixteen bytes, or NULL if all are 0."""
+    octets = np.ascontiguousarray(raw).view(np.uint8)
+    filled = np.bitwise_or(*octets.view(np.int64).T) != 0
+    return spread(_binary(_HEX_PAIRS[octets[filled]]).cast(pa.string()), filled)
 
 
 def addresses(raw: NDArray[np.void]) -> pa.Array:
@@ -45,7 +58,9 @@ def addresses(raw: NDArray[np.void]) -> pa.Array:
     is_ipv6 = (raw["high"] != 0) | (raw["low"] >> 32 != IPV4_MAPPED >> 32)
     if is_ipv6.any():
         packed = np.column_stack([raw["high"], raw["low"]])[is_ipv6].astype(">i8")
-        written = pc.replace_with_mask(written, pa.array(is_ipv6), texts(packed, _ipv6))
+        encoded = _binary(packed).dictionary_encode()
+        ipv6 = pa.array(map(_ipv6, encoded.dictionary.to_pylist())).take(encoded.indices)
+        written = pc.replace_with_mask(written, pa.array(is_ipv6), ipv6)
     return written
 
 
@@ -74,51 +89,3 @@ def _ipv6(packed: bytes) -> str:
 
 def names(codes: NDArray[np.integer], choices: Sequence[str | None]) -> pa.Array:
     return pa.array(choices, pa.string()).take(np.ascontiguousarray(codes))
-
-
-def word(raw: bytes) -> str | None:
-    """A method or a product name, if it looks like one. A spreadsheet would run what begins with a sign."""
-    text = raw.strip(b"\0").decode("latin-1")
-    return text if text[:1].isalnum() and _WORD.fullmatch(text) else None
-
-
-@lru_cache(maxsize=MAX_ROUTES)
-def masked_route(raw: bytes) -> str | None:
-    """A path with `*` for each part that may be an id, a key or anything else than a plain name."""
-    path = raw.rstrip(b"\0").decode("latin-1")
-    parts = _SCHEME_AND_HOST.sub("", path).split("/")
-    if len(parts) < 2 or parts[0]:
-        return None
-    if len(path) == ROUTE_BYTES:
-        parts[-1] = "*"
-    return "/".join(part if _is_name(part) else "*" for part in parts)
-
-
-def _is_name(part: str) -> bool:
-    if "." in part and _SERVICE_NAME.fullmatch(part) and not _ID.search(part):
-        return True
-    return bool(_WORD.fullmatch(part)) and len(part) <= 32 and not _ID.search(part)
-
-
-class Routes:
-    """Bounds the distinct routes of a tap, so that a scanner cannot flood the store's dictionaries."""
-
-    def __init__(self) -> None:
-        self._known: set[str] = set()
-
-    def __call__(self, raw: bytes) -> str | None:
-        route = masked_route(raw)
-        if route is None or route in self._known:
-            return route
-        if len(self._known) >= MAX_ROUTES:
-            return OTHER_ROUTES
-        self._known.add(route)
-        return route
-
-
-def are_probes(routes: pa.Array, agents: pa.Array) -> NDArray[np.bool_]:
-    by_route = pc.match_substring_regex(routes, _PROBE_ROUTE.pattern).fill_null(False)
-    probes: NDArray[np.bool_] = pc.or_(by_route, pc.is_in(agents, pa.array(_PROBE_AGENTS))).to_numpy(
-        zero_copy_only=False
-    )
-    return probes

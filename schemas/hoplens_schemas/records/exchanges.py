@@ -39,6 +39,7 @@ EXCHANGES = Record(
         optional(
             "request_id", f.HASH, "`request_id_hash` of the request's X-Request-Id, else the response's"
         ),
+        optional("response_id", f.HASH, 'Hash of the "id" that the answer gave itself, in clear text only'),
         TRACE_ID,
         MODEL,
         TENANT,
@@ -60,7 +61,6 @@ EXCHANGES = Record(
             "and writes within 1 ms count as one",
             "µs",
         ),
-        Field("chunk_sizes", f.UINT32S, "The sizes of those writes, less what TLS adds", "bytes"),
         optional("forwarded_for", f.TEXT, "Client address in the PROXY protocol or X-Forwarded-For"),
         Field("inferred", f.BOOL, "First content and chunks come from sizes and times, not from text"),
         Field("disturbed", f.BOOL, "A segment was lost or repeated before first content"),

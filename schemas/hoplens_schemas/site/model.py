@@ -1,11 +1,12 @@
 """The tables of the site file, and the look-ups that they answer."""
 
 import ipaddress
+import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.detect import Detect
@@ -133,8 +134,20 @@ class Clocks(Section):
     """Whether all taps share a clock (PTP, or one machine), so that one-way latency can be trusted."""
 
 
+def _harmless_header(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+        raise ValueError(f"expected a header's name, such as X-Tenant, got {name!r}")
+    if re.search(
+        r"authorization|cookie|key$|token|secret|passw|signature|jwt|session|credential", name.lower()
+    ):
+        raise ValueError(
+            f"{name} may hold a credential, which is never stored; name a header with the tenant's name"
+        )
+    return name
+
+
 class Capture(Section):
-    """Limits of the packet collector, per tap."""
+    """What the packet collector keeps, and its limits for each tap."""
 
     max_flows: int = Field(default=1_048_576, ge=1, le=2**26)
     """Connections tracked at once. Past it, one that has long been silent is reported and forgotten."""
@@ -142,6 +155,13 @@ class Capture(Section):
     """Silence in the middle of an answer after which it is reported as stalled."""
     answer_s: float = Field(default=600, ge=3, le=86_400)
     """Time without any output after which a request is reported as unanswered."""
+    routes: Names = ()
+    """Paths of your own APIs, such as "/summarize/*/draft". A segment of a path is stored only if it is in
+    one of these, in a workload rule or in a public inference API. Any other is stored as `*`."""
+    user_agents: Names = ()
+    """Product names in User-Agent to store, beside those in workload rules and the well-known ones."""
+    tenant_header: Annotated[str, AfterValidator(_harmless_header)] | None = None
+    """The HTTP header that names the tenant, such as "X-Tenant". One that holds a credential is refused."""
     headers_mb: int = Field(default=256, ge=0, le=65_536)
     """Memory for the headers of recent packets, from which incidents' slices are cut. 0 keeps none."""
     slice_mb: int = Field(default=8, ge=1, le=256)

@@ -212,18 +212,17 @@ def test_unary_answer_has_a_wait_and_token_counts_but_no_gaps():
 
 
 def test_pipelined_and_bodiless_answers_keep_their_order():
-    asks = (
-        b"HEAD /a HTTP/1.1\r\n\r\nGET /b HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\n\r\nGET /d HTTP/1.0\r\n\r\n"
-    )
+    asks = b"HEAD /a HTTP/1.1\r\n\r\nGET /chat HTTP/1.1\r\n\r\n"
+    asks += b"GET /health HTTP/1.1\r\n\r\nGET /embed HTTP/1.0\r\n\r\n"
     c = Connection().open().ask(0, asks).say(10, b"HTTP/1.1 200 OK\r\nContent-Length: 50\r\n\r\n")
     c.say(20, b"HTTP/1.1 304 Not Modified\r\n\r\n").say(30, whole()).say(
         40, b"HTTP/1.0 500 Oops\r\n\r\nuntil the end"
     ).close(60, SERVER)
     assert [pick(row, "route", "status", "kind", "first_content", "ending") for row in exchanges(c)] == [
-        ("/a", 200, "unary", 10, "complete"),
-        ("/b", 304, "unary", 20, "complete"),
+        ("/*", 200, "probe", 10, "complete"),
+        ("/chat", 304, "unary", 20, "complete"),
         ("/health", 200, "probe", 30, "complete"),
-        ("/d", 500, "unary", 40, "complete"),
+        ("/embed", 500, "unary", 40, "complete"),
     ]
 
 
@@ -270,7 +269,7 @@ def test_how_a_request_ended(frames, ending, first_content):
 
 
 def test_pause_shorter_than_the_stall_limit_is_a_gap():
-    (row,) = exchanges(begun().say(20_300, chunk(delta(content="b")) + LAST_CHUNK))
+    (row,) = exchanges(begun().say(20_300, chunk(delta(content="b") + DONE) + LAST_CHUNK))
     assert pick(row, "ending", "inter_chunk_max_ms") == ("complete", 20_000)
 
 
@@ -290,23 +289,6 @@ def test_garbage_costs_one_request_and_is_counted():
     rows = collect(chat(c, 1000))
     assert total(rows["captures"], "desyncs") == 1
     assert [pick(row, "chunks", "inferred") for row in rows["exchanges"]][1:] == [(5, False)]
-
-
-@pytest.mark.parametrize(
-    ("path", "route"),
-    [
-        (
-            "/v2/models/llama-3.1-8b/versions/1/generate_stream",
-            "/v2/models/llama-3.1-8b/versions/*/generate_stream",
-        ),
-        ("/v1/responses/resp_5f2a9c1d7e3b4a60/cancel", "/v1/responses/*/cancel"),
-        ("/users/jo@example.org/x;token=abc", "/users/*/x"),
-        ("http://user:password@llm/v1/models#part", "/v1/models"),
-        ("/<script>/'--/" + "long/" * 30, "/*/*/" + "long/" * 16 + "*"),
-    ],
-)
-def test_route_keeps_names_and_masks_the_rest(path, route):
-    assert exchanges(chat(Connection().open(), path=path))[0]["route"] == route
 
 
 @pytest.mark.parametrize(

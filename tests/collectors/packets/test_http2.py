@@ -24,6 +24,7 @@ from tests.support.rows import at
 
 SSE = [(":status", "200"), ("content-type", "text/event-stream")]
 GRPC = [("content-type", "application/grpc+proto")]
+INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class Talk(Connection):
@@ -98,8 +99,8 @@ def test_streams_on_one_connection_are_split():
 def test_server_that_greets_before_the_client_is_still_http2():
     talk = Talk(upgrade=True)
     talk.say(-10, bytes.fromhex("000006040000000000000300000064")).do(-9, CLIENT, "initiate_connection")
-    talk.request(0, 1, "/a").do(50, SERVER, "send_headers", 1, [(":status", "204")], end_stream=True)
-    assert [pick(row, "protocol", "route", "status") for row in exchanges(talk)] == [("http2", "/a", 204)]
+    talk.request(0, 1, "/embed").do(50, SERVER, "send_headers", 1, [(":status", "204")], end_stream=True)
+    assert [pick(row, "protocol", "route", "status") for row in exchanges(talk)] == [("http2", "/embed", 204)]
 
 
 def test_segment_boundaries_do_not_matter():
@@ -112,7 +113,7 @@ def test_segment_boundaries_do_not_matter():
 def test_header_table_stays_in_step_over_many_requests():
     talk, rng, paths = Talk(), random.Random(2), []
     for number in range(300):
-        paths.append("/" + "".join(rng.choices("xyz", k=rng.randint(1, 3))))
+        paths.append("".join(rng.choices(["/v1", "/chat", "/embed"], k=rng.randint(1, 3))))
         talk.request(number * 20, 2 * number + 1, paths[-1], [("x-request-id", str(rng.random()))])
         talk.do(
             number * 20 + 5,
@@ -154,7 +155,7 @@ def test_grpc_messages_are_chunks(messages, kind):
 
 
 def test_grpc_stream_that_is_reused_gives_a_request_for_each_turn():
-    talk = Talk().request(0, 1, "/s.S/Infer", GRPC, message(50), end=False)
+    talk = Talk().request(0, 1, INFER, GRPC, message(50), end=False)
     talk.do(3, SERVER, "send_headers", 1, [(":status", "200"), *GRPC])
     for ms in (200, 210, 220):
         talk.do(ms, SERVER, "send_data", 1, message(30))
@@ -162,20 +163,20 @@ def test_grpc_stream_that_is_reused_gives_a_request_for_each_turn():
     for ms in (1100, 1110):
         talk.do(ms, SERVER, "send_data", 1, message(30))
     assert [pick(row, "route", "start", "first_content", "chunks") for row in exchanges(talk)] == [
-        ("/s.S/Infer", 0, 200, 3),
-        ("/s.S/Infer", 1000, 1100, 2),
+        (INFER, 0, 200, 3),
+        (INFER, 1000, 1100, 2),
     ]
 
 
 def test_upgraded_request_goes_on_as_stream_one():
-    talk = Talk(upgrade=True).ask(0, b"GET /up HTTP/1.1\r\nUpgrade: h2c\r\n\r\n")
+    talk = Talk(upgrade=True).ask(0, b"GET /chat HTTP/1.1\r\nUpgrade: h2c\r\n\r\n")
     talk.say(1, b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: h2c\r\n\r\n")
     talk.ends[SERVER].initiate_upgrade_connection(talk.ends[CLIENT].initiate_upgrade_connection())
     talk.do(50, SERVER, "send_headers", 1, [(":status", "200")]).do(
         70, SERVER, "send_data", 1, b"hi", end_stream=True
     )
     assert [pick(row, "protocol", "route", "status", "first_content") for row in exchanges(talk)] == [
-        ("http2", "/up", 200, 70)
+        ("http2", "/chat", 200, 70)
     ]
 
 
@@ -188,8 +189,8 @@ def test_upgraded_request_goes_on_as_stream_one():
         ("http-chunked-100-continue.pcap", 1, ("http1", "POST", 200, "unary")),
         ("rawip-ipv6-http.pcap", 9, ("http1", "GET", 200, "unary")),
         ("tls12.pcap", 1, ("tls", None, None, "unary")),
-        ("geneve-tls12.pcap", 1, ("tls", None, None, "unary")),
-        ("tls13.pcap", 1, ("tls-http2", None, None, "unary")),
+        ("geneve-tls12.pcap", 1, ("tls", None, None, "probe")),
+        ("tls13.pcap", 1, ("tls-http2", None, None, "probe")),
     ],
 )
 def test_public_captures_have_their_requests(name, count, expected):

@@ -20,9 +20,8 @@ from hoplens_collectors.packets.files import read_capture
 from hoplens_collectors.packets.files.pcapng import MAX_INTERFACES
 from hoplens_collectors.packets.files.window import MAX_RECORD_BYTES
 from hoplens_collectors.packets.frames import Frames
-from hoplens_collectors.packets.state.exchange import AGENT_BYTES
+from hoplens_collectors.packets.names import MAX_ROUTES
 from hoplens_collectors.packets.state.fabric import PENDING_MESSAGES
-from hoplens_collectors.packets.text import MAX_ROUTES
 from hoplens_collectors.packets.transport.flows import MAX_NETWORKS
 from hoplens_collectors.packets.transport.reassembly import MAX_HELD_BLOCKS
 from hoplens_schemas.clock import SECOND
@@ -50,6 +49,7 @@ VLAN, SOURCE, DESTINATION, ROCE_PSN = 12, 26, 30, 50
 SECTION = struct.pack("<IIIHHqI", 0x0A0D0D0A, 28, 0x1A2B3C4D, 1, 0, -1, 28)
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 MORE = 100
+SEGMENTS = ("v1", "v2", "api", "chat", "embed", "score", "audio", "images", "files", "batches")
 
 
 def copies(frames, count, *places, step=1):
@@ -104,7 +104,7 @@ def after_a_hole(count):
 def many_routes(count):
     c = Connection().open()
     for number in range(count):
-        name = "".join("ghijklmnop"[int(digit)] for digit in str(number))
+        name = "/".join(SEGMENTS[int(digit)] for digit in str(number))
         c.packet(number, CLIENT, post(f"/{name}")).packet(number, 1 - CLIENT, whole())
     return block(c.frames)
 
@@ -224,16 +224,16 @@ def results(tmp_path_factory):
         "interfaces": {"undecoded": 1, "connections": 1},
         "senders": {"senders": [MAX_SENDERS]},
         "messages": {"overflows": MORE},
-        "long agent": {"user_agent": ["a" * AGENT_BYTES]},
+        "long agent": {"user_agent": ["*"]},
         "header tables": {"overflows": MORE, "exchanges": tables.MAX_HEADER_TABLES + MORE},
-        "header entries": {"overflows": 1, "route": ["/a", None]},
+        "header entries": {"overflows": 1, "route": ["/*", None]},
         "ports": {"overflows": MORE, "connections": tables.MAX_PORTS + MORE},
         "bursts": {"overflows": MORE},
         "queue pairs": {"overflows": MORE, "roce_flows": tables.MAX_QUEUE_PAIRS},
         "pausers": {"overflows": MORE, "pfc_pauses": tables.MAX_PAUSERS},
         "usual depth": {"undecoded": 0, "connections": 1},
         "depth": {"undecoded": 1},
-        "long header": {"overflows": 0, "exchanges": 1, "route": ["/v1/" + "x/" * 46 + "*"]},
+        "long header": {"overflows": 0, "exchanges": 1, "route": ["/v1/" + "*/" * 46 + "*"]},
     }.items(),
 )
 def test_what_passes_a_limit_is_counted(results, flood, expected):

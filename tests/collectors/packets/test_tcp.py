@@ -199,7 +199,7 @@ def test_many_flows_pass_through_the_output_tables_and_growing_buckets():
     ]
     rows = collect(frames, [(time + SECOND, frame) for time, frame in frames], [(at(9e6), frames[0][1])])
     assert sorted(row["packets"] for row in rows["connections"]) == [1] + [2] * 20_000
-    assert [row["ending"] for row in rows["exchanges"]].count("unanswered") == 20_000
+    assert [row["ending"] for row in rows["exchanges"]].count("lost") == 20_001
 
 
 def test_only_named_servers_have_requests():

@@ -288,7 +288,7 @@ def test_window_update_in_an_answer_that_began_before_the_capture_is_no_request(
 
 
 @pytest.mark.parametrize("second", [20.5, 150, 350])
-def test_multiplexed_requests_get_no_first_content(second):
+def test_multiplexed_request_keeps_only_the_first_content_that_came_before_the_overlap(second):
     c = h2()
     script = [(20, CLIENT, 108), (20.1, CLIENT, 400), (second, CLIENT, 40), (second + 0.1, CLIENT, 400)]
     script += [(300 + n * 20, SERVER, 250) for n in range(20)] + [(680.5, SERVER, 9)]
@@ -296,8 +296,9 @@ def test_multiplexed_requests_get_no_first_content(second):
     for ms, side, size in sorted(script):
         c.send(ms, side, c.data(size))
     assert [pick(row, "kind", "first_content", "ending") for row in exchanges(c, LATER)] == [
-        ("unknown", None, "multiplexed")
-    ] * 2
+        ("stream", 300, "multiplexed") if second > 300 else ("unknown", None, "multiplexed"),
+        ("unknown", None, "multiplexed"),
+    ]
 
 
 def test_quic_has_sizes_and_times_and_no_first_content():

@@ -1,6 +1,6 @@
 """Hands a connection's bytes to the decoder of its protocol."""
 
-from hoplens_collectors.packets.app import http1, http2, tls, tls_cut, turns, websocket
+from hoplens_collectors.packets.app import dynamo, http1, http2, tls, tls_cut, turns, websocket
 from hoplens_collectors.packets.app.addresses import proxy_header
 from hoplens_collectors.packets.app.sniff import recognise
 from hoplens_collectors.packets.jit.octets import Bytes, part
@@ -8,12 +8,16 @@ from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
     ADRIFT,
     CLIENT,
+    DYNAMO_ANSWER,
+    DYNAMO_REQUESTS,
     HTTP1,
     HTTP2,
+    NATS,
     NFS,
     NVME,
     OTHER,
     PLAIN,
+    POSTGRES,
     REDIS,
     RESET,
     STORAGE,
@@ -21,6 +25,7 @@ from hoplens_collectors.packets.state.flow import (
     TLS_HTTP2,
     UNSEEN,
     WEBSOCKET,
+    ZEROMQ,
     Flow,
 )
 from hoplens_collectors.packets.storage import nfs, nvme, redis
@@ -54,6 +59,8 @@ def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
     if flow.protocol == UNSEEN or (flow.protocol == PLAIN and flow.unsure and engine.at_boundary):
         _identify(engine, flow, direction, data, span)
     protocol = flow.protocol
+    if protocol == DYNAMO_ANSWER:
+        return dynamo.answer_step(engine, flow, direction, data, span)  # on a port that no site can name
     if flow.purpose == OTHER:
         return span
     if protocol in (TLS, TLS_HTTP2):
@@ -64,6 +71,8 @@ def _step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
         return http2.step(engine, flow, direction, data, span)
     if protocol == WEBSOCKET:
         return websocket.step(engine, flow, direction, data, span)
+    if protocol == DYNAMO_REQUESTS:
+        return dynamo.request_step(engine, flow, direction, data, span)
     if protocol == NVME:
         return nvme.step(engine, flow, direction, data, span)
     if protocol == NFS:
@@ -90,6 +99,9 @@ def _identify(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int
     if protocol in (NVME, NFS, REDIS) and engine.finds_storage and not flow.named:
         turns.end_turn(engine, flow)
         flow.purpose = STORAGE
+    if protocol in (DYNAMO_REQUESTS, DYNAMO_ANSWER, ZEROMQ, NATS, POSTGRES) and flow.purpose != STORAGE:
+        turns.end_turn(engine, flow)
+        flow.purpose = flow.purpose if protocol == DYNAMO_REQUESTS else OTHER
     if protocol != PLAIN and flow.protocol == PLAIN:
         flow.sides[1 - direction].reader.phase = ADRIFT
         turns.current(engine, flow).protocol = protocol

@@ -4,38 +4,44 @@ Where there is no exchange, decoders get row 0, which is never reported. So they
 """
 
 from hoplens_collectors.packets.app.pattern import conclude_pattern
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, fold
+from hoplens_collectors.packets.app.signals import lacks_closing
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, fold, zero
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, remove, take, unindex
 from hoplens_collectors.packets.state.engine import Engine, emit, set_address
 from hoplens_collectors.packets.state.exchange import (
+    CLIENT_LEFT,
     COMPLETE,
     LOST,
     MULTIPLEXED,
+    PROBE,
     QUIET,
     READ,
+    SERVER_CLOSED,
+    TRUNCATED,
     UNKNOWN,
-    UNKNOWN_KIND,
     WRITE,
+    WRITES,
     Ends,
     Exchange,
     exchange_at,
     start_at,
 )
 from hoplens_collectors.packets.state.fabric import burst_at
-from hoplens_collectors.packets.state.flow import CLIENT, SERVER, STORAGE, Flow
+from hoplens_collectors.packets.state.flow import CLIENT, DYNAMO_ANSWER, PLAIN, SERVER, STORAGE, Flow, flow_at
 from hoplens_collectors.packets.transport.round_trips import estimate, restart
-from hoplens_schemas.clock import SECOND
+from hoplens_schemas.clock import MICROSECOND, MILLISECOND, SECOND
 from hoplens_schemas.jit import inlined, kernel
 
 MAX_OPEN = 4096
 # Round-trip samples this fresh still count as being from around the time of a request.
 _FRESH_NS = 2 * SECOND
 _RESENT_MARKS = 64
+_MAX_INT32 = (1 << 31) - 1
 
 
 @kernel
-def _id_hash(engine: Engine, flow: Flow, id: int) -> int:
-    return fold(flow.index ^ engine.key[0], id ^ engine.key[1])
+def _id_hash(engine: Engine, flow_index: int, id: int) -> int:
+    return fold(flow_index ^ engine.key[0], id ^ engine.key[1])
 
 
 @kernel
@@ -56,16 +62,10 @@ def open_exchange(engine: Engine, flow: Flow, start: int, position: int, id: int
     if index == NONE:
         engine.counts.overflows += 1
         return exchange
-    insert(engine.exchange_buckets, engine.exchanges, index, _id_hash(engine, flow, id))
+    insert(engine.exchange_buckets, engine.exchanges, index, _id_hash(engine, flow.index, id))
     _restart_round_trips(flow, start)
-    exchange.flow, exchange.id, exchange.previous = flow.index, id, flow.last_open
-    if flow.last_open == NONE:
-        flow.first_open = index
-    else:
-        exchange_at(engine.exchanges, flow.last_open).following = index
-    flow.last_open = index
-    flow.open_count += 1
-
+    exchange.id = id
+    _link(engine, flow, exchange)
     _set_ends(exchange.ends, flow)
     set_address(exchange.forwarded, flow.forwarded)
     exchange.protocol, exchange.outstanding, exchange.seq = (
@@ -84,6 +84,30 @@ def open_exchange(engine: Engine, flow: Flow, start: int, position: int, id: int
 
 
 @kernel
+def _link(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    exchange.flow, exchange.previous, exchange.following = flow.index, flow.last_open, NONE
+    if flow.last_open == NONE:
+        flow.first_open = exchange.index
+    else:
+        exchange_at(engine.exchanges, flow.last_open).following = exchange.index
+    flow.last_open = exchange.index
+    flow.open_count += 1
+
+
+@kernel
+def report_no_connection(engine: Engine, flow: Flow, ending: int) -> None:
+    """Report a connection that was refused or never answered, as a request without bytes."""
+    row = exchange_at(engine.exchanges, NONE)
+    zero(bytes_of(row))
+    _set_ends(row.ends, flow)
+    row.protocol, row.ending, row.seq = PLAIN, ending, (flow.sides[CLIENT].initial_seq + 1) & 0xFFFFFFFF
+    row.start = row.request_end = flow.asked = flow.start
+    row.end, row.reported, row.retransmits = flow.last, engine.now, flow.retransmits
+    row.status = row.grpc_status = row.prompt_tokens = row.output_tokens = UNKNOWN
+    emit(engine, engine.request_rows, bytes_of(row))
+
+
+@kernel
 def announce(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     """Report a request's start."""
     flow.tls.suspected = False
@@ -97,7 +121,7 @@ def announce(engine: Engine, flow: Flow, exchange: Exchange) -> None:
 def discard(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     """Free a connection's first exchange, which was not announced and has proved to be no request."""
     flow.tls.suspected, flow.asked = False, 0
-    _unlink(engine, flow, exchange)
+    _free(engine, flow, exchange)
 
 
 @kernel
@@ -114,30 +138,49 @@ def _restart_round_trips(flow: Flow, start: int) -> None:
 
 @kernel
 def find_exchange(engine: Engine, flow: Flow, id: int) -> Exchange:
-    exchange = exchange_at(engine.exchanges, first_with(engine.exchange_buckets, _id_hash(engine, flow, id)))
+    exchange = exchange_at(
+        engine.exchanges, first_with(engine.exchange_buckets, _id_hash(engine, flow.index, id))
+    )
     while exchange.index != NONE and (exchange.flow != flow.index or exchange.id != id):
         exchange = exchange_at(engine.exchanges, exchange.chain)
     return exchange
 
 
 @kernel
-def rename(engine: Engine, flow: Flow, exchange: Exchange, id: int) -> None:
+def rename(engine: Engine, flow_index: int, exchange: Exchange, id: int) -> None:
+    """With NONE for its flow, `take_over` can find it from any other."""
     if exchange.index != NONE:
         unindex(engine.exchange_buckets, engine.exchanges, exchange.index)
-        insert(engine.exchange_buckets, engine.exchanges, exchange.index, _id_hash(engine, flow, id))
+        insert(engine.exchange_buckets, engine.exchanges, exchange.index, _id_hash(engine, flow_index, id))
         exchange.id = id
 
 
 @kernel
-def add_request_bytes(engine: Engine, exchange: Exchange, count: int) -> None:
+def take_over(engine: Engine, flow: Flow, id: int) -> Exchange:
+    """Move an exchange to the connection on which its answer comes."""
+    exchange = exchange_at(engine.exchanges, first_with(engine.exchange_buckets, _id_hash(engine, NONE, id)))
+    while exchange.index != NONE and exchange.id != id:
+        exchange = exchange_at(engine.exchanges, exchange.chain)
+    if exchange.index != NONE:
+        _unlink(engine, flow_at(engine.flows, exchange.flow), exchange)
+        _link(engine, flow, exchange)
+        rename(engine, flow.index, exchange, id)
+        exchange.handed_over, exchange.retransmits, exchange.resent = False, flow.retransmits, 0
+    return exchange
+
+
+@kernel
+def add_request_bytes(engine: Engine, exchange: Exchange, count: int, payload: int) -> None:
+    """`payload` is what is left of them without TLS."""
     exchange.request_bytes += count
+    exchange.request_payload_bytes += payload
     # A server may answer before the upload has ended. The wait is then counted from where it stood.
     if exchange.first_content == 0:
         exchange.request_end = max(exchange.request_end, engine.stamp)
 
 
 @inlined
-def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: int) -> None:
+def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: int, payload: int) -> None:
     if exchange.index == NONE:
         engine.counts.unpaired_bytes += count
     if exchange.first_byte == 0:
@@ -146,16 +189,22 @@ def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: in
             flow.sides[SERVER].reader.unit_position,
         )
     exchange.first_byte_missed |= engine.in_gap and exchange.response_bytes == 0
+    if exchange.written < WRITES and (exchange.written == 0 or engine.stamp - exchange.end >= MILLISECOND):
+        exchange.writes[exchange.written] = min(
+            max(engine.stamp - exchange.start, 0) // MICROSECOND, _MAX_INT32
+        )
+        exchange.written += 1
     exchange.response_bytes += count
+    exchange.response_payload_bytes += payload
     exchange.end = max(exchange.end, engine.stamp)
 
 
 @kernel
 def add_bytes(engine: Engine, flow: Flow, direction: int, exchange: Exchange, count: int) -> None:
     if direction == CLIENT:
-        add_request_bytes(engine, exchange, count)
+        add_request_bytes(engine, exchange, count, count)
     else:
-        add_response_bytes(engine, flow, exchange, count)
+        add_response_bytes(engine, flow, exchange, count, count)
 
 
 @kernel
@@ -190,16 +239,25 @@ def finish(engine: Engine, flow: Flow, exchange: Exchange, ending: int) -> None:
         return
     if flow.tls.suspected:
         announce(engine, flow, exchange)
-    exchange.ending, exchange.reported = ending, engine.now
+    exchange.ending, exchange.reported = _true_ending(flow, exchange, ending), engine.now
     exchange.end = max(exchange.end, exchange.request_end)
     exchange.retransmits = flow.retransmits - exchange.retransmits
     if flow.purpose == STORAGE:
         _conclude_operation(exchange)
         emit(engine, engine.operation_rows, bytes_of(exchange))
     else:
-        _conclude_request(flow, exchange)
+        _conclude_request(engine, flow, exchange)
         emit(engine, engine.request_rows, bytes_of(exchange))
-    _unlink(engine, flow, exchange)
+    _free(engine, flow, exchange)
+
+
+@kernel
+def _true_ending(flow: Flow, exchange: Exchange, ending: int) -> int:
+    if not flow.sides[SERVER].seen:
+        return LOST  # the tap sees one direction
+    if flow.protocol == DYNAMO_ANSWER and ending in (CLIENT_LEFT, SERVER_CLOSED):
+        return CLIENT_LEFT if ending == SERVER_CLOSED else SERVER_CLOSED  # the worker opened it
+    return TRUNCATED if ending == COMPLETE and lacks_closing(exchange) else ending
 
 
 @kernel
@@ -212,24 +270,34 @@ def _conclude_operation(exchange: Exchange) -> None:
 
 
 @kernel
-def _conclude_request(flow: Flow, exchange: Exchange) -> None:
+def _conclude_request(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     # Segments from the server time the way to the client, and the other way round.
-    to_client = flow.sides[SERVER].round_trip
-    exchange.client_rtt, exchange.server_rtt = estimate(to_client), estimate(flow.sides[CLIENT].round_trip)
+    server = CLIENT if flow.protocol == DYNAMO_ANSWER else SERVER
+    to_client = flow.sides[server].round_trip
+    exchange.client_rtt, exchange.server_rtt = (
+        estimate(to_client),
+        estimate(flow.sides[1 - server].round_trip),
+    )
     exchange.client_rtt_carried = exchange.client_rtt != 0 and (
         to_client.samples == 0 or exchange.client_rtt < to_client.recent
     )
-    conclude_pattern(flow, exchange)
+    conclude_pattern(engine, flow, exchange)
+    exchange.kind = PROBE if flow.tls.prober else exchange.kind
+    if exchange.scan.cache_apart and exchange.prompt_tokens >= 0:
+        exchange.prompt_tokens += exchange.cache_written + exchange.cache_read
     exchange.disturbed = 0 < exchange.resent < exchange.response_position + exchange.content_offset
     if exchange.blind or 0 < exchange.lost_offset <= exchange.content_offset:
         exchange.first_byte = exchange.first_content = exchange.last_content = 0
     if exchange.first_byte_missed:
         exchange.first_byte = 0
-    if flow.multiplexed:
-        exchange.kind, exchange.inferred = UNKNOWN_KIND, True
-        exchange.first_content = exchange.last_content = exchange.chunks = 0
-        if exchange.ending in (COMPLETE, QUIET):
-            exchange.ending = MULTIPLEXED
+    if flow.multiplexed and exchange.ending in (COMPLETE, QUIET):
+        exchange.ending = MULTIPLEXED
+
+
+@kernel
+def _free(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    _unlink(engine, flow, exchange)
+    remove(engine.exchange_buckets, engine.exchanges, exchange.index)
 
 
 @kernel
@@ -246,4 +314,3 @@ def _unlink(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     for direction in (CLIENT, SERVER):
         if flow.sides[direction].reader.exchange == exchange.index:
             flow.sides[direction].reader.exchange = NONE
-    remove(engine.exchange_buckets, engine.exchanges, exchange.index)

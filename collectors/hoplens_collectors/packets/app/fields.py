@@ -1,15 +1,21 @@
 """The HTTP header fields that matter. No other field's value is kept, and no query string."""
 
 from hoplens_collectors.packets.app.addresses import parse_address
-from hoplens_collectors.packets.app.reading import SPACE, leading_number, leading_word, trimmed
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, word
-from hoplens_collectors.packets.state.engine import digest
+from hoplens_collectors.packets.app.reading import (
+    SPACE,
+    hex_digit,
+    leading_number,
+    leading_word,
+    name_code,
+    trimmed,
+)
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, put, u8, word, zero
+from hoplens_collectors.packets.state.engine import Engine, digest
 from hoplens_collectors.packets.state.exchange import (
     EVENTS,
     JSON,
     LINES,
     MESSAGES,
-    OPAQUE,
     READ,
     UNKNOWN,
     WRITE,
@@ -17,17 +23,7 @@ from hoplens_collectors.packets.state.exchange import (
 )
 from hoplens_collectors.packets.state.flow import CLIENT, GRPC, HTTP2
 from hoplens_schemas.jit import kernel
-
-_NAME_MASK = (1 << 52) - 1
-
-
-def name_code(name: bytes) -> int:
-    """What `extend_name` makes of a name, a byte at a time."""
-    code = 0
-    for byte in name:
-        code = (code * 131 + (byte | 0x20)) & _NAME_MASK
-    return code
-
+from hoplens_schemas.request_ids import MAX_ID_BYTES
 
 METHOD, PATH, STATUS, GRPC_STATUS = map(name_code, (b":method", b":path", b":status", b"grpc-status"))
 _TYPE, LENGTH, _ENCODING, TRANSFER = map(
@@ -36,7 +32,7 @@ _TYPE, LENGTH, _ENCODING, TRANSFER = map(
 _AGENT, _REQUEST_ID, _TRACE, _FORWARDED, _UPGRADE = map(
     name_code, (b"user-agent", b"x-request-id", b"traceparent", b"x-forwarded-for", b"upgrade")
 )
-KEPT = (
+_KEPT = (
     METHOD,
     PATH,
     STATUS,
@@ -65,12 +61,7 @@ _JSON_LINES = (
 )
 _SLASH, _QUESTION, _HASH, _SEMICOLON, _COMMA = b"/?#;,"
 _LOWER_CASE = word(b" " * 7)
-_TRACE_ID = (3, 35)
-
-
-@kernel
-def extend_name(code: int, byte: int) -> int:
-    return (code * 131 + (byte | 0x20)) & _NAME_MASK
+_TRACE_ID_AT, _TRACE_ID_DIGITS = len(b"00-"), 32
 
 
 @kernel
@@ -79,9 +70,21 @@ def is_chunked(codings: Bytes) -> bool:
 
 
 @kernel
-def note_field(exchange: Exchange, direction: int, name: int, value: Bytes) -> None:
-    if name == _TYPE:
+def is_kept(engine: Engine, name: int) -> bool:
+    return name in _KEPT or name == engine.tenant_field
+
+
+@kernel
+def note_field(engine: Engine, exchange: Exchange, direction: int, name: int, value: Bytes) -> None:
+    if name == engine.tenant_field:
+        # A gateway's own header comes after one that the client wrote, or in its response.
+        zero(bytes_of(exchange.tenant))
+        copy(bytes_of(exchange.tenant), value)
+    elif name == _TYPE:
         _note_type(exchange, direction, value)
+    elif name == _REQUEST_ID:
+        if exchange.request_id == 0:
+            exchange.request_id = text_hash(part(value, 0, MAX_ID_BYTES))
     elif direction == CLIENT:
         _note_request_field(exchange, name, value)
     elif name == STATUS:
@@ -93,7 +96,7 @@ def note_field(exchange: Exchange, direction: int, name: int, value: Bytes) -> N
     elif name == GRPC_STATUS:
         exchange.grpc_status = min(leading_number(value, 10), 255)
     elif name == _ENCODING and leading_word(value) != _IDENTITY:
-        exchange.framing = OPAQUE
+        exchange.compressed = True
     elif name == _UPGRADE:
         exchange.to_http2 = leading_word(value) == _H2C
 
@@ -105,7 +108,7 @@ def _note_type(exchange: Exchange, direction: int, value: Bytes) -> None:
     is_grpc = leading_word(part(subtype, 0, 4)) == _GRPC
     if is_grpc and exchange.protocol == HTTP2:
         exchange.protocol = GRPC
-    if direction == CLIENT or exchange.framing == OPAQUE:
+    if direction == CLIENT:
         return
     if is_grpc:
         exchange.framing = MESSAGES
@@ -129,10 +132,8 @@ def _note_request_field(exchange: Exchange, name: int, value: Bytes) -> None:
         copy(bytes_of(exchange.route), part(value, 0, stop))
     elif name == _AGENT:
         copy(bytes_of(exchange.agent), part(value, 0, min(find(value, _SLASH), find(value, SPACE))))
-    elif name == _REQUEST_ID:
-        exchange.request_id = _text_hash(value)
-    elif name == _TRACE and exchange.request_id == 0:
-        exchange.request_id = _text_hash(part(value, _TRACE_ID[0], _TRACE_ID[1]))
+    elif name == _TRACE:
+        _note_trace(exchange, part(value, _TRACE_ID_AT, _TRACE_ID_AT + _TRACE_ID_DIGITS))
     elif name == _FORWARDED:
         # The last address is the one that the nearest proxy saw. A client may have written the others.
         while find(value, _COMMA) < value.size:
@@ -141,7 +142,20 @@ def _note_request_field(exchange: Exchange, name: int, value: Bytes) -> None:
 
 
 @kernel
-def _text_hash(text: Bytes) -> int:
+def _note_trace(exchange: Exchange, digits: Bytes) -> None:
+    """It stays all zeros, which is no valid id, unless it has its 32 hex digits."""
+    trace_id = bytes_of(exchange.trace_id)
+    for at in range(trace_id.size if digits.size == _TRACE_ID_DIGITS else 0):
+        high, low = hex_digit(u8(digits, 2 * at)), hex_digit(u8(digits, 2 * at + 1))
+        if high < 0 or low < 0:
+            zero(trace_id)
+            return
+        put(trace_id, at, high << 4 | low)
+
+
+@kernel
+def text_hash(text: Bytes) -> int:
+    """The same as `request_id_hash`."""
     hash = 0
     for at in range(0, text.size, 8):
         hash = digest(hash, leading_word(part(text, at, text.size)))

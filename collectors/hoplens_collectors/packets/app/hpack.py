@@ -1,7 +1,7 @@
 """HPACK (RFC 7541), a byte at a time, so that a header block of any size needs no buffer.
 
 Indexes count back from the newest entry, and an encoder never names one that it has evicted. So a ring of the
-newest entries is enough, with no account of their sizes. Only the values of fields.KEPT are stored.
+newest entries is enough, with no account of their sizes. Only the values that matter are stored.
 """
 
 from typing import Annotated, Any
@@ -11,7 +11,8 @@ from hpack.huffman_constants import REQUEST_CODES, REQUEST_CODES_LENGTH
 from hpack.table import HeaderTable
 from numpy.typing import NDArray
 
-from hoplens_collectors.packets.app.fields import KEPT, extend_name, name_code, note_field
+from hoplens_collectors.packets.app.fields import is_kept, note_field
+from hoplens_collectors.packets.app.reading import extend_name, name_code
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, part, put, u8
 from hoplens_collectors.packets.jit.pools import NONE, Entry
 from hoplens_collectors.packets.jit.structs import Int8, Struct, accessor
@@ -91,7 +92,7 @@ def decode_headers(engine: Engine, table: int, exchange: Exchange, direction: in
     for at in range(data.size if table != NONE else 0):
         byte = u8(data, at)
         if decoder.state == _STRING:
-            _string_byte(decoder, byte)
+            _string_byte(engine, decoder, byte)
         elif _read_number(decoder, byte):
             _use_number(engine, decoder)
         else:
@@ -99,7 +100,7 @@ def decode_headers(engine: Engine, table: int, exchange: Exchange, direction: in
         if decoder.state == _STRING and decoder.number == 0:
             decoder.state, decoder.in_name = _STRING_START if decoder.in_name else _OPCODE, False
         if decoder.state == _OPCODE:
-            _end_field(decoder, exchange, direction)
+            _end_field(engine, decoder, exchange, direction)
 
 
 @kernel
@@ -146,9 +147,9 @@ def _use_number(engine: Engine, decoder: HeaderState) -> None:
 
 
 @kernel
-def _string_byte(decoder: HeaderState, byte: int) -> None:
+def _string_byte(engine: Engine, decoder: HeaderState, byte: int) -> None:
     decoder.number -= 1
-    if not decoder.in_name and decoder.field.name not in KEPT:
+    if not decoder.in_name and not is_kept(engine, decoder.field.name):
         return
     if not decoder.huffman:
         _character(decoder, byte)
@@ -171,10 +172,10 @@ def _character(decoder: HeaderState, character: int) -> None:
 
 
 @kernel
-def _end_field(decoder: HeaderState, exchange: Exchange, direction: int) -> None:
+def _end_field(engine: Engine, decoder: HeaderState, exchange: Exchange, direction: int) -> None:
     field = decoder.field
-    if field.name in KEPT:
-        note_field(exchange, direction, field.name, part(bytes_of(field.value), 0, field.size))
+    if is_kept(engine, field.name):
+        note_field(engine, exchange, direction, field.name, part(bytes_of(field.value), 0, field.size))
     if decoder.indexing:
         copy(bytes_of(decoder.entries[decoder.added % MAX_ENTRIES]), bytes_of(field))
         decoder.added += 1

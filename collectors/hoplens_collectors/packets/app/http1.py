@@ -1,12 +1,13 @@
 """HTTP/1.1. Where it loses its place it goes by turns, until a segment begins with a message."""
 
 from hoplens_collectors.packets.app import fields, turns
-from hoplens_collectors.packets.app.body import end_body, response_body
+from hoplens_collectors.packets.app.body import end_body, request_body, response_body
 from hoplens_collectors.packets.app.exchanges import add_bytes, finish, open_exchange, rename
 from hoplens_collectors.packets.app.pattern import note_piece
 from hoplens_collectors.packets.app.reading import (
     COLON,
     SPACE,
+    extend_name,
     gather_line,
     leading_number,
     leading_word,
@@ -21,10 +22,10 @@ from hoplens_collectors.packets.state.exchange import (
     COMPLETE,
     EVENTS,
     LINES,
+    PROBE,
     STREAM,
     UNKNOWN,
     UNTYPED,
-    WRITE,
     Exchange,
     exchange_at,
 )
@@ -34,7 +35,6 @@ from hoplens_collectors.packets.state.flow import (
     CLIENT,
     HTTP2,
     SERVER,
-    STORAGE,
     UNSEEN,
     WEBSOCKET,
     Flow,
@@ -130,11 +130,11 @@ def _start_line(engine: Engine, flow: Flow, direction: int, line: Bytes) -> None
         ):
             turns.end_turn(engine, flow)
         exchange = open_exchange(engine, flow, reader.unit_time, reader.unit_position, reader.unit_position)
-        fields.note_field(exchange, CLIENT, fields.METHOD, first)
-        fields.note_field(exchange, CLIENT, fields.PATH, part(rest, 0, find(rest, SPACE)))
+        fields.note_field(engine, exchange, CLIENT, fields.METHOD, first)
+        fields.note_field(engine, exchange, CLIENT, fields.PATH, part(rest, 0, find(rest, SPACE)))
     else:
         exchange = _awaiting(engine, flow)
-        fields.note_field(exchange, SERVER, fields.STATUS, rest)
+        fields.note_field(engine, exchange, SERVER, fields.STATUS, rest)
     reader.exchange = exchange.index
     reader.remaining, reader.word = UNKNOWN, False
     if reader.phase != ADRIFT:
@@ -168,14 +168,14 @@ def _line(engine: Engine, flow: Flow, direction: int, line: Bytes) -> None:
     elif line.size > 0:
         name, colon = 0, find(line, COLON)
         for at in range(colon):
-            name = fields.extend_name(name, u8(line, at))
+            name = extend_name(name, u8(line, at))
         value = trimmed(part(line, colon + 1, line.size))
         if name == fields.LENGTH:
             reader.remaining = leading_number(value, 10)
         elif name == fields.TRANSFER:
             reader.word = fields.is_chunked(value)
         else:
-            fields.note_field(exchange, direction, name, value)
+            fields.note_field(engine, exchange, direction, name, value)
     elif reader.phase == _TRAILERS:
         _end_message(engine, flow, direction)
     else:
@@ -214,11 +214,13 @@ def _switch(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     if exchange.status == _SWITCHING and exchange.to_http2:
         # The request goes on as stream 1.
         flow.protocol = exchange.protocol = HTTP2
-        rename(engine, flow, exchange, 1)
+        rename(engine, flow.index, exchange, 1)
         exchange.first_byte = 0
         return
     flow.protocol = WEBSOCKET if exchange.status == _SWITCHING else UNSEEN
     end_body(engine.stamp, exchange)
+    # It asks nothing of a model. What follows on the connection does.
+    exchange.kind = PROBE
     finish(engine, flow, exchange, COMPLETE)
 
 
@@ -232,8 +234,8 @@ def _body(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) ->
     _count(engine, flow, direction, content)
     if direction == SERVER:
         response_body(engine, flow, exchange, part(data, 0, content), content)
-    elif flow.purpose == STORAGE and exchange.operation == WRITE:
-        exchange.moved += content
+    else:
+        request_body(flow, exchange, part(data, 0, content), content)
     _count(engine, flow, direction, count - content)
     reader.remaining -= count
     if reader.remaining == 0:

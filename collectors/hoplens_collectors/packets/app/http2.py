@@ -1,6 +1,6 @@
 """HTTP/2 and gRPC in clear text, split by stream."""
 
-from hoplens_collectors.packets.app.body import end_body, response_body
+from hoplens_collectors.packets.app.body import end_body, request_body, response_body
 from hoplens_collectors.packets.app.exchanges import (
     add_bytes,
     find_exchange,
@@ -17,11 +17,10 @@ from hoplens_collectors.packets.state.exchange import (
     COMPLETE,
     MESSAGES,
     SERVER_CLOSED,
-    WRITE,
     Exchange,
     exchange_at,
 )
-from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, GRPC, STORAGE, Flow, Reader
+from hoplens_collectors.packets.state.flow import ADRIFT, AT_START, CLIENT, GRPC, Flow, Reader
 from hoplens_schemas.jit import kernel
 
 PREFACE = word(b"PRI * HT")
@@ -128,7 +127,7 @@ def _begin_frame(engine: Engine, flow: Flow, direction: int, header: Bytes) -> b
         and kind == _DATA
         and reader.unit_size > 0
         and exchange.protocol == GRPC
-        and exchange.chunks > 0
+        and (exchange.chunks > 0 or exchange.error_in_body)
     ):
         exchange = _next_call(engine, flow, exchange)
     reader.exchange = exchange.index
@@ -152,9 +151,10 @@ def _next_call(engine: Engine, flow: Flow, answered: Exchange) -> Exchange:
     )
     copy(bytes_of(exchange.route), bytes_of(answered.route))
     copy(bytes_of(exchange.agent), bytes_of(answered.agent))
+    copy(bytes_of(exchange.tenant), bytes_of(answered.tenant))
     # Messages name no call, so the answers are given to the newest.
     exchange.inferred = True
-    end_body(answered.last_content, answered)
+    end_body(max(answered.last_content, answered.first_byte), answered)
     finish(engine, flow, answered, COMPLETE)
     return exchange
 
@@ -183,8 +183,8 @@ def _payload(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int)
             forget_headers(engine, reader.table)
     elif direction != CLIENT:
         response_body(engine, flow, exchange, content, max(stop - start, 0))
-    elif flow.purpose == STORAGE and exchange.operation == WRITE:
-        exchange.moved += max(stop - start, 0)
+    else:
+        request_body(flow, exchange, content, max(stop - start, 0))
 
 
 @kernel

@@ -1,6 +1,8 @@
 """Reading headers and lines that may span segments."""
 
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, find, part, u8
+from functools import reduce
+
+from hoplens_collectors.packets.jit.octets import Bytes, be64, bytes_of, copy, find, part, u8
 from hoplens_collectors.packets.jit.pools import NONE, give_back, take
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
@@ -19,6 +21,19 @@ from hoplens_schemas.jit import kernel
 LF, CR, SPACE, QUOTE, COLON = b'\n\r ":'
 DIGIT_0 = ord("0")
 _MAX_DIGITS = 15
+_NAME_MASK = (1 << 52) - 1
+
+
+def _extended_name(code: int, byte: int) -> int:
+    return (code * 131 + (byte | 0x20)) & _NAME_MASK
+
+
+extend_name = kernel(_extended_name)
+
+
+def name_code(name: bytes) -> int:
+    """What `extend_name` makes of a name, a byte at a time. Letter case does not count."""
+    return reduce(_extended_name, name, 0)
 
 
 @kernel
@@ -141,6 +156,15 @@ def leading_word(text: Bytes) -> int:
     for at in range(min(text.size, 8)):
         value = value << 8 | u8(text, at)
     return value
+
+
+@kernel
+def after(text: Bytes, word: int) -> Bytes:
+    """What follows the first place where these eight bytes stand. It is empty if they do not."""
+    for at in range(text.size - 7):
+        if be64(text, at) == word:
+            return part(text, at + 8, text.size)
+    return part(text, 0, 0)
 
 
 @kernel

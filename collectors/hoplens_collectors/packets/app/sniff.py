@@ -1,19 +1,25 @@
 """Tells a connection's protocol, and which side is its client, from its bytes."""
 
-from hoplens_collectors.packets.app import http1, http2, tls
+from hoplens_collectors.packets.app import dynamo, http1, http2, tls
 from hoplens_collectors.packets.app.purpose import assign_purpose
-from hoplens_collectors.packets.jit.octets import Bytes, be64, bytes_of, copy, u8
+from hoplens_collectors.packets.app.reading import leading_word
+from hoplens_collectors.packets.jit.octets import Bytes, be32, be64, bytes_of, copy, part, u8, word
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.flow import (
     CLIENT,
+    DYNAMO_ANSWER,
+    DYNAMO_REQUESTS,
     HTTP1,
     HTTP2,
+    NATS,
     NFS,
     NVME,
     PLAIN,
+    POSTGRES,
     REDIS,
     SERVER,
     TLS,
+    ZEROMQ,
     Flow,
     flow_at,
 )
@@ -21,6 +27,10 @@ from hoplens_collectors.packets.storage import nfs, nvme, redis
 from hoplens_schemas.jit import kernel
 
 _CLIENT_HELLO, _SERVER_HELLO = 1, 2
+_NATS_GREETING = word(b"INFO {")
+_ZEROMQ_FIRST, _ZEROMQ_TENTH = 0xFF, 0x7F
+# What follows the length of PostgreSQL's first message: version 3.0, or the wish for TLS or GSSAPI.
+_POSTGRES_STARTS = (0x30000, 80877103, 80877104)
 
 
 @kernel
@@ -32,13 +42,30 @@ def _client_protocol(data: Bytes) -> int:
         return HTTP2
     if nvme.is_pdu(data, CLIENT):
         return NVME
+    if dynamo.is_request(data):
+        return DYNAMO_REQUESTS
     return NFS if nfs.is_call(data) else PLAIN
+
+
+@kernel
+def _internal_protocol(data: Bytes, span: int) -> int:
+    """What engines and gateways speak among themselves, and no client of a model does."""
+    if dynamo.is_message(data, span):
+        return DYNAMO_ANSWER
+    if data.size >= 10 and be32(data, 0) == _ZEROMQ_FIRST << 24 and u8(data, 9) == _ZEROMQ_TENTH:
+        return ZEROMQ
+    if data.size >= 8 and be32(data, 0) == span and be32(data, 4) in _POSTGRES_STARTS:
+        return POSTGRES
+    return NATS if leading_word(part(data, 0, 6)) == _NATS_GREETING else PLAIN
 
 
 @kernel
 def recognise(direction: int, data: Bytes, span: int) -> int:
     if tls.is_record_header(data):
         return TLS
+    internal = _internal_protocol(data, span)
+    if internal != PLAIN:
+        return internal
     if http2.is_frames(data, span) or (direction == SERVER and http2.is_greeting(data)):
         return HTTP2
     if direction == SERVER:

@@ -1,9 +1,10 @@
 """TLS without keys: finds the records, and tells requests and answers from handshake and control traffic."""
 
-from hoplens_collectors.packets.app import tls_http2, turns
+from hoplens_collectors.packets.app import tls_http2, tls_streams, turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
-from hoplens_collectors.packets.app.reading import begin_unit, lose_place, resume
-from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, u8, word
+from hoplens_collectors.packets.app.habits import habits_of
+from hoplens_collectors.packets.app.reading import begin_unit, leading_word, lose_place, resume
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import Exchange
@@ -28,9 +29,11 @@ _END_OF_EARLY_DATA = 4
 _CLIENT_HELLO = 1
 # An alert or a key update. No HTTP/1.1 request is this short.
 _MAX_CONTROL = 5
+_ALERT_BYTES = 2
 _LAST_CHUNK = len(b"0\r\n\r\n")
 _CONTINUE = len(b"HTTP/1.1 100 Continue\r\n\r\n")
 _ALPN_HTTP2 = word(b"\x02h2")
+_ALPN_PROBE = word(b"hoplens-probe"[-8:])
 _LEAST_TICKET = 48
 _TICKET_PAIR_NS = 5 * MILLISECOND
 
@@ -129,6 +132,10 @@ def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int
         tls.no_http2 &= data.size >= at + count
         for place in range(at, min(at + count, data.size) - 3):
             tls.no_http2 &= be32(data, place) >> 8 != _ALPN_HTTP2
+            tls.prober |= (
+                be32(data, place) == _ALPN_PROBE >> 32
+                and leading_word(part(data, place, place + 8)) == _ALPN_PROBE
+            )
 
 
 @inlined
@@ -136,10 +143,16 @@ def _record(engine: Engine, flow: Flow, direction: int, kind: int, length: int) 
     tls = flow.tls
     if kind == DATA:
         size = length - (tls.overhead if tls.overhead else _TLS13_OVERHEAD)
+        if tls.closer == direction + 1:
+            tls.closer = 0
+        if size == _ALERT_BYTES and tls.closer == 0:
+            tls.closer = direction + 1
         if direction == CLIENT:
             _client_data(engine, flow, length + HEADER_BYTES, size)
         elif tls.phase in (_ESTABLISHED, _AUTHENTICATING):
             _server_data(engine, flow, length + HEADER_BYTES, size)
+    elif kind == ALERT and tls.closer == 0:
+        tls.closer = direction + 1
     elif direction == CLIENT and kind == CHANGE_CIPHER:
         tls.changed_cipher = True
     elif (
@@ -181,7 +194,7 @@ def _client_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
         return
     anew = turns.was_answered(flow, exchange) and not _may_be_ticket(engine, flow, exchange)
     if flow.protocol == TLS_HTTP2:
-        anew = tls_http2.begins_request(engine, flow, exchange, size)
+        anew = tls_streams.begins_request(engine, flow, exchange, size)
     tls.orphaned = False
     turns.request_piece(engine, flow, wire_size, size, anew)
 
@@ -212,8 +225,9 @@ def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
         return False
     # A segment that does not acknowledge the request cannot answer it.
     unasked = exchange.index == NONE or seq_diff(flow.sides[CLIENT].acked, exchange.seq) <= 0
-    if size == tls.ticket_size or (unasked and tls.ticket_size == 0):
-        tls.tickets_due, tls.ticket_size = size != tls.ticket_size, size
+    habits = habits_of(engine, flow)
+    if size == tls.ticket_size or (tls.ticket_size == 0 and (unasked or size == habits.ticket_size)):
+        tls.tickets_due, tls.ticket_size, habits.ticket_size = size != tls.ticket_size, size, size
         return True
     if (
         exchange.logged == 1
@@ -236,7 +250,7 @@ def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
         return
     exchange = turns.current(engine, flow)
     if size == _LAST_CHUNK and exchange.logged > 0:
-        add_response_bytes(engine, flow, exchange, wire_size)
+        add_response_bytes(engine, flow, exchange, wire_size, size)
         exchange.terminated = True
     elif size > _MAX_CONTROL and not (size == _CONTINUE and exchange.first_byte == 0):
         turns.response_piece(engine, flow, wire_size, size)

@@ -2,12 +2,12 @@
 
 from hoplens_collectors.packets.app import turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
-from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole
+from hoplens_collectors.packets.app.tls_streams import count_ending
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, TLS, TLS_HTTP2, Flow
-from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.jit import kernel
 
 _PREFACE, _SETTING = 24, 6
@@ -15,10 +15,6 @@ _EMPTY, _WINDOW_UPDATE, _PING = 9, 13, 17
 # One control frame, or two or three in one record. RST_STREAM and GOAWAY have the sizes of the last two.
 _CONTROL = (9, 13, 17, 18, 22, 26, 30, 34, 39, 43)
 _MOST_SETTINGS = 10
-_FULL_RECORD = 16_000
-_MOST_HEADERS = 600
-_MOST_BARE_GET = 160
-_UPLOAD_PAUSE_NS = 50 * MILLISECOND
 
 
 @kernel
@@ -85,19 +81,30 @@ def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> boo
     if flow.protocol != TLS_HTTP2:
         _take_back(engine, flow, size)
         return False
+    if flow.multiplexed and (size == _EMPTY or size > _PING):
+        count_ending(engine, flow, size == _EMPTY)
     answering = exchange.index != NONE and exchange.logged > 0
     if size == _EMPTY and answering and flow.sides[SERVER].reader.unit_position > exchange.response_position:
         # An empty DATA frame ends the stream. A second one ends another that ran beside it.
-        flow.multiplexed |= exchange.terminated
+        _note_hidden_stream(flow, exchange)
         exchange.terminated = True
-        add_response_bytes(engine, flow, exchange, wire_size)
+        add_response_bytes(engine, flow, exchange, wire_size, size)
         return True
     # Once an answer is under way, a short record is more likely a short token.
     if size in _CONTROL and (not answering or size <= _PING or size == _WINDOW_UPDATE + _PING):
         return True
-    flow.multiplexed |= exchange.index != NONE and exchange.terminated and size > _PING
+    if size > _PING:
+        _note_hidden_stream(flow, exchange)
     _take_back(engine, flow, size)
     return False
+
+
+@kernel
+def _note_hidden_stream(flow: Flow, exchange: Exchange) -> None:
+    """What follows the end of the only known stream belongs to one that ran beside it all along."""
+    if exchange.index != NONE and exchange.terminated and not flow.multiplexed:
+        flow.multiplexed = exchange.began_shared = True
+        flow.requests.in_flight, flow.requests.ended_at = 2, 0
 
 
 @kernel
@@ -112,44 +119,7 @@ def _take_back(engine: Engine, flow: Flow, size: int) -> None:
     if asked and not flow.multiplexed and engine.stamp - tls.ignored_time < SECOND:
         exchange = turns.begin_turn(engine, flow, tls.ignored_time, tls.ignored_position)
         exchange.request_end, exchange.request_pieces = tls.ignored_time, 1
-        exchange.request_bytes = exchange.last_request_piece = tls.ignored_size
+        exchange.request_bytes = exchange.request_payload_bytes = tls.ignored_size
+        exchange.first_request_piece = exchange.last_request_piece = tls.ignored_size
         tls.orphaned = False
     tls.ignored_size = 0
-
-
-@kernel
-def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
-    """Whether a client's record begins a request. If the last is still open, the connection multiplexes."""
-    if exchange.index == NONE or exchange.terminated:
-        return True
-    if flow.multiplexed or not turns.was_answered(flow, exchange):
-        anew = not _continues_upload(engine, flow, exchange, size)
-        flow.multiplexed |= anew
-        return anew
-    if (
-        exchange.request_bytes >= _FULL_RECORD
-        and exchange.logged == 1
-        and exchange.last_request_piece >= _FULL_RECORD
-    ):
-        return False  # early headers, in the middle of an upload
-    paused = exchange.spaced_pieces >= 2 and engine.stamp - exchange.end > SECOND
-    probe = (
-        exchange.request_pieces == 1
-        and exchange.pieces <= 2
-        and exchange.last_request_piece <= _MOST_BARE_GET
-    )
-    flow.multiplexed |= not (
-        paused or probe or is_small_late_answer(flow, exchange) or looks_whole(flow, exchange)
-    )
-    return True
-
-
-@kernel
-def _continues_upload(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
-    if exchange.request_bytes >= _FULL_RECORD or exchange.resent == 1:
-        return True
-    round_trip = flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least
-    if engine.stamp - exchange.request_end > max(_UPLOAD_PAUSE_NS, 2 * round_trip):
-        return False
-    # A request is its HEADERS and then its DATA. A smaller record after those is the next HEADERS.
-    return exchange.request_pieces < 2 or size > min(exchange.last_request_piece, _MOST_HEADERS)

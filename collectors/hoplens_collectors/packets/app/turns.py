@@ -37,9 +37,8 @@ def end_turn(engine: Engine, flow: Flow) -> None:
 @kernel
 def end_unframed(engine: Engine, flow: Flow, exchange: Exchange) -> None:
     flow.tls.tickets_due = False
-    flow.small_answers |= (
-        exchange.request_pieces > 1 and exchange.logged > 0 and may_be_headers_only(flow, exchange)
-    )
+    if exchange.request_pieces > 1 and exchange.logged > 0 and may_be_headers_only(engine, flow, exchange):
+        flow.requests.small_answer = exchange.response_bytes
     seen = exchange.by_turns and exchange.response_bytes > exchange.lost_offset
     finish(engine, flow, exchange, COMPLETE if seen or exchange.terminated or flow.multiplexed else LOST)
 
@@ -48,7 +47,8 @@ def end_unframed(engine: Engine, flow: Flow, exchange: Exchange) -> None:
 def forget_response(exchange: Exchange) -> None:
     """What seemed to be its response was something else."""
     exchange.logged = exchange.pieces = exchange.response_bytes = exchange.first_byte = exchange.end = 0
-    exchange.lost_offset, exchange.first_byte_missed = 0, False
+    exchange.lost_offset = exchange.written = exchange.response_payload_bytes = 0
+    exchange.first_byte_missed = False
 
 
 @kernel
@@ -64,6 +64,7 @@ def begin_turn(engine: Engine, flow: Flow, start: int, position: int) -> Exchang
     end_turn(engine, flow)
     exchange = open_exchange(engine, flow, start, position, position)
     fall_back(exchange)
+    exchange.began_shared = flow.multiplexed
     return exchange
 
 
@@ -73,15 +74,17 @@ def request_piece(engine: Engine, flow: Flow, wire_size: int, size: int, anew: b
     exchange, reader = current(engine, flow), flow.sides[CLIENT].reader
     if anew or exchange.index == NONE:
         exchange = begin_turn(engine, flow, reader.unit_time, reader.unit_position)
-    add_request_bytes(engine, exchange, wire_size)
+    add_request_bytes(engine, exchange, wire_size, size)
     exchange.request_pieces += 1
     exchange.last_request_piece = min(size, 1 << 30)
+    if exchange.request_pieces == 1:
+        exchange.first_request_piece = exchange.last_request_piece
 
 
 @inlined
 def response_piece(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     exchange = exchange_at(engine.exchanges, flow.first_open)
-    add_response_bytes(engine, flow, exchange, wire_size)
+    add_response_bytes(engine, flow, exchange, wire_size, size)
     if exchange.index != NONE:
         if not exchange.by_turns:
             fall_back(exchange)

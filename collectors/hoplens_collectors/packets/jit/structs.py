@@ -1,52 +1,17 @@
-"""Structs: classes of annotations that stand for NumPy record types, and tables of them.
+"""Tables of structs, and checked access to their rows.
 
-Compiled code gets a struct as one pointer. `int` is 64 bits; every integer is signed, since Numba turns a
-mix of signed and unsigned ones into floats. A sum or difference must not overflow, since LLVM assumes
-that none does.
+A sum or difference in compiled code must not overflow, since LLVM assumes that none does.
 """
 
-import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args, get_origin
+from typing import Any, TypeVar, cast
 
-import numpy as np
+from hoplens_collectors.packets.jit.octets import WORD, Bytes, pack, primitive, require
+from hoplens_schemas.structs import Int8, Int32, Struct
 
-from hoplens_collectors.packets.jit.octets import LINE_BYTES, WORD, Bytes, pack, primitive, require
+__all__ = ["Int8", "Int32", "Struct", "Table", "accessor", "attach", "offset_of", "row_bytes"]
 
 S = TypeVar("S", bound="Struct")
-
-Int8 = Annotated[int, np.int8]
-Int32 = Annotated[int, np.int32]
-
-_SCALARS: dict[Any, type[np.generic]] = {int: np.int64, float: np.float64, bool: np.bool_}
-
-
-class Struct:
-    """A subclass starts with its parents' fields. An array is `Annotated[list[T], N]`."""
-
-    dtype: ClassVar[np.dtype[Any]]
-
-    def __init_subclass__(cls, *, whole_lines: bool = False) -> None:
-        """With `whole_lines` it is padded, so that each row of a table begins a cache line."""
-        parents = reversed(cls.__mro__[: cls.__mro__.index(Struct)])
-        fields = [item for parent in parents for item in inspect.get_annotations(parent).items()]
-        cls.dtype = np.dtype([(name, _dtype_of(kind)) for name, kind in fields], align=True)
-        if whole_lines:
-            size = cls.dtype.itemsize + -cls.dtype.itemsize % LINE_BYTES
-            formats = [_dtype_of(kind) for _, kind in fields]
-            cls.dtype = np.dtype(
-                {"names": list(dict(fields)), "formats": formats, "itemsize": size}, align=True
-            )
-
-
-def _dtype_of(annotation: Any) -> np.dtype[Any]:
-    if get_origin(annotation) is Annotated:
-        kind, detail = get_args(annotation)
-        dtype: np.dtype[Any] = np.dtype(
-            (_dtype_of(get_args(kind)[0]), (detail,)) if get_origin(kind) is list else detail
-        )
-        return dtype
-    return np.dtype(_SCALARS.get(annotation) or annotation.dtype)
 
 
 def offset_of(struct: type[Struct], field: str) -> int:

@@ -7,6 +7,7 @@ from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accesso
 from hoplens_collectors.packets.state.packet import Address, Packet
 from hoplens_collectors.packets.state.ring import Ring
 from hoplens_schemas.jit import kernel
+from hoplens_schemas.request_ids import SEEDS
 
 STAMPS: Final = ("capture", "arista", "cpacket", "metamako")
 CAPTURE_STAMPS, ARISTA, CPACKET, METAMAKO = range(len(STAMPS))
@@ -101,6 +102,8 @@ class Engine(Struct):
     answer_ns: int
     link_bytes_per_ns: float
     link_threshold: int
+    tenant_field: int
+    """The `name_code` of the header that names the tenant, or -1."""
     endpoint_rules: Table
     port_rules: Table
 
@@ -125,10 +128,12 @@ class Engine(Struct):
     recent: Table
     fragmented: Table
     remembered: Table
+    habits: Table
 
     # Output.
     request_rows: Table
     start_rows: Table
+    progress_rows: Table
     operation_rows: Table
     connection_rows: Table
     capture_rows: Table
@@ -172,7 +177,7 @@ def keyed_hash(engine: Engine, address: Address, number: int) -> int:
 @kernel
 def digest(a: int, b: int) -> int:
     """A hash that is the same in every run, for caches whose collisions could show in the results."""
-    return fold(a ^ 0x2D358DCCAA6C78A5, b ^ 0x4B33A62ED433D4A3)
+    return fold(a ^ SEEDS[0], b ^ SEEDS[1])
 
 
 @kernel

@@ -11,23 +11,26 @@ UNKNOWN_KIND, STREAM, UNARY, PROBE = range(len(KINDS))
 
 ENDINGS: Final = (
     "complete", "quiet", "client_left", "server_closed", "stalled", "unanswered",
-    "multiplexed", "capture_end", "evicted", "lost",
+    "multiplexed", "capture_end", "evicted", "lost", "truncated", "refused", "unreachable",
 )  # fmt: skip
 (
     COMPLETE, QUIET, CLIENT_LEFT, SERVER_CLOSED, STALLED, UNANSWERED,
-    MULTIPLEXED, CAPTURE_END, EVICTED, LOST,
+    MULTIPLEXED, CAPTURE_END, EVICTED, LOST, TRUNCATED, REFUSED, UNREACHABLE,
 ) = range(len(ENDINGS))  # fmt: skip
 
 OPERATIONS: Final = ("other", "read", "write")
 OTHER_OPERATION, READ, WRITE = range(len(OPERATIONS))
 
 # How a response's body is framed.
-UNTYPED, JSON, EVENTS, LINES, MESSAGES, OPAQUE = range(6)
+UNTYPED, JSON, EVENTS, LINES, MESSAGES, SOCKET, OPAQUE = range(7)
 
 UNKNOWN: Final = -1
 PIECES: Final = 24
 ROUTE_BYTES: Final = 96
 AGENT_BYTES: Final = 32
+MODEL_BYTES: Final = 96
+TENANT_BYTES: Final = 64
+WRITES: Final = 16
 
 
 class Piece(Struct):
@@ -36,6 +39,18 @@ class Piece(Struct):
     time: int
     size: Int32
     offset: Int32
+
+
+class Outline(Struct):
+    """Where the search for a JSON body's model stands."""
+
+    key: int
+    depth: Int32
+    state: Int8
+    value: Int8
+    """The state in which the next string is to be read."""
+    wrapped: bool
+    has_error: bool
 
 
 class Scan(Struct):
@@ -53,6 +68,15 @@ class Scan(Struct):
     counted: bool
     deltas: bool
     """Output comes under the key "delta", so other text is a repeat."""
+    will_close: bool
+    closed: bool
+    """Its format has a closing event or a finish reason, and that has come."""
+    erred: bool
+    succeeded: bool
+    closing: bool
+    """What the current event says."""
+    cache_apart: bool
+    """The prompt's count leaves out cached tokens."""
 
 
 class Ends(Struct):
@@ -77,7 +101,10 @@ class Summary(Entry):
     gap_max: int
     moved: int
     """The data of a storage operation."""
+    response_payload_bytes: int
     chunks: Int32
+    written: Int8
+    """How many of `writes` are known."""
     protocol: Int8
     kind: Int8
     ending: Int8
@@ -88,7 +115,14 @@ class Summary(Entry):
     blind: bool
     """The tap missed bytes that the wait depends on."""
     client_rtt_carried: bool
+    terminated: bool
+    """The response's end was seen."""
+    body_read: bool
+    error_in_body: bool
+    model_confirmed: bool
+    multiplexed: bool
     status: Int32
+    error_status: Int32
     grpc_status: Int32
     prompt_tokens: Int32
     output_tokens: Int32
@@ -100,14 +134,21 @@ class Summary(Entry):
     reported: int
     content_offset: int
     request_bytes: int
+    request_payload_bytes: int
     client_rtt: int
     server_rtt: int
     request_id: int
+    response_id: int
+    trace_id: Annotated[list[Int8], 16]
     microburst: int
     forwarded: Address
     method: int
     route: Annotated[list[Int8], ROUTE_BYTES]
     agent: Annotated[list[Int8], AGENT_BYTES]
+    model: Annotated[list[Int8], MODEL_BYTES]
+    tenant: Annotated[list[Int8], TENANT_BYTES]
+    writes: Annotated[list[Int32], WRITES]
+    """When the response's first writes began, in microseconds after `start`."""
 
 
 class Exchange(Summary, whole_lines=True):
@@ -120,12 +161,15 @@ class Exchange(Summary, whole_lines=True):
     with_headers: bool
     """Its pieces include the response's headers."""
     first_byte_missed: bool
-    terminated: bool
-    """The response's end was seen."""
+    compressed: bool
+    told_content: bool
+    told: int
+    """When its progress was last reported."""
     pieces: Int32
     spaced_pieces: Int32
     full_pieces: Int32
     scan: Scan
+    outline: Outline
     flow: Int32
     previous: Int32
     following: Int32
@@ -133,11 +177,18 @@ class Exchange(Summary, whole_lines=True):
     """The stream, command or call number that the response names."""
     to_http2: bool
     ends_at_close: bool
+    handed_over: bool
+    """Its answer is due on another connection."""
+    began_shared: bool
+    """It began while others were under way inside the same encryption."""
+    cache_written: Int32
+    cache_read: Int32
     content_length: int
     response_position: int
     request_pieces: Int32
     lost_offset: Int32
     """Where the first piece that the tap missed ends."""
+    first_request_piece: Int32
     last_request_piece: Int32
     token_size: Int32
     cadence: int

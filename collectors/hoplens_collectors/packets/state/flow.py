@@ -29,10 +29,16 @@ PROTOCOLS: Final = (
     "nfs",
     "redis",
     "rdma",
+    "dynamo",
+    "dynamo",
+    "zeromq",
+    "nats",
+    "postgres",
 )
-UNSEEN, PLAIN, HTTP1, HTTP2, GRPC, TLS, TLS_HTTP2, WEBSOCKET, QUIC, NVME, NFS, REDIS, RDMA = range(
-    len(PROTOCOLS)
-)
+(
+    UNSEEN, PLAIN, HTTP1, HTTP2, GRPC, TLS, TLS_HTTP2, WEBSOCKET, QUIC, NVME, NFS, REDIS, RDMA,
+    DYNAMO_REQUESTS, DYNAMO_ANSWER, ZEROMQ, NATS, POSTGRES,
+) = range(len(PROTOCOLS))  # fmt: skip
 
 AT_START: Final = 0
 """The phase of a reader that expects a message, frame or record to begin."""
@@ -132,6 +138,8 @@ class Tls(Struct):
     changed_cipher: bool
     no_http2: bool
     """The client's ALPN does not offer it."""
+    prober: bool
+    """It offers the name by which `hoplens probe` makes itself known."""
     tentative: bool
     """The client's first record had the size of an HTTP/2 preface, and the server has not confirmed it."""
     spoke: bool
@@ -143,11 +151,32 @@ class Tls(Struct):
     tickets_due: bool
     suspected: bool
     """The open request may be a handshake that was not captured, so its start is not yet reported."""
+    closer: Int8
+    """1 more than the side whose last record was the first alert, or 0. It says who hung up first."""
     ticket_size: Int32
     ignored_size: Int32
     """The last client record that was taken for a control frame, in case it was a request after all."""
     ignored_time: int
     ignored_position: int
+
+
+class Requests(Struct):
+    """What a connection's earlier requests showed, where they cannot be read."""
+
+    last_start: int
+    last_size: Int32
+    size_before: Int32
+    """Of the first record of the latest two."""
+    header_size: Int32
+    """Of the latest record that held only headers, with the body in the next."""
+    small_answer: Int32
+    """The size of an answer that looked like bare headers and proved to be whole."""
+    sent_at: int
+    """The time of the client's last record that was part of a request."""
+    bodies_due: Int32
+    in_flight: Int32
+    ended_at: int
+    """When the server last ended an HTTP/2 stream. 0 if it has sent more since, and -1 if the client has."""
 
 
 class Flow(Entry, whole_lines=True):
@@ -178,8 +207,6 @@ class Flow(Entry, whole_lines=True):
     later: Int32
     """Its neighbours in its timer slot."""
     client_closed: bool
-    small_answers: bool
-    """An answer no larger than bare headers has proved to be whole."""
     admin_queue: bool
     tls: Tls
     reported: int
@@ -187,6 +214,7 @@ class Flow(Entry, whole_lines=True):
     start: int
     asked: int
     """When the round trips' `recent` were last restarted."""
+    requests: Requests
     forwarded: Address
     vlan: Int32
     reordered: Int32

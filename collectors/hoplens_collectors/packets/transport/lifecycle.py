@@ -1,12 +1,29 @@
 """Reporting flows, and ending them when they close or fall silent."""
 
-from hoplens_collectors.packets.app.endings import end_all, end_overdue
+from hoplens_collectors.packets.app.endings import end_all, end_overdue, who_closed
+from hoplens_collectors.packets.app.exchanges import report_no_connection
 from hoplens_collectors.packets.app.reading import release_readers
 from hoplens_collectors.packets.jit.octets import bytes_of
 from hoplens_collectors.packets.jit.pools import NONE, remove
 from hoplens_collectors.packets.state.engine import Engine, emit
-from hoplens_collectors.packets.state.exchange import CAPTURE_END, CLIENT_LEFT, EVICTED, LOST, SERVER_CLOSED
-from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, IDLE, OPEN, SERVER, Flow, flow_at
+from hoplens_collectors.packets.state.exchange import (
+    CAPTURE_END,
+    EVICTED,
+    LOST,
+    REFUSED,
+    UNREACHABLE,
+)
+from hoplens_collectors.packets.state.flow import (
+    CLIENT,
+    FORGOTTEN,
+    IDLE,
+    INFERENCE,
+    OPEN,
+    RESET,
+    SERVER,
+    Flow,
+    flow_at,
+)
 from hoplens_collectors.packets.state.packet import TCP
 from hoplens_collectors.packets.transport.prefetch import warm_sleepers
 from hoplens_collectors.packets.transport.reassembly import drop_held, skip_missed
@@ -20,6 +37,8 @@ TCP_IDLE_NS = 7500 * SECOND
 # A closed connection is kept this long, so that its stragglers do not count as a new one.
 SHORT_IDLE_NS = 120 * SECOND
 _SETTLED_NS = SECOND
+# A SYN is sent again after 1 s and after 3 s.
+CONNECT_NS = 4 * SECOND
 
 
 @kernel
@@ -37,9 +56,21 @@ def end_exchanges(engine: Engine, flow: Flow, ending: int) -> None:
 
 
 @kernel
+def _is_connecting(flow: Flow) -> bool:
+    """Whether a client has sent SYN to an inference server, and neither has shown that it was accepted."""
+    client, server = flow.sides[CLIENT], flow.sides[SERVER]
+    if server.synced or not client.sent_syn or flow.purpose != INFERENCE or flow.asked != 0:
+        return False
+    # A tap that sees one direction has the client's ACK as well.
+    return flow.packets - flow.duplicates - server.seen == 1 + client.repeats
+
+
+@kernel
 def hang_up(engine: Engine, flow: Flow) -> None:
     """No more of an answer can come."""
-    end_exchanges(engine, flow, CLIENT_LEFT if flow.client_closed else SERVER_CLOSED)
+    if flow.state == RESET and not flow.client_closed and _is_connecting(flow):
+        report_no_connection(engine, flow, REFUSED)
+    end_exchanges(engine, flow, who_closed(flow))
 
 
 @kernel
@@ -75,6 +106,11 @@ def wake(engine: Engine, index: int) -> None:
         if side.held != NONE:
             due = now + _SETTLED_NS
     due = min(due, end_overdue(engine, flow))
+    if not established and flow.state == OPEN and _is_connecting(flow):
+        if now >= flow.start + CONNECT_NS:
+            report_no_connection(engine, flow, UNREACHABLE)
+        else:
+            due = flow.start + CONNECT_NS
     if flow.first_open == NONE:
         idle_at = flow.last + (TCP_IDLE_NS if established else SHORT_IDLE_NS)
         if now >= idle_at:

@@ -1,0 +1,122 @@
+"""Counts the requests of an HTTP/2 connection inside TLS, and knows when they overlap.
+
+A client writes a request's HEADERS and DATA in one record, or in one each. HPACK makes HEADERS small, and of
+nearly one size from each request to the next. A long body fills all its records but the last.
+"""
+
+from hoplens_collectors.packets.app import turns
+from hoplens_collectors.packets.app.pattern import is_small_late_answer, looks_whole
+from hoplens_collectors.packets.app.pieces import AT_ONCE_NS, delay
+from hoplens_collectors.packets.jit.pools import NONE
+from hoplens_collectors.packets.state.engine import Engine
+from hoplens_collectors.packets.state.exchange import Exchange
+from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, Requests
+from hoplens_schemas.clock import MILLISECOND, SECOND
+from hoplens_schemas.jit import kernel
+
+_FULL_RECORD = 16_000
+# Libraries that size their records to the path, or flush a buffer, write no less at a time.
+_LEAST_SLICE = 1000
+# An upload this long may have had to wait for the server's flow control.
+_FIRST_WINDOW = 65_535
+_MOST_FIRST_HEADERS, _MOST_HEADERS, _HEADERS_SPREAD = 2048, 160, 8
+# No frame with a JSON body is as small as the first, and no WINDOW_UPDATE as large as the second.
+_LEAST_BODY, _LEAST_HEADERS = 48, 14
+_BODY_PAUSE_NS, _UPLOAD_PAUSE_NS = 2 * MILLISECOND, 50 * MILLISECOND
+_MOST_PREAMBLE = 4096
+_DRAINED_NS = 5 * SECOND
+
+
+@kernel
+def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
+    """Whether a client's record begins a request. If the last is still open, the connection multiplexes."""
+    requests = flow.requests
+    anew = exchange.index == NONE or not _continues(engine, flow, exchange, size)
+    if anew:
+        if exchange.request_pieces == 1 and exchange.last_request_piece > _MOST_HEADERS:
+            requests.header_size = 0
+        waiting = requests.bodies_due if engine.stamp - requests.sent_at < _BODY_PAUSE_NS else 0
+        requests.bodies_due = waiting + 1 if _may_be_headers(requests, size) else 0
+        requests.size_before, requests.last_size = requests.last_size, size
+        _note_overlap(engine, flow, exchange)
+    elif requests.bodies_due > 0:
+        requests.bodies_due -= 1
+        requests.header_size = exchange.first_request_piece
+    requests.sent_at = engine.stamp
+    return anew
+
+
+@kernel
+def _may_be_headers(requests: Requests, size: int) -> bool:
+    usual = min(abs(size - requests.last_size), abs(size - requests.size_before)) <= _HEADERS_SPREAD
+    # Fields are spelt out the first time that they are sent.
+    may_have_new_fields = requests.size_before == 0 or 0 < requests.header_size <= _MOST_HEADERS
+    return usual or size <= (_MOST_FIRST_HEADERS if may_have_new_fields else _MOST_HEADERS)
+
+
+@kernel
+def _continues(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
+    """Whether a client's record is more of the latest request."""
+    requests, last = flow.requests, exchange.last_request_piece
+    answered = turns.was_answered(flow, exchange) and not flow.multiplexed
+    if last >= _FULL_RECORD and not flow.multiplexed:
+        return not answered or exchange.logged == 1  # headers may come in the middle of an upload
+    if answered or exchange.resent == 1:
+        return not answered
+    pause = engine.stamp - requests.sent_at
+    round_trip = flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least
+    if pause > max(_UPLOAD_PAUSE_NS, 2 * round_trip):
+        return last >= _FULL_RECORD and pause < SECOND
+    if last >= _FULL_RECORD or exchange.request_payload_bytes >= _FIRST_WINDOW:
+        return True
+    # HEADERS that repeat the last request's are so small that they pass for a control frame.
+    after_headers = flow.tls.ignored_time > requests.sent_at and flow.tls.ignored_size >= _LEAST_HEADERS
+    alike = abs(size - exchange.first_request_piece) <= _HEADERS_SPREAD and requests.size_before != 0
+    if size < _LEAST_BODY or alike:
+        return False
+    if requests.bodies_due > 0:
+        return requests.header_size != 0 or pause <= _BODY_PAUSE_NS
+    return exchange.request_pieces > 1 and last >= _LEAST_SLICE and not after_headers
+
+
+@kernel
+def _note_overlap(engine: Engine, flow: Flow, latest: Exchange) -> None:
+    requests = flow.requests
+    if flow.multiplexed:
+        drained = requests.ended_at > 0 and engine.stamp - requests.ended_at > _DRAINED_NS
+        if drained or (requests.in_flight <= 0 and requests.ended_at > 0):
+            turns.end_turn(engine, flow)
+            flow.multiplexed = False
+    elif latest.index != NONE and not _is_over(engine, flow, latest):
+        flow.multiplexed, requests.in_flight = True, 1
+    requests.in_flight, requests.ended_at = requests.in_flight + 1 if flow.multiplexed else 0, -1
+
+
+@kernel
+def _is_over(engine: Engine, flow: Flow, exchange: Exchange) -> bool:
+    if exchange.terminated or not turns.was_answered(flow, exchange):
+        return exchange.terminated
+    prompt = exchange.logged > 0 and delay(flow, exchange, exchange.logged - 1) <= AT_ONCE_NS
+    if (
+        prompt
+        and exchange.request_payload_bytes > _MOST_HEADERS
+        and _LEAST_SLICE < exchange.response_bytes < _MOST_PREAMBLE
+    ):
+        return False  # too large for an error and too soon for an answer, as the Responses API's preamble is
+    paused = exchange.spaced_pieces >= 2 and engine.stamp - exchange.end > SECOND
+    probe = (
+        exchange.request_pieces == 1 and exchange.pieces <= 2 and exchange.last_request_piece <= _MOST_HEADERS
+    )
+    return (
+        paused or probe or is_small_late_answer(engine, flow, exchange) or looks_whole(engine, flow, exchange)
+    )
+
+
+@kernel
+def count_ending(engine: Engine, flow: Flow, is_empty: bool) -> None:
+    """An empty frame that follows data ends one of the streams. Any other acknowledges SETTINGS."""
+    requests = flow.requests
+    if not is_empty:
+        requests.ended_at = 0
+    elif requests.ended_at == 0:
+        requests.in_flight, requests.ended_at = requests.in_flight - 1, engine.stamp

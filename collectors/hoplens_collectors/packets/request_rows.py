@@ -1,0 +1,136 @@
+"""The columns of requests that have ended, and of those that are still open."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from hoplens_collectors.packets import names, text
+from hoplens_collectors.packets.columns import Columns, Rows, ends, milliseconds, only
+from hoplens_collectors.packets.state import exchange, flow
+from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.site import Site
+
+# The HTTP status that each gRPC status stands for, as google/rpc/code.proto gives them.
+_HTTP_OF_GRPC = np.array(
+    [0, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401, 500]
+)
+_FIRST_FAILURE = 300
+
+
+class RequestColumns:
+    def __init__(self, site: Site) -> None:
+        self._names = names.Names(site)
+        # One for each table, since the order of rows is fixed only within a table.
+        self._models, self._open_models = names.Bounded(names.MAX_MODELS), names.Bounded(names.MAX_MODELS)
+
+    def exchanges(self, rows: Rows) -> Columns:
+        columns = self._described(rows, self._models)
+        has_forwarded = (rows["forwarded"]["high"] | rows["forwarded"]["low"]) != 0
+        return (
+            columns
+            | _chunks(rows)
+            | _errors(rows)
+            | {
+                "ending": text.names(rows["ending"], exchange.ENDINGS),
+                "end_marked": rows["terminated"],
+                "tenant": text.texts(rows["tenant"], self._names.tenant),
+                "trace_id": text.hex_digits(rows["trace_id"]),
+                "forwarded_for": text.spread(text.addresses(rows["forwarded"][has_forwarded]), has_forwarded),
+                "client_rtt_ms": milliseconds(rows["client_rtt"]),
+                "server_rtt_ms": milliseconds(rows["server_rtt"]),
+                "chunk_times_us": _write_times(rows),
+            }
+            | {
+                n: only(rows[n], rows[n] != 0)
+                for n in ("first_byte", "microburst", "request_id", "response_id")
+            }
+            | {
+                n: only(rows[n], rows[n] >= 0)
+                for n in ("status", "grpc_status", "prompt_tokens", "output_tokens")
+            }
+        )
+
+    def progress(self, rows: Rows) -> Columns:
+        return self._described(rows, self._open_models)
+
+    def _described(self, rows: Rows, models: names.Bounded) -> Columns:
+        paths, at = text.distinct(rows["route"])
+        routes = [*map(self._names.route, paths), names.Route(None, False)]
+        agents = text.texts(rows["agent"], self._names.agent)
+        codes, method_at = np.unique(rows["method"], return_inverse=True)
+        methods = text.names(method_at, [names.method(int(c).to_bytes(8, signed=True)) for c in codes])
+        streams = (rows["kind"] == exchange.STREAM) & (rows["protocol"] != flow.GRPC)
+        probe = np.array([route.is_probe for route in routes])[at] & ~streams
+        probe |= _among(agents, names.PROBE_AGENTS) | _among(methods, names.PROBE_METHODS)
+        # An API that nobody listed may answer with the model's own words, and "model" may be one of them.
+        listed = np.array([not (route.text or "").endswith(f"/{names.MASK}") for route in routes])[at]
+        return ends(rows["ends"]) | {
+            "protocol": text.names(rows["protocol"], flow.PROTOCOLS),
+            "kind": text.names(np.where(probe, exchange.PROBE, rows["kind"]), exchange.KINDS),
+            "method": methods,
+            "route": text.names(at, [route.text for route in routes]),
+            "user_agent": agents,
+            "model": _models(rows, listed, models),
+            "first_content": only(rows["first_content"], rows["first_content"] != 0),
+            "last_content": only(rows["last_content"], rows["last_content"] != 0),
+        }
+
+
+def _among(values: pa.Array, choices: list[str]) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = pc.is_in(values, pa.array(choices)).to_numpy(zero_copy_only=False)
+    return found
+
+
+def _models(rows: Rows, listed: NDArray[np.bool_], models: names.Bounded) -> pa.Array:
+    """A name that a successful answer gave, or one in a request that an earlier such answer gave."""
+    raw, at = text.distinct(rows["model"])
+    succeeded = (rows["status"] < _FIRST_FAILURE) & ~(rows["error_in_body"] & (rows["chunks"] == 0))
+    confirmed = np.flatnonzero(rows["model_confirmed"] & succeeded & listed)
+    first = np.full(len(raw) + 1, len(rows))
+    np.minimum.at(first, at[confirmed], confirmed)
+    since, labels = np.full(len(first), len(rows)), [None] * len(first)
+    for index in np.argsort(first[:-1], kind="stable").tolist():
+        name = names.model(raw[index])
+        since[index] = 0 if name in models.known else first[index]
+        if since[index] < len(rows):
+            labels[index] = models(name)
+    named = (np.arange(len(rows)) >= since[at]) & np.array([label != names.OTHER for label in labels])[at]
+    named[confirmed] = True
+    return text.names(np.where(named, at, len(raw)), labels)
+
+
+def _chunks(rows: Rows) -> Columns:
+    has_content, is_stream = rows["first_content"] != 0, rows["kind"] == exchange.STREAM
+    timed = has_content & is_stream & (rows["last_content"] != 0)
+    gaps = np.where(timed & (rows["chunks"] > 1), rows["chunks"] - 1, np.nan)
+    decode_ms = (rows["last_content"] - rows["first_content"]) / MILLISECOND
+    variance = rows["gap_squares"] / MILLISECOND**2 / gaps - (decode_ms / gaps) ** 2
+    return {
+        "content_offset": only(rows["content_offset"], has_content),
+        "chunks": only(rows["chunks"], (rows["chunks"] > 0) | (is_stream & ~rows["multiplexed"])),
+        "inter_chunk_mean_ms": decode_ms / gaps,
+        "inter_chunk_stddev_ms": np.sqrt(np.maximum(variance, 0)),
+        "inter_chunk_max_ms": rows["gap_max"] / MILLISECOND + 0 * gaps,
+        "tpot_ms": decode_ms
+        / np.where(timed & (rows["output_tokens"] > 1), rows["output_tokens"] - 1, np.nan),
+    }
+
+
+def _errors(rows: Rows) -> Columns:
+    grpc_status = rows["grpc_status"]
+    failed = (rows["error_in_body"] | (grpc_status > 0)) & (rows["status"] < _FIRST_FAILURE)
+    status = np.where(grpc_status > 0, _HTTP_OF_GRPC.take(grpc_status, mode="clip"), rows["error_status"])
+    return {
+        "error_in_body": only(failed, failed | rows["body_read"]),
+        "error_status": only(status, failed & (status > 0)),
+    }
+
+
+def _write_times(rows: Rows) -> pa.Array:
+    counts: NDArray[Any] = np.minimum(rows["written"], exchange.WRITES)
+    offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
+    times = rows["writes"][np.arange(exchange.WRITES) < counts[:, None]]
+    return pa.ListArray.from_arrays(offsets, times.view(np.uint32))
