@@ -40,7 +40,7 @@ def share(value: float | None) -> str:
 
 def model_name(row: Mapping[str, Any]) -> str:
     """Of a row of `model_health`. Where the model is unknown, its service stands for it."""
-    return str(f"{row['model']} ({row['service']})" if row["model"] else row["service"])
+    return str(row["model"] or row["service"])
 
 
 def objective_subject(row: Mapping[str, Any]) -> str:

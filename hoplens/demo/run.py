@@ -38,7 +38,7 @@ def run_demo(db: str) -> None:
         analyze_and_print(site, taps, [str(files.telemetry)], db)
         print("\nWorkloads (simulated)")
         print(b"".join(store.formatted(_MIX, "PrettySpaceNoEscapes")).decode())
-        site = site.model_copy(update={"services": site.services | recorded.services})
+        site = site.model_copy(update={"models": recorded.models})
         pieces = advise(store, site)
         write_output(str(report), build_report(store, site, Scope(), advice=pieces))
     _print_advice(pieces, scenario)

@@ -48,9 +48,8 @@ def _view(subject: Subject, model: Model) -> View:
         _curve("Median", words.BLUE, full, "p50"),
         _curve("p95", words.RED, full, "p95"),
     ]
-    promised = (
-        subject.site.services[model.service].objectives if model.service in subject.site.services else None
-    )
+    promising = subject.site.models.get(model.name) or subject.site.services.get(model.services[0])
+    promised = promising.objectives if promising else None
     if promised and promised.ttft_ms:
         traces.append(charts.level(f"Objective, {words.ms(promised.ttft_ms)}", [0, 100], promised.ttft_ms))
     figure = charts.figure(

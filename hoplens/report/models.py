@@ -30,14 +30,14 @@ TONES = {
 
 @dataclass(frozen=True)
 class Model:
-    """One model of one service, or a service whose model is unknown."""
+    """A model, or a service whose model is unknown."""
 
     extent: Extent
     whole: Period
     health: Row
     """Its row of `model_health`."""
-    alone: bool
-    """Whether all of its service's requests count for it."""
+    whole_services: list[str]
+    """The services that have no other model, so that all their requests count for it."""
 
     @property
     def name(self) -> str:
@@ -48,8 +48,8 @@ class Model:
         return f"{self.whole.start_ns} {self.name}"
 
     @property
-    def service(self) -> str:
-        return str(self.health["service"])
+    def services(self) -> list[str]:
+        return list(self.health["services"])
 
     @property
     def tone(self) -> str:
@@ -57,7 +57,7 @@ class Model:
 
     @property
     def simulated(self) -> bool:
-        return words.is_simulated(self.service)
+        return words.is_simulated(*self.services)
 
     @property
     def streams(self) -> bool:
@@ -79,13 +79,15 @@ class Model:
     @property
     def names(self) -> Row:
         """The parameters of `own` and `timed`."""
-        return {"service": self.service, "model": self.health["model"] or ""}
+        return {"model": self.health["model"] or "", "services": self.services, "whole": self.whole_services}
 
     @property
     def own(self) -> str:
         """The condition for its requests, or its attempts."""
-        model = "" if self.alone else " AND ifNull(model, '') = {model:String}"
-        return f"{self.whole.holds('start')} AND kind != 'probe' AND service = {{service:String}}{model}"
+        return (
+            f"{self.whole.holds('start')} AND kind != 'probe' AND service IN {{services:Array(String)}} "
+            "AND (ifNull(model, '') = {model:String} OR service IN {whole:Array(String)})"
+        )
 
     @property
     def timed(self) -> str:
@@ -135,7 +137,7 @@ class Model:
             return False
         if row["model"] and self.health["model"]:
             return bool(row["model"] == self.health["model"])
-        return row["service"] == self.service or str(row["id"]) in self.health["incidents"]
+        return row["service"] in self.services or str(row["id"]) in self.health["incidents"]
 
 
 def find_models(extent: Extent, incidents: Incidents) -> list[Model]:
@@ -143,8 +145,8 @@ def find_models(extent: Extent, incidents: Incidents) -> list[Model]:
     found: list[Model] = []
     for period in extent.periods:
         rows = rows_of(extent.store, "model_health", *period.times_ns, service=extent.service, top=_MOST_READ)
-        services = Counter(row["service"] for row in rows)
-        found += [Model(extent, period, row, services[row["service"]] == 1) for row in rows]
+        models = Counter(service for row in rows for service in row["services"])
+        found += [Model(extent, period, row, [s for s in row["services"] if models[s] == 1]) for row in rows]
 
     def rank(model: Model) -> tuple[float, ...]:
         first = next((one.number for one in incidents.listed if model.suffers(one)), math.inf)

@@ -80,11 +80,12 @@ def _levels(incident: Incident, period: Period) -> list[charts.Part]:
 
 def _of_model(subject: Subject, model: Model) -> View | None:
     store, period = subject.extent.store, replace(model.period, steps=_STEPS)
-    name = None if model.alone else model.health["model"]
+    name = model.health["model"]
+    service = subject.extent.service if name else model.name
     worst = rows_of(
-        store, "replica_health", *model.whole.times_ns, service=model.service, model=name, top=len(_COLOURS)
+        store, "replica_health", *model.whole.times_ns, service=service, model=name, top=len(_COLOURS)
     )
-    if not worst or not (name or model.alone):
+    if not worst:
         return None
     focus, total = [row["replica"] for row in worst], max(worst[0]["peers"] + 1, len(worst))
     overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])

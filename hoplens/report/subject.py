@@ -27,7 +27,7 @@ class Subject:
 
     def objectives_of(self, model: Model) -> list[Row]:
         """Its own and its service's, the worst first."""
-        names = model.health["model"], model.service
+        names = {model.health["model"], *model.services}
         rows = self.objectives[model.whole]
         return [row for row in rows if not row["tenant"] and (row["model"] or row["service"]) in names]
 

@@ -119,7 +119,7 @@ def _has_baseline(extent: Extent, model: Model) -> bool:
     return bool(
         extent.rows(
             f"SELECT 1 FROM baselines WHERE toUnixTimestamp64Nano(time) BETWEEN {first:d} AND {last:d} "
-            "AND subject != '' AND subject IN ({service:String}, {model:String}) LIMIT 1",
+            "AND subject != '' AND (subject = {model:String} OR subject IN {services:Array(String)}) LIMIT 1",
             **model.names,
         )
     )

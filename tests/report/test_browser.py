@@ -87,7 +87,7 @@ def test_reader_on_a_phone_goes_from_a_model_to_its_replica_to_a_request_and_zoo
         for link in page.locator("nav a").all():
             assert link.bounding_box()["x"] + link.bounding_box()["width"] <= 360
         page.tap("#models li:has-text('borei') >> text=Replicas")
-        assert page.inner_text("#replicas .view:visible h3") == "borei (api)"
+        assert page.inner_text("#replicas .view:visible h3") == "borei"
         page.tap("#replicas .view:visible >> text=Its latest failure")
         assert page.inner_text("#request .view:visible .alarm").startswith("It failed")
         assert 0 <= page.locator("#request .view:visible").bounding_box()["y"] < 200

@@ -208,9 +208,9 @@ def test_many_unknown_outcomes_or_an_unwatched_tap_are_never_good_news(store):
 def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
     story.tell(store)
     page = build_report(store, Site(), Scope())
-    assert "atlas (api) Degraded 600 requests, 0% failed" in text_of(page, "models")
+    assert "atlas Degraded 600 requests, 0% failed" in text_of(page, "models")
     assert "ttft_ms objective: missed, budget 25% left" in text_of(page, "models")
-    assert "borei (api) Some fail 600 requests, 2.8% failed" in text_of(page, "models")
+    assert "borei Some fail 600 requests, 2.8% failed" in text_of(page, "models")
     for section in ("verdict", "incidents"):
         assert "median wait, where 110 ms is expected 410 ms" in text_of(page, section)
     for section in ("incidents", "replicas"):

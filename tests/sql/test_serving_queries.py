@@ -53,6 +53,17 @@ def test_requests_that_show_no_model_are_not_left_out_of_its_verdict(told, day, 
     assert answer(told, "model_health", "model", "verdict", since=start, until=start + 100) == verdicts
 
 
+def test_model_on_many_endpoints_is_one_model(told):
+    start = 5 * 86_400
+    put(
+        told,
+        "requests",
+        [request(start + n, n, model="m", service=f"10.0.0.{n % 50}:80") for n in range(100)],
+    )
+    found = answer(told, "model_health", "model", "service", "requests", since=start, until=start + 100)
+    assert found == [("m", None, 100)]
+
+
 def test_replicas_are_ranked_by_failed_attempts_then_against_their_peers(told):
     found = answer(told, "replica_health", "replica", "failed", "times_peers", since=300, top=2)
     assert found == [("b-0", 33, 1), ("a-0", 0, 5.29)]

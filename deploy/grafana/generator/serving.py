@@ -71,7 +71,7 @@ WHERE $__timeFilter(time) AND {_unless_named("service", "model", "tenant")} GROU
         "Overview and objectives",
         listing(
             "Are users being served? Latest 15 minutes",
-            of_query("model_health", models, chosen("service", "model")),
+            of_query("model_health", models, f"{sql.any_chosen('service')} AND {chosen('model')}"),
             "The worst first. A model links to its replicas.",
             empty.REQUESTS,
         ),

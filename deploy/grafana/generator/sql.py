@@ -13,8 +13,12 @@ def chosen(*names: str) -> str:
     return " AND ".join(f"$__conditionalAll(hex({n}) IN (${{{n}:singlequote}}), ${n})" for n in names)
 
 
-SERVICE, NODE, CHOSEN = chosen("service"), chosen("node"), chosen(*NAMES)
-ANY_NODE = "$__conditionalAll(arrayExists(n -> hex(n) IN (${node:singlequote}), nodes), $node)"
+def any_chosen(name: str) -> str:
+    """The same for a column that lists several names."""
+    return f"$__conditionalAll(arrayExists(n -> hex(n) IN (${{{name}:singlequote}}), {name}s), ${name})"
+
+
+SERVICE, NODE, CHOSEN, ANY_NODE = chosen("service"), chosen("node"), chosen(*NAMES), any_chosen("node")
 OVERLAPS = "start <= $__toTime AND ifNull(end, $__toTime) >= $__fromTime"
 """For what lasts, and has no `end` while it does."""
 LATELY = (

@@ -3,7 +3,8 @@
 -- The worst comes first. `not served`: half of its latest 20 requests failed. `degraded`: an incident that touches
 -- it is not over. `some fail`: more than the allowed share failed. `objective missed`: its own or its service's.
 -- `cannot tell`: a tenth of its outcomes are unknown, its service has failures of no known model, or a tap was not
--- watched for a tenth of its time. Where a service has one model, all its requests count for that model.
+-- watched for a tenth of its time. Where a service has one model, all its requests count for that model. A service
+-- whose model is unknown has a row of its own.
 -- Needs: requests
 -- Empty: There were only probes.
 WITH
@@ -15,15 +16,7 @@ WITH
     0.01 AS _failed_share, -- The share of requests that may fail
     100 AS _top,
     (
-        SELECT mapFromArrays(groupArray(name), groupArray(sole))
-        FROM
-        (
-            SELECT toString(service) AS name, ifNull(toString(any(model)), '') AS sole FROM hoplens.requests_data
-            WHERE start BETWEEN _since AND _until GROUP BY service HAVING uniqExact(model) = 1
-        ) AS services
-    ) AS sole_model,
-    (
-        SELECT groupArray((toString(id), ifNull(toString(service), ''), ifNull(toString(model), ''), nodes))
+        SELECT groupArray((toString(id), ifNull(toString(service), ''), ifNull(toString(model), ''), nodes, replicas))
         FROM hoplens.incidents
         WHERE scope = 'cluster' AND start <= _until AND (end IS NULL OR end >= _since)
             AND (ifNull(resolution, '') NOT IN ('recovered', 'accepted') OR end > _until)
@@ -46,9 +39,16 @@ WITH
             FROM hoplens.gaps WHERE tap IS NOT NULL AND start < _until AND end > _since GROUP BY tap
         ) AS taps
     ) AS unwatched_s,
+    services AS
+    (
+        SELECT service, if(uniqExact(model) = 1, any(model), NULL) AS sole_model,
+            countIf(model IS NULL AND ifNull(failed, false)) / count() AS failed_unnamed
+        FROM hoplens.requests WHERE start BETWEEN _since AND _until AND kind != 'probe' GROUP BY service
+    ),
     totals AS
     (
-        SELECT toString(service) AS called, coalesce(model, sole_model[toString(service)]) AS served,
+        SELECT ifNull(coalesce(model, sole_model), '') AS served, if(served = '', toString(service), '') AS unnamed,
+            arraySort(groupUniqArray(toString(service))) AS called,
             count() AS n, countIf(ifNull(failed, false)) AS n_failed, countIf(isNull(failed)) AS n_unknown,
             countIf(wait_ms IS NOT NULL AND NOT ifNull(failed, false) AND ifNull(outcome, '') != 'client_error' AS timed)
                 AS n_answered,
@@ -59,21 +59,21 @@ WITH
             avg(has(estimated, 'outcome')) AS inferred_outcomes,
             groupArraySorted(20)((-toUnixTimestamp64Nano(start), ifNull(failed, false))) AS latest,
             toFloat64(max(start)) - toFloat64(min(start)) AS span_s,
-            uniqExact(replica) AS n_replicas, groupUniqArray(toString(node)) AS machines,
-            sum(if(served = '', n_failed, 0)) OVER (PARTITION BY called) / sum(n) OVER (PARTITION BY called) AS stray
-        FROM hoplens.requests
+            groupUniqArray(toString(replica)) AS endpoints, groupUniqArray(toString(node)) AS machines,
+            max(if(sole_model IS NULL, failed_unnamed, 0)) AS stray
+        FROM hoplens.requests INNER JOIN services USING service
         WHERE start BETWEEN _since AND _until AND kind != 'probe'
             AND (_service = '' OR service = _service) AND (_tenant = '' OR tenant = _tenant)
-        GROUP BY called, served
+        GROUP BY served, unnamed
     )
 SELECT
     nullIf(served, '') AS model,
-    called AS service,
+    if(length(called) = 1, called[1], NULL) AS service,
     multiIf(
         arrayCount(one -> one.2, latest) >= greatest(length(latest) / 2, 2), 'not served',
         notEmpty(incidents), 'degraded',
         n_failed > _failed_share * (n - n_unknown), 'some fail',
-        has(broken, (called, '')) OR has(broken, ('', served)), 'objective missed',
+        arrayExists(one -> if(one.2 = '', has(called, one.1), one.2 = served), broken), 'objective missed',
         n_unknown > n / 10 OR unwatched_s > span_s / 10 OR n_answered = 0 OR stray > _failed_share, 'cannot tell',
         'served') AS verdict,
     n AS requests,
@@ -88,11 +88,13 @@ SELECT
     if(n_answered > 0, round(wait[2], 3), NULL) AS wait_p95_ms,
     round(inferred_waits, 2) AS share_of_waits_inferred,
     round(inferred_outcomes, 2) AS share_of_outcomes_inferred,
-    n_replicas AS replicas,
+    length(endpoints) AS replicas,
     arraySort(arrayMap(one -> one.1, arrayFilter(one -> multiIf(one.3 != '' AND served != '', one.3 = served,
-        notEmpty(one.4) AND hasAny(one.4, machines), true, one.2 = called), unsettled))) AS incidents
+        notEmpty(one.5) AND hasAny(one.5, endpoints), true, empty(one.5) AND hasAny(one.4, machines), true,
+        has(called, one.2)), unsettled))) AS incidents,
+    called AS services
 FROM totals
 WHERE _model = '' OR served = _model
 ORDER BY indexOf(['not served', 'degraded', 'some fail', 'objective missed', 'cannot tell', 'served'], verdict),
-    n DESC, called, served
+    n DESC, served, unnamed
 LIMIT _top

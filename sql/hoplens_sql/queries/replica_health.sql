@@ -16,7 +16,7 @@ WITH
     100 AS _top,
     totals AS
     (
-        SELECT service AS called, replica AS endpoint, any(node) AS machine, topK(1)(model)[1] AS served,
+        SELECT any(service) AS called, replica AS endpoint, any(node) AS machine, topK(1)(model)[1] AS served,
             argMax(version, start) AS revision, count() AS n, countIf(ifNull(failed, false)) AS n_failed,
             countIf(isNull(failed)) AS n_unknown,
             quantileExactIf(0.5)(wait_ms, kind = 'stream' AND NOT ifNull(failed, false)
@@ -24,12 +24,12 @@ WITH
             quantileExactIf(0.95)(wait_ms, timed) AS p95, quantileExactIf(0.5)(queue_ms, timed) AS queued,
             quantileExactIf(0.5)(wait_ms - ifNull(queue_ms, 0), timed) AS own,
             quantileExactIf(0.5)(inter_chunk_mean_ms, timed) AS gap,
-            quantileExactLow(0.5)(own) OVER (PARTITION BY called, served) AS peers_own,
-            count() OVER (PARTITION BY called, served) - 1 AS n_peers
+            quantileExactLow(0.5)(own) OVER (PARTITION BY served, if(ifNull(served, '') = '', called, '')) AS peers_own,
+            count() OVER (PARTITION BY served, if(ifNull(served, '') = '', called, '')) - 1 AS n_peers
         FROM hoplens.attempts
         WHERE start BETWEEN _since AND _until AND replica IS NOT NULL
             AND (_service = '' OR service = _service) AND (_tenant = '' OR tenant = _tenant)
-        GROUP BY service, replica
+        GROUP BY replica
     )
 SELECT
     endpoint AS replica,
