@@ -38,7 +38,7 @@ WITH
         SELECT node_at[arrayJoin([client_ip, toString(server_ip)])] AS node, 'peers', sum(payload_bytes)
         FROM hoplens.connections
         WHERE start <= _until AND end >= _since AND transport = 'tcp'
-            AND node_at[client_ip] != '' AND node_at[server_ip] NOT IN ('', node_at[client_ip])
+            AND node_at[client_ip] != '' AND node_at[server_ip] != '' AND node_at[server_ip] != node_at[client_ip]
         GROUP BY node, tap
     )
 SELECT

@@ -42,7 +42,7 @@ AS SELECT
     avgIf(a, layer = 'gpu') AS gpu_utilization,
     avgIf(b, layer = 'gpu') AS tensor_active,
     maxIf(c, layer = 'gpu') > 0 AS gpu_throttled,
-    arraySort(groupUniqArrayIf(toUInt32(a), layer = 'xid')) AS xids,
+    arraySort(groupUniqArrayIf(toUInt32(ifNull(a, 0)), layer = 'xid')) AS xids,
     sumIf(a, layer = 'rnic') AS rnic_rx_bytes_per_s,
     sumIf(b, layer = 'rnic') AS rnic_tx_bytes_per_s,
     toUInt64(sumIf(c, layer = 'rnic')) AS rnic_retransmits,
