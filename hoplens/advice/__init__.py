@@ -15,25 +15,31 @@ from hoplens_sql.store import Store
 __all__ = ["TOPICS", "Advice", "Scope", "advise", "compare", "render", "silence"]
 
 TOPICS = ("objectives", "kv_cache", "capacity", "priority", "replicas", "buffers", "placement")
+MOST_SERVICES = 32
+"""Only the busiest get advice on their cache, priorities and balance, unless one is asked for."""
 
 
 def advise(
-    store: Store, site: Site, scope: Scope | None = None, catch: float = DEFAULT_CATCH
+    store: Store,
+    site: Site,
+    scope: Scope | None = None,
+    catch: float = DEFAULT_CATCH,
+    ttft_ms: float | None = None,
 ) -> list[Advice]:
-    """All advice, in the order of TOPICS. `catch` is the share of next turns that KV cache should outlast."""
+    """All advice, in the order of TOPICS. `catch` is the share of next turns that KV cache should outlast.
+
+    `ttft_ms` is an objective to plan capacity for, in place of the site's.
+    """
     scope = scope or Scope()
-    pieces: list[Advice] = []
-    for name, requests in load_requests(store, scope).groupby("service"):
-        if len(requests) < LEAST_REQUESTS:
-            continue
-        service = str(name)
-        promised = site.services[service].objectives if service in site.services else None
-        pieces += objectives(service, requests, promised)
+    every = load_requests(store, scope)
+    pieces = [*objectives(every, site), *capacity(every, site, ttft_ms)]
+    counts = every["service"].value_counts()
+    for service in sorted(counts[counts >= LEAST_REQUESTS].index[:MOST_SERVICES]):
+        requests = every[every["service"] == service]
         pieces += kv_cache(service, requests, catch)
-        pieces += capacity(service, requests, promised)
         pieces += priority(service, requests)
         pieces += replicas(service, requests, site)
-    if scope.service is None:
+    if scope.service is None and scope.model is None:
         pieces += [*buffers(store, scope), *placement(store)]
     return sorted(pieces, key=lambda piece: TOPICS.index(piece.topic))
 

@@ -15,13 +15,28 @@ _MOST_LISTED = 16
 
 
 def replicas(service: str, requests: pd.DataFrame, site: Site) -> Iterator[Advice]:
-    """One node takes far more than the others, and does so throughout rather than for one busy spell."""
-    nodes = sorted({*requests["node"].unique(), *_listed_nodes(service, site)})
+    """Only replicas of one model are compared. Where the replica is unknown, its node stands for it."""
+    if requests["replica"].notna().any():
+        requests = requests[requests["replica"].notna()]
+    models = requests["model"].nunique()
+    idle = set(_listed_nodes(service, site)) - set(requests["node"]) if models < 2 else set()
+    requests = requests.assign(node=requests["replica"].fillna(requests["node"]))
+    for _, own in requests.groupby("model") if models > 1 else [(None, requests)]:
+        yield from _uneven(service, own, idle)
+
+
+def _uneven(service: str, requests: pd.DataFrame, idle: set[str]) -> Iterator[Advice]:
+    """One takes far more than another, and does so throughout rather than for one busy spell."""
+    nodes = sorted({*requests["node"].unique(), *idle})
     if len(nodes) < 2 or len(requests) < 2 * LEAST_REQUESTS * len(nodes):
         return
     sizes = requests.groupby([pd.cut(requests["start_s"], _SLICES), "node"], observed=True).size()
     counts = sizes.unstack(fill_value=0).reindex(columns=nodes, fill_value=0)
     totals = counts.sum()
+    # A replica that came or went, as in a rollout, has fewer requests for that reason.
+    totals = totals[(counts.iloc[0] > 0) & (counts.iloc[-1] > 0) | totals.index.isin(idle)]
+    if len(totals) < 2:
+        return
     most, least = str(totals.idxmax()), str(totals.idxmin())
     ahead = int((counts[most] > _LEAST_RATIO * counts[least]).sum())
     if totals[most] < 2 * totals[least] or ahead < _LEAST_SLICES_AHEAD:

@@ -1,91 +1,139 @@
-"""Tail TTFT against GPU utilization and against load, and where the objective breaks."""
+"""How many replicas a model needs, how much more they can take, and what a loss or a surge would do."""
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+import math
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from hoplens.advice.data import LEAST_REQUESTS, Advice
-from hoplens.advice.statistics import Floats, Share
+from hoplens.advice.data import Advice
+from hoplens.advice.forecast import MOST_MISFIT, MOST_TRAFFIC, Forecast, Range
+from hoplens.prose import counted
+from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
 
-_RATE_WINDOW_S = 60
-_MOST_BANDS = 8
-_BAND_STREAMS = 2 * LEAST_REQUESTS
+MOST_MODELS = 8
+"""Each takes a few seconds, so only the busiest are forecast unless one is asked for."""
+_MOST_TENANTS = 3
+_LEAST_SHARE = 0.05
 
 
-def capacity(service: str, requests: pd.DataFrame, promised: Objectives | None) -> Iterator[Advice]:
-    requests = requests.assign(rate=requests.groupby("node")["start_s"].transform(_rate))
-    for column, name, spell in (
-        ("gpu_utilization", "GPU utilization", "{:.0%}".format),
-        ("rate", "requests a second on a node", "{:.2f}".format),
-    ):
-        streams = requests[[column, "ttft_ms"]].dropna().set_axis(["load", "ttft_ms"], axis=1)
-        if len(edges := _band_edges(streams["load"].to_numpy())) > 2:
-            measure = "requests_per_s" if column == "rate" else column
-            yield _curve(service, streams, edges, (measure, name, spell), promised or Objectives())
+def capacity(requests: pd.DataFrame, site: Site, ttft_ms: float | None = None) -> Iterator[Advice]:
+    """One piece for each model, or for each service whose model is unknown. `ttft_ms` replaces objectives."""
+    # A request that failed early shows no model. It is its service's, if that has only one.
+    models = requests.groupby("service")["model"]
+    names = requests["model"].fillna(models.transform("first").where(models.transform("nunique") == 1))
+    names = names.fillna(requests["service"].where(models.transform("count") == 0))
+    for name in names.value_counts().index[:MOST_MODELS]:
+        own = requests[names == name]
+        promised = _objective(str(name), own, site)
+        if forecast := Forecast.of(own, promised.target):
+            yield _advice(str(name), forecast, ttft_ms or promised.ttft_ms, promised.target)
 
 
-def _rate(starts: "pd.Series[float]") -> Floats:
-    """The rate of the other requests just before each one. NaN until a whole window has been seen."""
-    times = starts.to_numpy()
-    counts = np.arange(len(times)) - np.searchsorted(times, times - _RATE_WINDOW_S)
-    return np.where(times - times[0] >= _RATE_WINDOW_S, counts / _RATE_WINDOW_S, np.nan)
-
-
-def _band_edges(loads: Floats) -> list[float]:
-    """Edges of bands of about equal count, the last being infinite. Equal loads stay in one band."""
-    loads, at = np.sort(loads), 0
-    edges: list[float] = []
-    size = max(_BAND_STREAMS, len(loads) // _MOST_BANDS)
-    while len(loads) - at >= (size if edges else 1) * 0.8:
-        edges.append(float(loads[at]))
-        at = int(np.searchsorted(loads, loads[min(at + size, len(loads)) - 1], side="right"))
-    return [*edges, np.inf]
-
-
-def _curve(
-    service: str,
-    streams: pd.DataFrame,
-    edges: list[float],
-    axis: tuple[str, str, Callable[[float], str]],
-    promised: Objectives,
-) -> Advice:
-    measure, name, spell = axis
-    tail, bands, evidence = f"p{100 * promised.target:g}", [], []
-    for low, high in pairwise(edges):
-        band = streams[streams["load"].between(low, high, inclusive="left")]
-        top, tail_ms = float(band["load"].max()), float(band["ttft_ms"].quantile(promised.target))
-        bands.append({"low": low, "high": top, "streams": len(band), "tail_ms": tail_ms})
-        evidence.append(
-            f"{spell(low)} to {spell(top)}: TTFT p50 {band['ttft_ms'].median():.0f} ms, "
-            f"{tail} {tail_ms:.0f} ms over {len(band)} streams"
-        )
-    text = (
-        f"By {name}, {tail} TTFT is {bands[0]['tail_ms']:.0f} ms in the lowest band and "
-        f"{bands[-1]['tail_ms']:.0f} ms in the highest."
+def _objective(model: str, requests: pd.DataFrame, site: Site) -> Objectives:
+    """The model's own, or else the strictest of its services'."""
+    if model in site.models and site.models[model].objectives.ttft_ms:
+        return site.models[model].objectives
+    services = (
+        site.services[name].objectives for name in requests["service"].unique() if name in site.services
     )
-    numbers: dict[str, Any] = {"measure": measure, "bands": bands, "breaks_at": None}
-    if promised.ttft_ms is None:
-        return Advice("capacity", service, text, evidence, numbers)
+    return min(services, key=lambda promised: promised.ttft_ms or math.inf, default=Objectives())
 
-    late, allowed = streams["ttft_ms"] > promised.ttft_ms, 1 - promised.target
-    goal = f"The objective of {promised.ttft_ms:g} ms"
-    over = [band["tail_ms"] > promised.ttft_ms for band in bands]
-    # It breaks where the bands go over for good, and only if the streams from there on leave no doubt.
-    first = max((n + 1 for n, is_over in enumerate(over) if not is_over), default=0)
-    above = streams["load"] >= edges[first]
-    if not any(over):
-        text += f" {goal} held in every band, up to {spell(bands[-1]['high'])}."
-    elif above.any() and (share := Share.of(late[above])).low > allowed:
-        if first == 0:
-            text += f" {goal} is missed in every band, so less load will not meet it."
-        elif late[~above].mean() <= allowed:
-            text += f" {goal} breaks from {spell(edges[first])}: stay below that, or add a replica."
-            evidence.append(
-                f"from there on {share} of streams miss it, and below it {late[~above].mean():.1%}"
-            )
-            numbers["breaks_at"] = edges[first]
-    return Advice("capacity", service, text, evidence, numbers)
+
+def _advice(name: str, forecast: Forecast, objective_ms: float | None, target: float) -> Advice:
+    tail, count = f"p{100 * target:g} TTFT", forecast.replicas
+    numbers: dict[str, Any] = {"replicas": count, "objective_ms": objective_ms, "target": target}
+    numbers |= {"observed_ms": forecast.observed_ms, "replayed_ms": forecast.replayed_ms}
+    numbers["can_tell"] = forecast.misfit <= MOST_MISFIT
+    evidence = list(_basis(forecast, tail))
+    if not numbers["can_tell"]:
+        text = (
+            f"The data cannot tell: a replay of these requests gives a {tail} of "
+            f"{forecast.replayed_ms:,.0f} ms, but it was {forecast.observed_ms:,.0f} ms. Something other "
+            "than load decides it, such as a fault, unlike replicas or priorities. Try a range without that."
+        )
+        return Advice("capacity", name, text, evidence, numbers)
+
+    sentences, limit_ms = [], objective_ms or 2 * forecast.observed_ms
+    if objective_ms:
+        needed = forecast.replicas_for(objective_ms)
+        numbers["replicas_needed"] = _plain(needed)
+        sentences.append(_needed(needed, count, f"{tail} of {objective_ms:,g} ms"))
+    traffic = forecast.traffic_for(limit_ms)
+    numbers["traffic_factor"] = _plain(traffic)
+    if traffic.value:
+        goal = "within the objective" if objective_ms else f"before {tail} doubles to {limit_ms:,.0f} ms"
+        sentences.append(f"Its {counted(count, 'replica')} can take {_times(traffic)} this traffic {goal}.")
+    numbers["what_if"], lines = {}, []
+    for what, result in _what_ifs(forecast):
+        numbers["what_if"][what] = _plain(result)
+        verdict = "" if objective_ms is None else f", which {_verdict(result, objective_ms)}"
+        lines.append(
+            f"if {what}: {tail} {result.value:,.0f} ms ({result.low:,.0f} to {result.high:,.0f}){verdict}"
+        )
+    if count == 1:
+        lines.insert(0, "if one replica is lost: nothing serves it")
+    return Advice(
+        "capacity",
+        name,
+        " ".join(sentences) or f"No traffic keeps {tail} that low.",
+        lines + evidence,
+        numbers,
+    )
+
+
+def _what_ifs(forecast: Forecast) -> Iterator[tuple[str, Range]]:
+    requests, count = forecast.requests, forecast.replicas
+    if count > 1:
+        yield "one replica is lost", forecast.tail_ms(count - 1)
+    groups = {"the agents' traffic": requests["actor"] == "agent"}
+    for tenant in requests.groupby("tenant")["size"].sum().nlargest(_MOST_TENANTS).index:
+        groups[f"tenant {tenant}"] = (requests["tenant"] == tenant).fillna(False)
+    for who, own in groups.items():
+        if requests.loc[own, "size"].sum() >= _LEAST_SHARE * requests["size"].sum():
+            yield f"{who} doubles", forecast.tail_ms(count, doubled=own)
+
+
+def _basis(forecast: Forecast, tail: str) -> Iterator[str]:
+    requests, engine, fit = forecast.requests, forecast.engine, forecast.fit
+    first, last = (pd.Timestamp(requests["start_s"].iloc[at], unit="s") for at in (0, -1))
+    yield (
+        f"replayed {len(requests):,} requests from {first:%Y-%m-%d %H:%M} to {last:%H:%M} UTC, routed "
+        f"{fit.routing.replace('_', ' ')}: {tail} {forecast.replayed_ms:,.0f} ms, against "
+        f"{forecast.observed_ms:,.0f} ms as seen"
+    )
+    yield (
+        f"prefill takes {fit.load.prefill_ms.mean():,.0f} ms a request on average; a decode step takes "
+        f"{engine.step_ms:.1f} ms, and {engine.sequence_ms:.2f} ms more for each running request"
+    )
+    if engine == fit.engine:
+        yield f"no replica ran over {fit.most_running} requests at once, so a limit beyond that is not known"
+    else:
+        yield f"requests waited for room: a replica ran at most {fit.most_running} at once"
+
+
+def _needed(needed: Range, count: int, goal: str) -> str:
+    if math.isinf(needed.value):
+        return f"More replicas do not give a {goal}: the long prompts take longer than that by themselves."
+    high = f"{needed.high:.0f}" if math.isfinite(needed.high) else "many more"
+    bounds = f" ({needed.low:.0f} to {high})" if needed.low < needed.high else ""
+    return f"A {goal} needs {counted(int(needed.value), 'replica')}{bounds}, and it has {count}."
+
+
+def _times(traffic: Range) -> str:
+    if traffic.low >= MOST_TRAFFIC:
+        return f"over {MOST_TRAFFIC:g} times"
+    high = f"{traffic.high:g}" if traffic.high < MOST_TRAFFIC else f"over {MOST_TRAFFIC:g}"
+    return f"{traffic.value:g} times ({traffic.low:g} to {high})"
+
+
+def _verdict(tail: Range, limit_ms: float) -> str:
+    if tail.high <= limit_ms:
+        return "meets the objective"
+    return "misses the objective" if tail.low > limit_ms else "is too close to call"
+
+
+def _plain(bounds: Range) -> dict[str, float | None]:
+    """JSON has no infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in bounds._asdict().items()}

@@ -45,7 +45,7 @@ def priority(service: str, requests: pd.DataFrame) -> Iterator[Advice]:
         )
         evidence.append(
             f"{behind.mean():.0%} of {first} streams arrived while a {last} request was "
-            f"waiting on their node: "
+            f"waiting on their replica: "
             f"mean TTFT {ttft[behind].mean():.0f} ms against {ttft[~behind].mean():.0f} ms, {finding}"
         )
     text = "Serve in this order: " + "; then ".join(f"{name} ({', '.join(w)})" for name, w in classes.items())
@@ -61,8 +61,9 @@ def _class_of(workload: str, requests: pd.DataFrame) -> str:
 
 
 def _behind(streams: pd.DataFrame, others: pd.DataFrame) -> NDArray[np.bool_]:
-    """Which streams began while one of the others had no content yet on the same node."""
+    """Which streams began while one of the others had no content yet on the same replica."""
     result = np.zeros(len(streams), bool)
+    streams, others = (rows.assign(node=rows["replica"].fillna(rows["node"])) for rows in (streams, others))
     places, times = streams.groupby("node").indices, streams["start_s"].to_numpy()
     for node, own in others[others["wait_ms"].notna()].groupby("node"):
         here = places.get(node, [])

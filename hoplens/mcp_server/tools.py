@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from hoplens import advice
-from hoplens.advice.data import check_service
+from hoplens.advice.data import check_name
 from hoplens.advice.kv_cache import DEFAULT_CATCH
 from hoplens.arguments import parse_range
 from hoplens.explain import explain
@@ -98,7 +98,7 @@ def _advise(site: Site, store: Store, arguments: AdviseArguments) -> Result:
     if bool(arguments.before) != bool(arguments.after) or (arguments.before and arguments.range):
         raise InputError("give before and after together, and without range")
     service = arguments.service or None
-    check_service(store, service)
+    check_name(store, "service", service)
 
     def scope(name: str) -> advice.Scope:
         text = getattr(arguments, name)

@@ -4,7 +4,7 @@ import os
 from datetime import UTC, datetime
 
 from hoplens.advice import Scope
-from hoplens.advice.data import check_service
+from hoplens.advice.data import check_name
 from hoplens.report.build import build_report
 from hoplens.report.output import check_output, write_output
 from hoplens_schemas.errors import InputError
@@ -30,5 +30,5 @@ def write_report(
     site, place = load_site(os.fspath(config) if config else None), os.fspath(out)
     check_output(place)
     with query_errors(), Store(os.fspath(db), create=False) as store:
-        check_service(store, service)
+        check_name(store, "service", service)
         write_output(place, build_report(store, site, Scope(start, end, service), wanted))

@@ -115,30 +115,6 @@ def test_thin_data_gives_no_advice(database, rng):
     assert advise(database, Site(), Scope(end=datetime(2001, 1, 1, tzinfo=UTC))) == []
 
 
-def ramp(rng, late_from):
-    """The load rises from 0 to 2 requests a second, and utilization with it."""
-    starts = 2000 * np.sqrt(np.sort(rng.uniform(0, 1, 2000)))
-    load = starts / 2000
-    slow = (load > late_from) & (rng.uniform(0, 1, 2000) < 0.3)
-    return strangers(starts, gpu_utilization=load, ttft_ms=rng.uniform(50, 200, 2000) + 900 * slow)
-
-
-def test_capacity_names_the_load_at_which_the_objective_breaks(ask, rng):
-    by_gpu, by_rate = ask("capacity", ramp(rng, 0.7), promises=PROMISES)
-    assert by_gpu.numbers["breaks_at"] == pytest.approx(0.7, abs=0.1)
-    # A minute's count is a noisy measure of the rate, which errs on the safe side of 1.4.
-    assert 0.9 < by_rate.numbers["breaks_at"] <= 1.4
-    assert by_gpu.numbers["bands"][0]["tail_ms"] < 200 < 900 < by_gpu.numbers["bands"][-1]["tail_ms"]
-
-
-@pytest.mark.parametrize(
-    ("late_from", "words"), [(2, "held in every band"), (0, "less load will not meet it")]
-)
-def test_capacity_does_not_blame_load_for_what_load_does_not_change(ask, rng, late_from, words):
-    pieces = ask("capacity", ramp(rng, late_from), promises=PROMISES)
-    assert [(words in piece.text, piece.numbers["breaks_at"]) for piece in pieces] == [(True, None)] * 2
-
-
 def test_objectives_are_judged_with_their_uncertainty(ask):
     count = np.arange(600)
     table = strangers(
@@ -150,10 +126,31 @@ def test_objectives_are_judged_with_their_uncertainty(ask):
     promises = PROMISES | {"objectives": PROMISES["objectives"] | {"chunk_gap_ms": 100}}
     found = [tuple(piece.numbers.values())[:3] for piece in ask("objectives", table, promises=promises)]
     assert found == [
-        ("ttft_ms", "too close to call", 0.05),
+        ("ttft_ms", "too close to call", 28 / 570),
         ("chunk_gap_ms", "met", 0),
         ("error_ratio", "missed", 0.05),
     ]
+
+
+def test_an_objective_is_never_met_on_unknown_outcomes_or_fast_errors(ask):
+    count = np.arange(600)
+    unseen = strangers(count, ttft_ms=100.0, failed=[None if n % 20 == 0 else False for n in count])
+    pieces = ask("objectives", unseen, promises=PROMISES)
+    assert [piece.numbers["verdict"] for piece in pieces] == ["met", "unknown"]
+    assert "cannot tell" in pieces[1].text
+    errors = count >= 40
+    outage = strangers(count, ttft_ms=np.where(errors, 3.0, 900.0), failed=errors)
+    assert ask("objectives", outage, promises=PROMISES)[0].numbers["missed_share"] == 1
+
+
+def test_replicas_of_other_models_and_of_a_rollout_are_not_uneven(ask):
+    count = np.arange(900)
+    small = count % 9 == 0
+    names = {"replica": np.where(small, "b", "a"), "model": np.where(small, "birch", "atlas")}
+    assert ask("replicas", strangers(count, **names)) == []
+    assert ask("replicas", strangers(count, replica=np.where(count < 800, "old", "new"))) == []
+    (piece,) = ask("replicas", strangers(count, **names | {"model": "atlas"}))
+    assert (piece.numbers["busiest"], piece.numbers["idlest"]) == ("a", "b")
 
 
 def test_priority_puts_people_first_and_shows_what_batches_cost_them(ask, rng):
