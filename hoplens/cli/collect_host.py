@@ -45,7 +45,7 @@ def host(
         typer.Option(
             "--scrape",
             metavar="[NAME=]URL",
-            help="A Prometheus endpoint: dcgm-exporter, vLLM, Triton, node_exporter, or one with a name map.",
+            help="A Prometheus endpoint: an engine, a GPU exporter, node_exporter, or one with a name map.",
         ),
     ] = None,
     slurm: Annotated[
@@ -57,6 +57,14 @@ def host(
             "--kubernetes",
             metavar="URL",
             help="Ask this API server for the node's pods. In a pod: https://kubernetes.default.svc.",
+        ),
+    ] = None,
+    prometheus: Annotated[
+        str | None,
+        typer.Option(
+            "--prometheus",
+            metavar="URL",
+            help="Sample nothing here, and follow this Prometheus for all nodes. Run one such collector.",
         ),
     ] = None,
     config: options.Config = None,
@@ -73,51 +81,66 @@ def host(
         raise InputError(f"--root {root}: no such directory")
     if node is not None and not (node.strip() and node.isprintable()):
         raise InputError(f"--node: expected a name, got {node!r}")
+    if prometheus is not None and (scrape or slurm or kubernetes):
+        raise InputError("--prometheus samples nothing here: run another collector for the other flags")
     _load_arrow_alone()
     from hoplens.host_names import host_names
     from hoplens_collectors.publish import open_publisher
     from hoplens_collectors.service import run_service
     from hoplens_collectors.telemetry.daemon import HostCollector
+    from hoplens_collectors.telemetry.follower import Follower
     from hoplens_collectors.telemetry.sources import host_runners
     from hoplens_schemas.site import load_site
 
     site = load_site(config)
     settings = _with_flags(site.telemetry, scrape or [], slurm, kubernetes)
     name, scheduler_name = host_names(site, node)
+    url = None if prometheus is None else _checked("--prometheus", prometheus)
     with (
         run_service("host", listen) as service,
         open_publisher(
-            f"host/{name}", kafka=kafka, out=out, settings=site.worker, stop=service.stop
+            f"{'prometheus' if url else 'host'}/{name}",
+            kafka=kafka,
+            out=out,
+            settings=site.worker,
+            stop=service.stop,
         ) as publisher,
     ):
         service.checks.append(publisher.problem)
-        runners = host_runners(str(root.absolute()).rstrip("/"), name, scheduler_name, settings)
-        for report in HostCollector(name, runners, interval, settings.timeout_s).reports(service.stop, count):
+        if url:
+            reports = Follower(url, name, site, interval).reports(service.stop, count)
+        else:
+            runners = host_runners(str(root.absolute()).rstrip("/"), name, scheduler_name, settings)
+            reports = HostCollector(name, runners, interval, settings.timeout_s).reports(service.stop, count)
+        for report in reports:
             if report.watermark_ns < publisher.watermark_ns:
                 publisher.start_over()
             publisher.publish(report)
 
 
+def _checked(flag: str, url: str) -> str:
+    from hoplens_schemas.site.telemetry import check_url
+
+    try:
+        return check_url(url)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
 def _with_flags(
     settings: "Telemetry", scrapes: list[str], slurm: bool, kubernetes: str | None
 ) -> "Telemetry":
-    from hoplens_schemas.site.telemetry import Scrape, Server, check_url
-
-    def checked(flag: str, url: str) -> str:
-        try:
-            return check_url(url)
-        except ValueError as error:
-            raise InputError(f"{flag}: {error}") from None
+    from hoplens_schemas.site.telemetry import Scrape, Server
 
     endpoints = dict(settings.scrape)
     for spec in scrapes:
         parts = re.fullmatch(r"([\w.-]+)=(.*)", spec)
-        url = checked("--scrape", parts[2] if parts else spec)
+        url = _checked("--scrape", parts[2] if parts else spec)
         name = parts[1] if parts else urlsplit(url).netloc
         if name in endpoints:
             raise InputError(f"--scrape: two endpoints are called {name}; give each its own NAME=")
         endpoints[name] = Scrape(url=url)
-    server = Server(url=checked("--kubernetes", kubernetes)) if kubernetes else settings.kubernetes
+    server = Server(url=_checked("--kubernetes", kubernetes)) if kubernetes else settings.kubernetes
     return settings.model_copy(
         update={"scrape": endpoints, "slurm": slurm or settings.slurm, "kubernetes": server}
     )

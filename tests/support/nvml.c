@@ -6,8 +6,11 @@
  *   xid    GPU 1 raises XID 31 once
  *   lost   GPU 1 falls off the bus after its first sample
  *   hang   the second sample never returns
+ *   idle   no GPU has work
+ *   reset  GPU 1 raises XID 154 once, and asks to be reset
  *   none   the driver is not loaded
  */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +31,7 @@ static Gpu gpus[64], instances[2];
 static unsigned count, raised;
 static const char *fault = "";
 static u64 ticks;
+static int device; /* Stands for /dev/nvidiactl. */
 
 static int is(const char *name) { return !strcmp(fault, name); }
 static int lost(Gpu *gpu) { return is("lost") && gpu->index == 1 && gpu->samples > 1; }
@@ -39,8 +43,11 @@ int nvmlInitWithFlags(unsigned flags) {
     count = atoi(getenv("TEST_GPUS"));
     for (unsigned i = 0; i < count; i++) gpus[i].index = i;
     instances[0].instance = 7, instances[1].instance = 8;
-    return is("none") ? NO_DRIVER : OK;
+    if (is("none")) return NO_DRIVER;
+    device = open("/dev/zero", O_RDONLY);
+    return OK;
 }
+int nvmlShutdown(void) { return close(device); }
 const char *nvmlErrorString(int status) { return "test error"; }
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = count; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned i, Gpu **out) { *out = &gpus[i]; return lost(*out) ? LOST : OK; }
@@ -66,12 +73,12 @@ int nvmlDeviceGetCurrentClocksEventReasons(Gpu *gpu, u64 *out) {
     return is("old") ? NOT_SUPPORTED : nvmlDeviceGetCurrentClocksThrottleReasons(gpu, out);
 }
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned *out) {
-    out[0] = 75, out[1] = 25;
+    out[0] = is("idle") ? 0 : 75, out[1] = 25;
     return split(gpu) ? NOT_SUPPORTED : OK;
 }
 int nvmlDeviceGetMemoryInfo(Gpu *gpu, u64 *out) { out[0] = 80ULL << 30, out[2] = 21ULL << 30; return OK; }
 int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, MemoryV2 *out) {
-    out->total = (gpu->instance ? 10ULL : 80ULL) << 30, out->used = (gpu->instance ? 2ULL : 20ULL) << 30;
+    out->total = (gpu->instance ? 10ULL : 80ULL) << 30, out->used = (is("idle") ? 0 : gpu->instance ? 2ULL : 20ULL) << 30;
     return is("old") ? NOT_SUPPORTED : OK;
 }
 
@@ -82,6 +89,7 @@ int nvmlDeviceGetFieldValues(Gpu *gpu, int wanted, Field *fields) {
         switch (field->id) {
         case 3: field->value = 12; break;
         case 4: field->value = 0; break;
+        case 230: field->value = is("reset"); break;
         case 82: field->type = 1, field->value = 0xdead00000000 + 54; break;
         case 94: field->value = 100 + 3 * gpu->samples; break;
         case 38: case 52: field->value = gpu->samples; break;
@@ -100,6 +108,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned slot, Gpu **out) {
     return OK;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *room, Process *out) {
+    if (is("idle")) { *room = 0; return OK; }
     if (!out) { *room = 1; return TOO_SMALL; }
     *room = 1, out->pid = 1000 + gpu->index;
     return OK;
@@ -108,8 +117,8 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *room, Process *o
 int nvmlEventSetCreate(void **out) { *out = &raised; return OK; }
 int nvmlDeviceRegisterEvents(Gpu *gpu, u64 types, void *set) { gpu->watched = types & 8; return OK; }
 int nvmlEventSetWait_v2(void *set, Event *out, unsigned timeout_ms) {
-    if (!is("xid") || !gpus[1].watched || raised++) return TIMEOUT;
-    out->gpu = &gpus[1], out->type = 8, out->data = 31;
+    if (!(is("xid") || is("reset")) || !gpus[1].watched || raised++) return TIMEOUT;
+    out->gpu = &gpus[1], out->type = 8, out->data = is("reset") ? 154 : 31;
     return OK;
 }
 

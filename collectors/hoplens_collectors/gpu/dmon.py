@@ -1,16 +1,18 @@
 """The output of `dcgmi dmon`."""
 
 import re
-from collections.abc import Iterator
+from typing import Any
 
-from hoplens_collectors.gpu.dcgm import Dcgm
-from hoplens_collectors.sampling.prometheus import Scrape
-from hoplens_collectors.sampling.rows import Row
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hoplens_collectors.gpu import dcgm
+from hoplens_collectors.gpu.log import Found, GpuLog, by_index, dmon_numbers
+from hoplens_collectors.sampling.columns import Lines, matches
+from hoplens_collectors.sampling.log_table import Header, Layout, read_blocks
 from hoplens_collectors.sampling.text_file import TextFile
-from hoplens_collectors.sampling.times import Times, is_time
-from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
-from hoplens_schemas.record import Record
 
 # The short names in dcgm_fields.cpp.
 _FIELDS = {
@@ -43,29 +45,58 @@ _FIELDS = {
 }
 _HEADER = re.compile(r"#\s*(Entity|GPU)\s+(\S.*)")
 # `ts` or a shell loop may have put a time in front. DCGM 1 prints a bare index.
-_ROW = re.compile(
-    r"(?:(?P<time>.{0,80}?)\s*+\b(?P<entity>GPU(?:-C?I)?)\s+|\s*)(?P<id>\d{1,4})\s+(?P<values>\S.*)"
-)
+_ROW = r"^(?:(?P<time>.{0,80}?)\s*\b(?P<entity>GPU(?:-C?I)?)\s+|\s*)(?P<id>\d{1,4})\s+(?P<values>[^\s:].*)$"
+_UNITS = re.compile(r"\bI[Dd]\b")
+
+
+class _Dmon(Layout):
+    row = r"^(.{0,80}\bGPU(-C?I)?\s+\d{1,4}\s+[^\s:]|\d{1,4}\s+[^:]+$)"
+
+    def header(self, line: str) -> Header | None:
+        return ("time", "entity", "id", *names) if (names := _names(line)) else None
+
+    def takes(self, number: int, line: str) -> bool:
+        return bool(_UNITS.search(line))
+
+    def cells(self, rows: Lines, header: Header) -> pa.ListArray:
+        *start, values = pc.extract_regex(rows.texts, _ROW).flatten()
+        words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(values))
+        joined = pc.binary_join(words, "\n")
+        # A product's name holds single spaces.
+        if pc.any(wide := pc.greater(pc.list_value_length(words), len(header) - 3)).as_py():
+            joined = pc.if_else(wide, pc.replace_substring_regex(values, r"\s{2,}", "\n"), joined)
+        return pc.split_pattern(pc.binary_join_element_wise(*start, joined, "\n").fill_null(""), "\n")
 
 
 def recognises(file: TextFile) -> bool:
     return any(map(_names, file.head))
 
 
-def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
-    sweeps = _sweeps(file)
-    times = Times(file, (text for _, text, _ in sweeps))
-    dcgm = Dcgm("dmon")
-    time_ns = 0
-    for index, (number, text, scrape) in enumerate(sweeps):
-        try:
-            stated = times.parse(text, rising=True) if text else None
-        except ValueError as error:
-            raise file.error(number, error) from None
-        time_ns = max(stated or file.assumed_time(index, len(sweeps)), time_ns + 1)
-        scrape.clock = time_ns / SECOND if stated else None
-        for record, row in dcgm.rows(scrape):
-            yield record, row | {"time": time_ns}
+def read(file: TextFile) -> Found:
+    log, gpu = GpuLog(file, "dmon"), np.nan
+    for block in read_blocks(file, _Dmon()):
+        if not _FIELDS.keys() & block.header:
+            names = ", ".join(block.header[3:])
+            raise InputError(f"{file.path}: none of the fields {names} is one that is stored")
+        columns: dict[str, Any] = {}
+        for at, heading in enumerate(block.header):
+            if heading in _FIELDS:
+                name, scale = dcgm.METRICS[f"DCGM_FI_{_FIELDS[heading]}"]
+                values = dmon_numbers(block, at)
+                columns[name] = np.where(values < dcgm.least_blank(name, scale), values * scale, np.nan)
+        entities, ids = block.column(1), block.column(2)
+        block.keep &= ~matches(entities, "CI")
+        # An instance is listed under its GPU, if that is listed at all, by DCGM's own number.
+        is_instance = matches(entities, "-")
+        above = np.maximum.accumulate(np.where(is_instance, -1, np.arange(len(ids))))
+        indexes = np.append(ids.cast(pa.float64()).to_numpy(), gpu)[above]
+        gpu = indexes[-1]
+        columns |= {"gpu_index": indexes, "uuid": by_index(indexes).fill_null("gpu")}
+        columns["mig_instance"] = pc.if_else(is_instance, ids, "")
+        stamps = pc.ascii_trim(block.column(0), "[], ")
+        is_time = matches(stamps, r"\d{4}.*\d:\d\d|\d:\d\d.*\d{4}|^\d{9}")
+        times = block.times(pc.if_else(is_time, stamps, ""), log.times) if is_time.any() else None
+        yield from log.rows(block, times, columns)
 
 
 def _names(line: str) -> list[str]:
@@ -73,49 +104,3 @@ def _names(line: str) -> list[str]:
     header = _HEADER.search(line)
     names = header[2].split() if header else []
     return names if header and (header[1] == "Entity" or _FIELDS.keys() & names) else []
-
-
-def _sweeps(file: TextFile) -> list[tuple[int, str, Scrape]]:
-    """Each pass over the GPUs, with its first line and any time. One ends where a GPU comes again."""
-    sweeps: list[tuple[int, str, Scrape]] = []
-    names: list[str] = []
-    seen: set[tuple[str, str]] = set()
-    gpu = ""
-    for number, line in file.numbered():
-        if header := _names(line):
-            names = header
-            if not _FIELDS.keys() & names:
-                raise InputError(f"{file.path}: none of the fields {', '.join(names)} is one that is stored")
-        elif names and (parts := _ROW.fullmatch(line)) and parts["entity"] != "GPU-CI":
-            values = _values(file, number, names, parts["values"])
-            entity = (parts["entity"] or "GPU", parts["id"])
-            if values and (not sweeps or entity in seen):
-                stamp = (parts["time"] or "").strip(" \t[],")
-                sweeps.append((number, stamp if is_time(stamp) else "", Scrape(None)))
-                seen.clear()
-            seen.add(entity)
-            # An instance is listed under its GPU, if that is listed at all, by DCGM's own number.
-            gpu = parts["id"] if entity[0] == "GPU" else gpu
-            labels = {"gpu": gpu} | ({"GPU_I_ID": parts["id"]} if entity[0] == "GPU-I" else {})
-            for name, value in values.items():
-                sweeps[-1][2].add(f"DCGM_FI_{_FIELDS[name]}", labels, value)
-    return sweeps
-
-
-def _values(file: TextFile, number: int, names: list[str], text: str) -> dict[str, float | None]:
-    cells = text.split()
-    if len(cells) > len(names):
-        # A product's name holds single spaces.
-        cells = re.split(r"\s{2,}", text.strip())
-    if len(cells) < len(names) and file.is_cut(number):
-        file.leave_out(number)
-        return {}
-    if len(cells) != len(names):
-        raise file.error(number, f"{len(cells)} values under a header of {len(names)}")
-    values: dict[str, float | None] = {}
-    for name, cell in zip(names, cells, strict=True):
-        if name in _FIELDS:
-            if not re.fullmatch(r"N/A|-|<<<.*|\d+([.,]\d+)?", cell):
-                raise file.error(number, f"{name}: expected a number or N/A, got {cell!r:.40}")
-            values[name] = float(cell.replace(",", ".")) if cell[0].isdigit() else None
-    return values

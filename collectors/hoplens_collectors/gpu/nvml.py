@@ -2,14 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import pynvml as nvml
 
+from hoplens_collectors.gpu.device import Device, member, mig_instances
+from hoplens_collectors.gpu.driver import close_driver, open_driver
 from hoplens_collectors.gpu.facts import pci_address, throttling
 from hoplens_collectors.gpu.profiling import Profiler
-from hoplens_collectors.gpu.xids import xid_event
+from hoplens_collectors.gpu.xids import OFF_THE_BUS, RECOVERY_CHANGED, xid_event
 from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.rows import AbsentError, Row, Rows, share, total
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
@@ -18,8 +20,13 @@ _REFRESH_S = 10
 """How often to ask for what rarely changes: the list of GPUs, MIG, limits and processes."""
 _RETRY_S = 30
 _MAX_EVENTS = 256
-_OFF_THE_BUS = 79
-_NEVER = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_IDLE_S = 60
+"""Once no GPU has had work for this long, as before a reset or an upgrade, the driver is kept closed."""
+_CLOSED_S = 20
+"""It is then opened this often, for one sample."""
+_IDLE_BYTES = 1 << 30
+_RECOVERY_ACTION = 230
+"""NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack."""
 _NO_DRIVER = (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 _ALL_LINKS = 0xFFFFFFFF
@@ -39,88 +46,70 @@ _FIELDS = (
     *_NVLINK_KIB,
 )
 _QUERY = [(field, _ALL_LINKS if field in _NVLINK_KIB else 0) for field in _FIELDS]
-_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-# The binding's structures run Python code for each attribute that is read. This goes around it.
-_member = object.__getattribute__
 
 Owner = Callable[[int], str | None]
 """The job or pod that a process belongs to."""
 
 
-class _Device:
-    """A GPU or MIG instance, which remembers the calls that it does not support."""
-
-    def __init__(self, handle: Any, profiler: Profiler) -> None:
-        self.handle = handle
-        self.profiler = profiler
-        self.facts: Row = {}
-        self.lost = False
-        self.unsupported: set[tuple[Any, ...]] = set()
-
-    def ask(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """The answer, or None."""
-        key = (call, arguments[0] if arguments and isinstance(arguments[0], int) else None)
-        if key in self.unsupported:
-            return None
-        try:
-            return call(self.handle, *arguments)
-        except nvml.NVMLError as error:
-            if error.value in _NEVER:
-                self.unsupported.add(key)
-            self.lost |= error.value == nvml.NVML_ERROR_GPU_IS_LOST
-            return None
-
-    def memory(self) -> Row:
-        # Version 2 leaves out what the driver reserves, as nvidia-smi and DCGM do.
-        memory = self.ask(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2)
-        memory = memory or self.ask(nvml.nvmlDeviceGetMemoryInfo)
-        if memory is None:
-            return {}
-        return {"memory_used_bytes": _member(memory, "used"), "memory_total_bytes": _member(memory, "total")}
-
-    def fields(self) -> dict[int, int]:
-        values = {}
-        for field, answer in zip(
-            _FIELDS, self.ask(nvml.nvmlDeviceGetFieldValues, _QUERY) or (), strict=False
-        ):
-            kind = _member(answer, "valueType")
-            if _member(answer, "nvmlReturn") == nvml.NVML_SUCCESS and kind < len(_UNION_MEMBERS):
-                values[field] = getattr(_member(answer, "value"), _UNION_MEMBERS[kind])
-        return values
-
-
 class Nvml:
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, root: str = "") -> None:
         self._owner = owner
-        self._devices: dict[tuple[str, str], _Device] = {}
+        self._root = root
+        self._devices: dict[tuple[str, str], Device] = {}
+        self._answering: dict[int, str] = {}
+        """The UUID of each index, as long as that GPU is not known to be lost."""
         self._counters = Counters(wrap=False)
         self._events: Any = None
-        self._started = False
+        self._lost: set[str] = set()
+        self._is_open = False
         self._problem: Exception | None = None
         self._next_refresh = 0.0
+        self._busy_at = time.monotonic()
 
     def __call__(self) -> Rows:
         now = time.monotonic()
         if now >= self._next_refresh:
             self._problem = self._try_refresh()
             self._next_refresh = now + (_RETRY_S if self._problem else _REFRESH_S)
-        if self._problem:
+        samples = self._samples(now) if self._devices else []
+        rows: Rows = [(GPU_SAMPLES, row) for row in samples] + [(GPU_EVENTS, row) for row in self._xids()]
+        if any(map(_is_busy, samples)) or any(device.has_processes for device in self._devices.values()):
+            self._busy_at = now
+        if self._is_open and (self._problem or now - self._busy_at >= _IDLE_S):
+            self._close()
+            self._next_refresh = now + _CLOSED_S
+        if self._problem and not rows:
             raise self._problem.with_traceback(None)
+        return rows
+
+    def _samples(self, now: float) -> list[Row]:
         self._counters.start_round(now)
-        events = set(self._xids())
-        rows: Rows = []
+        rows = []
         for key, device in list(self._devices.items()):
             row = device.facts | device.memory() | ({} if key[1] else self._whole_gpu(key[0], device))
             row |= device.profiler.sample(now)
             if device.lost:
-                events.add((key[0], _OFF_THE_BUS))
+                self._note_lost(row["gpu_index"])
                 self._devices.pop(key).profiler.close()
             else:
-                rows.append((GPU_SAMPLES, row))
-        return rows + [(GPU_EVENTS, xid_event(uuid, xid, "nvml")) for uuid, xid in sorted(events)]
+                rows.append(row)
+        return rows
 
-    def _whole_gpu(self, uuid: str, gpu: _Device) -> Row:
-        fields = gpu.fields()
+    def _note_lost(self, index: int) -> None:
+        if uuid := self._answering.pop(index, None):
+            self._lost.add(uuid)
+
+    def _close(self) -> None:
+        while self._devices:
+            self._devices.popitem()[1].profiler.close()
+        if self._events is not None:
+            with contextlib.suppress(nvml.NVMLError):
+                nvml.nvmlEventSetFree(self._events)
+        close_driver()
+        self._events, self._is_open = None, False
+
+    def _whole_gpu(self, uuid: str, gpu: Device) -> Row:
+        fields = gpu.fields(_QUERY)
         change = self._counters.change(uuid, fields)
         busy = gpu.ask(nvml.nvmlDeviceGetUtilizationRates)
         reasons = gpu.ask(nvml.nvmlDeviceGetCurrentClocksEventReasons)
@@ -128,8 +117,8 @@ class Nvml:
             reasons = gpu.ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         return throttling(reasons) | {
             "interval_s": change.seconds,
-            "utilization": busy and share(_member(busy, "gpu") / 100),
-            "memory_busy": busy and share(_member(busy, "memory") / 100),
+            "utilization": busy and share(member(busy, "gpu") / 100),
+            "memory_busy": busy and share(member(busy, "memory") / 100),
             "power_watts": _scaled(gpu.ask(nvml.nvmlDeviceGetPowerUsage), 0.001),
             "temperature_c": _scaled(gpu.ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)),
             # A GPU without the sensor says 0.
@@ -148,9 +137,9 @@ class Nvml:
 
     def _try_refresh(self) -> Exception | None:
         try:
-            if not self._started:
-                nvml.nvmlInit()
-                self._started = True
+            if not self._is_open:
+                open_driver(self._root)
+                self._is_open = True
                 with contextlib.suppress(nvml.NVMLError):
                     self._events = nvml.nvmlEventSetCreate()
             count = nvml.nvmlDeviceGetCount()
@@ -163,26 +152,24 @@ class Nvml:
                 self._add_gpu(index, before)
             except nvml.NVMLError as error:
                 problem = OSError(f"GPU {index}: {error}")
-                # Asked once more, so that a GPU that has just been lost is reported as lost.
-                for key, device in before.items():
-                    if device.facts.get("gpu_index") == index:
-                        self._devices.setdefault(key, device)
+                if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+                    self._note_lost(index)
         for key in before.keys() - self._devices.keys():
             before[key].profiler.close()
         return None if self._devices else problem
 
-    def _add_gpu(self, index: int, before: dict[tuple[str, str], _Device]) -> None:
+    def _add_gpu(self, index: int, before: dict[tuple[str, str], Device]) -> None:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         uuid = nvml.nvmlDeviceGetUUID(handle)
         gpu = before.get((uuid, ""))
         if gpu is None:
-            gpu = _Device(handle, Profiler(handle))
+            gpu = Device(handle, Profiler(handle))
             if self._events is not None:
                 gpu.ask(nvml.nvmlDeviceRegisterEvents, nvml.nvmlEventTypeXidCriticalError, self._events)
         gpu.handle = handle
         # Turning MIG or ECC on or off changes what it supports.
         gpu.unsupported.clear()
-        self._devices[uuid, ""] = gpu
+        self._devices[uuid, ""], self._answering[index] = gpu, uuid
         pci = gpu.ask(nvml.nvmlDeviceGetPciInfo)
         identity = {
             "uuid": uuid,
@@ -198,37 +185,41 @@ class Nvml:
             "pcie_max_width": gpu.ask(nvml.nvmlDeviceGetMaxPcieLinkWidth),
             "jobs": self._jobs(gpu),
         }
-        for instance, mig_handle in _mig_instances(gpu):
+        for instance, mig_handle in mig_instances(gpu):
             key = (uuid, str(instance))
-            device = self._devices.get(key) or before.get(key) or _Device(None, Profiler(handle, instance))
+            device = self._devices.get(key) or before.get(key) or Device(None, Profiler(handle, instance))
             device.handle = mig_handle
             profile = (device.ask(nvml.nvmlDeviceGetName) or "").partition(" MIG ")[2] or None
             device.facts = identity | {"mig_instance": key[1], "mig_profile": profile}
             device.facts["jobs"] = self._jobs(device)
             self._devices[key] = device
 
-    def _jobs(self, device: _Device) -> list[str]:
+    def _jobs(self, device: Device) -> list[str]:
         processes = device.ask(nvml.nvmlDeviceGetComputeRunningProcesses) or ()
+        device.has_processes = bool(processes)
         return sorted({job for process in processes if (job := self._owner(process.pid))})
 
-    def _xids(self) -> Iterator[tuple[str, int]]:
+    def _xids(self) -> list[Row]:
+        """An event has no text, so the driver is asked what XID 154 has changed its recovery action to."""
+        found: dict[tuple[str, int], int | None] = {(uuid, OFF_THE_BUS): None for uuid in self._lost}
+        self._lost.clear()
         for _ in range(_MAX_EVENTS if self._events is not None else 0):
             try:
                 event = nvml.nvmlEventSetWait(self._events, 0)
             except nvml.NVMLError:
-                return
+                break
             for (uuid, instance), device in self._devices.items():
-                if not instance and bytes(device.handle) == bytes(_member(event, "device")):
-                    yield uuid, event.eventData
+                if not instance and bytes(device.handle) == bytes(member(event, "device")):
+                    fields = (
+                        device.fields([(_RECOVERY_ACTION, 0)]) if event.eventData == RECOVERY_CHANGED else {}
+                    )
+                    found[uuid, event.eventData] = fields.get(_RECOVERY_ACTION)
+        return [xid_event(*key, "nvml", recovery=found[key]) for key in sorted(found)]
 
 
-def _mig_instances(gpu: _Device) -> Iterator[tuple[int, Any]]:
-    mode = gpu.ask(nvml.nvmlDeviceGetMigMode)
-    slots = gpu.ask(nvml.nvmlDeviceGetMaxMigDeviceCount) if mode and mode[0] else 0
-    for slot in range(slots or 0):
-        with contextlib.suppress(nvml.NVMLError):
-            handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, slot)
-            yield nvml.nvmlDeviceGetGpuInstanceId(handle), handle
+def _is_busy(row: Row) -> bool:
+    """In a container, the driver may not list the processes of others."""
+    return bool(row.get("utilization") or row.get("memory_used_bytes", 0) > _IDLE_BYTES)
 
 
 def _scaled(value: float | None, scale: float = 1.0) -> float | None:

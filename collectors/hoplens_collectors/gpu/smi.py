@@ -1,19 +1,21 @@
 """The output of `nvidia-smi --query-gpu=... --format=csv`."""
 
-import copy
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from hoplens_collectors.gpu.facts import MIB, REASON_BITS, pci_address, throttling
-from hoplens_collectors.sampling.rows import Row, share, whole
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hoplens_collectors.gpu.facts import MIB, REASON_BITS, pci_address
+from hoplens_collectors.gpu.log import Found, GpuLog, Trail, by_index
+from hoplens_collectors.sampling.columns import Floats, Integers, Lines, matches
+from hoplens_collectors.sampling.log_table import Block, Header, Layout, read_blocks
 from hoplens_collectors.sampling.tables import Table, parse_number
 from hoplens_collectors.sampling.text_file import TextFile
-from hoplens_collectors.sampling.times import Times
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_schemas.record import Record
-from hoplens_schemas.records.gpu import GPU_SAMPLES
 
 _PERCENT = {"": 0.01, "%": 0.01}
 _BYTES = {"": MIB, "mib": MIB, "gib": 1 << 30}
@@ -57,37 +59,61 @@ _FLAGS = {
 }
 _MEASURES = {_MASK, *_FLAGS, *(name for _, names in _NUMBERS.values() for name in names)} - {"index"}
 _ALIASES = {"gpu_uuid": "uuid", "gpu_name": "name", "gpu_bus_id": "pci.bus_id"}
-_UNKNOWN = re.compile(r"|\[.*\]|#?N/?A|NaN|null|none|-+|Not Supported|Unknown Error|ERR!", re.IGNORECASE)
+_UNKNOWN = re.compile(
+    r"|\[.*\]|#?N/?A|NaN|null|none|-+|Not Supported|Unknown Error|GPU is lost|ERR!", re.IGNORECASE
+)
 _VALUE = re.compile(r"(.*?\d[.,]?)\s*+(?:°\s*+)?([A-Za-z%]*)")
 _SWEEP_GAP_NS = 50 * MILLISECOND
 """The GPUs of one query are stamped up to some 25 ms apart."""
+_PLAIN_UNITS = {"%": " %", "mib": " MiB", "w": " W", "mhz": " MHz"}
 
-_Cells = Mapping[str, tuple[str, str]]
-"""The text and the unit under each heading."""
+
+class _Csv(Layout):
+    def __init__(self, table: Table, log: GpuLog) -> None:
+        self._table = table
+        self._log = log
+        # Some cell starts with a digit. Unless the table has one column, there is also a delimiter.
+        mark = table.delimiter.replace("|", r"\|")
+        single = len(table.split(table.file.head[table.start])) == 1
+        self.row = r'^"?\d{1,8}\b' if single else rf'^"?\d.*{mark}|^([^#].*)?{mark}[ "]*\d'
+
+    def header(self, line: str) -> Header | None:
+        cells = self._table.split(line)
+        return tuple(cells) if _is_header(cells) else None
+
+    def takes(self, number: int, line: str) -> bool:
+        return self._log.takes(number, line)
+
+    def cells(self, rows: Lines, header: Header) -> pa.ListArray:
+        cells = pc.split_pattern(rows.texts, self._table.delimiter)
+        odd = (pc.list_value_length(cells).to_numpy() != len(header)) | matches(rows.texts, '"')
+        if not odd.any():
+            return cells
+        fitted = [self._table.fit(number, line, header) for number, line in rows.where(odd).items()]
+        rows.keep[odd] = list(map(bool, fitted))
+        places = np.where(odd, len(odd) + np.cumsum(odd) - 1, np.arange(len(odd)))
+        return pa.concat_arrays([cells, pa.array(fitted, cells.type)]).take(places)
 
 
 def recognises(file: TextFile) -> bool:
     return Table.find(file, _is_header) is not None
 
 
-def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
-    """Goes over the file more than once, so as to hold no rows."""
-    times = Times(file, (cells["timestamp"][0] for _, cells, _ in _cells(file) if "timestamp" in cells))
-    counts: Counter[str] = Counter()
-    seen: Counter[str] = Counter()
-    last: dict[str, Row] = {}
-    repeats: Counter[str] = Counter()
-    for row in _rows(file, times):
-        uuid = row["uuid"]
-        if row["time"] is None:
-            counts = counts or Counter(other["uuid"] for other in _rows(file, copy.copy(times)))
-            row["time"] = file.assumed_time(seen[uuid], counts[uuid])
-            seen[uuid] += 1
-        # Where the fractions of seconds were lost, several samples share a time. They keep their order.
-        if row != last.get(uuid):
-            repeats[uuid] = repeats[uuid] + 1 if row["time"] == last.get(uuid, {}).get("time") else 0
-            last[uuid] = row
-            yield GPU_SAMPLES, row | {"time": row["time"] + repeats[uuid]}
+def read(file: TextFile) -> Found:
+    table, log, positions = Table.find(file, _is_header), GpuLog(file, "nvidia-smi"), _Positions()
+    for block in read_blocks(file, _Csv(table, log)) if table else ():
+        places = {name: (at, unit) for at, (name, unit) in enumerate(map(_heading, block.header))}
+        columns = _numbers(block, places) | _identity(block, places)
+        stamps = (
+            block.times(block.column(places["timestamp"][0]), log.times) if "timestamp" in places else None
+        )
+        if columns["uuid"].null_count:
+            columns["uuid"] = pc.coalesce(columns["uuid"], by_index(positions.of(block, stamps)))
+        yield from log.rows(block, stamps, columns)
+    yield from log.close()
+    if positions.in_doubt:
+        cause = "this row may be another GPU or a later sample: add timestamp,index to --query-gpu"
+        raise file.error(positions.in_doubt, cause)
 
 
 def _heading(cell: str) -> tuple[str, str]:
@@ -100,72 +126,77 @@ def _is_header(cells: list[str]) -> bool:
     return any(_heading(cell)[0] in _MEASURES for cell in cells)
 
 
-def _cells(file: TextFile) -> Iterator[tuple[int, _Cells, bool]]:
-    """Each line's number and cells, and whether it follows a header."""
-    table = Table.find(file, _is_header)
-    known: list[str] = []
-    places: dict[str, tuple[int, str]] = {}
-    for number, header, cells in table.rows() if table else ():
-        if after_header := header is not known:
-            known = header
-            places = {name: (at, unit) for at, (name, unit) in enumerate(map(_heading, header)) if name}
-        yield number, {name: (cells[at], unit) for name, (at, unit) in places.items()}, after_header
+class _Positions:
+    """Names a GPU without UUID, index or address by its position within a query."""
+
+    def __init__(self) -> None:
+        self.in_doubt = 0
+        """The line of the second row, as long as nothing has told one query from the next."""
+        self._trail = Trail()
+        self._queries = 0
+
+    def of(self, block: Block, stamps: Integers | None) -> Integers:
+        starts = block.pages != self._trail.before("page", block.pages)
+        if stamps is not None:
+            starts |= np.abs(stamps - self._trail.before("time", stamps)) >= _SWEEP_GAP_NS
+        queries = self._queries + np.cumsum(starts)
+        self._queries = queries[-1]
+        positions = self._trail.repeats("query", queries)
+        second = int(block.numbers[positions == 1].max(initial=0))
+        self.in_doubt = (self.in_doubt or second) if stamps is None and self._queries == 1 else 0
+        return positions
 
 
-def _rows(file: TextFile, times: Times) -> Iterator[Row]:
-    """A GPU without UUID, index or address is named by its position within a query."""
-    several_queries = cache(lambda: sum(after_header for _, _, after_header in _cells(file)) > 1)
-    position, before_ns = 0, None
-    for number, cells, after_header in _cells(file):
-        try:
-            row = _row(cells)
-            time_ns = times.parse(cells["timestamp"][0], rising=True) if "timestamp" in cells else None
-        except ValueError as error:
-            raise file.error(number, error) from None
-        index = row.get("gpu_index")
-        name = row["uuid"] or (row["pci_address"] if index is None else f"gpu{index}")
-        if name:
-            pass
-        elif after_header:
-            position = 0
-        elif time_ns is not None and before_ns is not None:
-            position = position + 1 if abs(time_ns - before_ns) < _SWEEP_GAP_NS else 0
-        elif several_queries():
-            position += 1
-        else:
-            raise file.error(
-                number, "this row may be another GPU or a later sample: add timestamp,index to --query-gpu"
-            )
-        before_ns = time_ns
-        yield row | {"uuid": name or f"gpu{position}", "time": time_ns}
+def _identity(block: Block, places: Mapping[str, tuple[int, str]]) -> dict[str, pa.Array]:
+    def texts(name: str, parse: Any = str) -> pa.Array:
+        if name not in places:
+            return pa.nulls(len(block.numbers), pa.string())
+        coded = pc.dictionary_encode(block.column(places[name][0]))
+        known = [None if _UNKNOWN.fullmatch(text) else parse(text) for text in coded.dictionary.to_pylist()]
+        return pa.array(known, pa.string()).take(coded.indices)
+
+    address, uuids = texts("pci.bus_id", pci_address), texts("uuid")
+    if uuids.null_count and "index" in places:
+        uuids = pc.coalesce(uuids, by_index(_column(block, "index", *places["index"], _COUNT)))
+    return {"uuid": pc.coalesce(uuids, address), "model": texts("name"), "pci_address": address}
 
 
-def _row(cells: _Cells) -> Row:
-    def text(name: str) -> str | None:
-        return cells[name][0] if name in cells and not _UNKNOWN.fullmatch(cells[name][0]) else None
-
-    row: Row = {
-        "uuid": text("uuid"),
-        "mig_instance": "",
-        "model": text("name"),
-        "pci_address": pci_address(text("pci.bus_id")),
-        "source": "nvidia-smi",
-    }
+def _numbers(block: Block, places: Mapping[str, tuple[int, str]]) -> dict[str, Any]:
+    columns: dict[str, Floats] = {}
     for column, (units, names) in _NUMBERS.items():
-        if name := next(filter(text, names), None):
-            value = _number(name, *cells[name], units)
-            row[column] = share(value) if units is _PERCENT else value
-            if units is _BYTES or units is _COUNT:
-                row[column] = whole(value)
-    mask = text(_MASK) or ""
-    if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", mask):
-        row |= throttling(int(mask, 16))
-    elif flags := {bit: state.lower() for name, bit in _FLAGS.items() if (state := text(name))}:
-        row |= throttling(sum(bit for bit, state in flags.items() if state == "active"))
-    return row
+        for name in filter(places.__contains__, names):
+            values = _column(block, name, *places[name], units)
+            columns[column] = _first_known(columns.get(column, values), values)
+    masks = np.full(len(block.numbers), np.nan)
+    for name in _FLAGS.keys() & places.keys():
+        bits = _FLAGS[name] * block.parsed(block.column(places[name][0]), _flag, float)
+        masks = _first_known(np.nan_to_num(masks) + bits, masks)
+    if _MASK in places:
+        masks = _first_known(block.parsed(block.column(places[_MASK][0]), _mask, float), masks)
+    return columns if np.isnan(masks).all() else columns | {"reasons": masks}
 
 
-def _number(name: str, cell: str, heading_unit: str, units: Mapping[str, float]) -> float:
+def _first_known(values: Floats, others: Floats) -> Floats:
+    return np.where(np.isnan(values), others, values)
+
+
+def _flag(cell: str) -> float | None:
+    return None if _UNKNOWN.fullmatch(cell) else cell.lower() == "active"
+
+
+def _mask(cell: str) -> float | None:
+    return int(cell, 16) if re.fullmatch(r"0x[0-9a-fA-F]{1,16}", cell) else None
+
+
+def _column(block: Block, name: str, at: int, unit: str, units: Mapping[str, float]) -> Floats:
+    # Three decimals may be a spreadsheet's thousands.
+    plain = rf"\d{{1,15}}(\.\d\d?)?({_PLAIN_UNITS.get(unit, '')})?" if unit in units else r"\b\B"
+    return block.floats(block.column(at), partial(_number, name, unit, units), plain, units.get(unit, 1))
+
+
+def _number(name: str, heading_unit: str, units: Mapping[str, float], cell: str) -> float | None:
+    if _UNKNOWN.fullmatch(cell):
+        return None
     parts = _VALUE.fullmatch(cell)
     unit = (parts[2].lower() if parts else "") or heading_unit
     try:

@@ -1,12 +1,13 @@
 """node_exporter's metrics, turned back into the readings that proc/ and sys/ give."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
 from hoplens_collectors.host import pcie
 from hoplens_collectors.host.system import CPU_MODES, MEMORY, PRESSURES, HostRows, Reading
-from hoplens_collectors.rnic.pause import pause_row
-from hoplens_collectors.rnic.ports import STATES, port_row
+from hoplens_collectors.rnic import link
+from hoplens_collectors.rnic.ports import EFA_COUNTERS, STATES, port_row
 from hoplens_collectors.sampling.counters import Counters
 from hoplens_collectors.sampling.kernel_files import to_count
 from hoplens_collectors.sampling.prometheus import Exporter, Labels, Scrape
@@ -82,18 +83,19 @@ _INFINIBAND = _names(
         "rate_bytes_per_second": ("rate_bps", 8),
     },
 )
-# The ethtool collector spells out rx and tx. Only NICs with counters per priority can be RoCE ones.
-_PAUSES = {
-    "node_ethtool_" + pattern.format(word, priority): (pattern.format(way, priority), 1.0)
-    for pattern in (
-        "{}_prio{}_pause",
-        "{}_prio{}_pause_duration",
-        "{}_pfc_ena_frames_pri{}",
-        "pfc_pri{1}_{0}_duration_us",
-    )
-    for way, word in (("rx", "received"), ("tx", "transmitted"))
-    for priority in range(8)
-}
+# AWS's build of the exporter for EFA keeps the names of sysfs.
+_INFINIBAND = {**_INFINIBAND, **_names("node_amazonefa_", {name: name for name in EFA_COUNTERS})}
+# The ethtool collector spells out rx and tx.
+_ETHTOOL = _names(
+    "node_ethtool_",
+    {
+        "_".join(
+            {"rx": "received", "tx": "transmitted"}.get(word, word) for word in re.split("[_.]", name)
+        ): name
+        for name in sorted(link.STATISTICS | link.TRAFFIC)
+    },
+)
+_OF_ANY_NIC = {"rx_pause_frames", "tx_pause_frames", "link_down_events"}
 _PCI_INFO = "node_pcidevice_info"
 _PCI_LABELS = ("segment", "bus", "device", "function")
 _PCI = _names(
@@ -125,7 +127,7 @@ _HOST_LEVELS = {"node_procs_running": "procs_running", **{f"node_memory_{n}_byte
 
 class NodeExporter(Exporter):
     names = frozenset(
-        {*_DISK, *_NFS, *_INFINIBAND, *_PAUSES, *_PCI, _PCI_INFO, _CPU, *_HOST_COUNTERS, *_HOST_LEVELS}
+        {*_DISK, *_NFS, *_INFINIBAND, *_ETHTOOL, *_PCI, _PCI_INFO, _CPU, *_HOST_COUNTERS, *_HOST_LEVELS}
     )
 
     def __init__(self) -> None:
@@ -172,16 +174,19 @@ class NodeExporter(Exporter):
             row |= {"state": STATES.get(whole(state) or 0), "rate_bps": rate or None}
             rows.append((RNIC_SAMPLES, row))
         # The exporter does not say which RDMA device an interface belongs to, so these go under its own name.
-        for (interface,), statistics in _gather(scrape, _PAUSES, "device").items():
-            pauses = {(interface, name): value for name, value in statistics.items()}
-            rows.append((RNIC_SAMPLES, pause_row(self._counters, interface, 0, pauses)))
+        repeated = link.TRAFFIC if rows else ()
+        for (interface,), statistics in _gather(scrape, _ETHTOOL, "device").items():
+            if statistics.keys() - _OF_ANY_NIC:
+                own = {(interface, name): value for name, value in statistics.items() if name not in repeated}
+                rows.append((RNIC_SAMPLES, link.link_row(self._counters, interface, 0, own)))
         return rows
 
 
 def _gather(scrape: Scrape, names: Names, *labels: str) -> dict[tuple[str, ...], dict[str, float | None]]:
     """The readings of each device, which these labels name."""
     devices: dict[tuple[str, ...], dict[str, float | None]] = defaultdict(dict)
-    for metric, (name, scale) in names.items():
+    for metric in filter(names.__contains__, scrape.metrics):
+        name, scale = names[metric]
         for given, value in scrape.series(metric):
             devices[tuple(given.get(label, "") for label in labels)][name] = value and value * scale
     return devices

@@ -5,8 +5,8 @@ from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 from hoplens_collectors.discovery.files import cluster_in
+from hoplens_collectors.http_client import request
 from hoplens_collectors.jobs.tracker import JobTracker
-from hoplens_collectors.sampling.fetch import fetch
 from hoplens_collectors.sampling.rows import Row
 from hoplens_schemas.site.telemetry import Server
 
@@ -22,7 +22,7 @@ def kubernetes_jobs(node: str, server: Server, timeout_s: float) -> JobTracker:
     query = urlencode({"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"})
 
     def current() -> list[Row]:
-        document = json.loads(fetch(server, timeout_s, f"/api/v1/pods?{query}"))
+        document = json.loads(request(server, timeout_s, path=f"/api/v1/pods?{query}"))
         if not isinstance(document, dict) or "items" not in document:
             raise OSError("the answer is not a list of pods")
         return [{k: v for k, v in pod.items() if k != "node"} for pod in cluster_in(document).jobs()]

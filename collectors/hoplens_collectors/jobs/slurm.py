@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hoplens_collectors.jobs.hostlist import expand
+from hoplens_collectors.jobs.ids import job_id
 from hoplens_collectors.sampling.rows import Row
 from hoplens_collectors.sampling.tables import Table
 from hoplens_collectors.sampling.text_file import TextFile
@@ -32,6 +33,8 @@ _STATES = {"r": "running", "pd": "pending", "cg": "completing", "s": "suspended"
 # squeue gives the time limit of these as their end.
 _NOT_ENDED = ("running", "suspended", "configuring")
 _UNSET = ("", "unknown", "none", "n/a", "(null)", "none assigned", "invalid")
+_IDS = ("jobid", "jobidraw")
+_COMPLAINT = re.compile(r"\w+: ")
 _DURATION = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,3}):)?(\d{1,3}):(\d\d)")
 _GPUS = re.compile(r"(?:^|,)(?:gres[/:])?gpu(:(?!\d+(?:$|[,(]))[^=:,(]+)?(?:[=:](\d{1,9}))?(?=$|[,(])")
 
@@ -42,18 +45,20 @@ def recognises(file: TextFile) -> bool:
 
 def read(file: TextFile) -> list[Row]:
     """One row per job and node. Steps count as their job, and jobs that never started are left out."""
-    lines = list(_lines(file))
-    times = Times(file, {cells.get(name, "") for _, cells in lines for name in ("start", "end")})
+    times = Times(file)
     jobs: dict[tuple[str, str, int], Row] = {}
     from_steps: dict[tuple[str, str], Row] = {}
     made = itertools.count(1)
-    for number, cells in lines:
+    listed: set[str] = set()
+    for number, cells in _lines(file):
         if "nodelist" not in cells or not cells.keys() & {"start", "elapsed"}:
             raise InputError(
                 f"{file.path}: the jobs have no nodes or times: "
                 "use sacct -P -o JobID,JobName,User,Partition,State,Start,End,NodeList,AllocTRES"
             )
         try:
+            cells = {**cells, **{name: job_id(cells, name, listed) for name in _IDS if cells.get(name)}}
+            listed.update(cells.get(name, "") for name in _IDS)
             for job in _rows(file, times, cells, made):
                 if "." in cells["jobid"]:
                     _add_step(from_steps.setdefault((job["id"], job["node"]), job), job)
@@ -61,13 +66,12 @@ def read(file: TextFile) -> list[Row]:
                     jobs[job["id"], job["node"], job["start"]] = job
         except ValueError as error:
             raise file.error(number, error) from None
-    listed = {key[0] for key in jobs}
     return [*jobs.values(), *(job for job in from_steps.values() if job["id"] not in listed)]
 
 
 def read_json(file: TextFile, document: Mapping[str, Any]) -> Iterator[Row]:
     """`squeue --json` or `sacct --json`. Since Slurm 23.02 a number may be a table and a state a list."""
-    times, made = Times(file, ()), itertools.count(1)
+    times, made = Times(file), itertools.count(1)
     for job in document["jobs"]:
         span = job.get("time") if isinstance(job.get("time"), dict) else {}
         state = job.get("job_state") or job.get("state", {}).get("current") or ""
@@ -106,7 +110,11 @@ def _lines(file: TextFile) -> Iterator[tuple[int, Cells]]:
     for number, header, cells in table.rows() if table else _aligned(file):
         names = (_ALIASES.get(name.lower(), name.lower()) for name in header)
         given = {name: "" if c.lower() in _UNSET else c for name, c in zip(names, cells, strict=False)}
-        yield number, {"jobid": given.get("jobidraw", "")} | given
+        given = {"jobid": given.get("jobidraw", "")} | given
+        if given["jobid"][:1].isdigit():
+            yield number, given
+        else:
+            file.leave_out(number, " ".join(cells))
 
 
 def _aligned(file: TextFile) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -121,9 +129,12 @@ def _aligned(file: TextFile) -> Iterator[tuple[int, list[str], list[str]]]:
         elif header:
             cells = [line[a:b].strip() for a, b in spans] or line.split(maxsplit=len(header) - 1)
             shifted = not spans and " " in cells[-1].strip() and not cells[-1].startswith("(")
-            if len(cells) != len(header) or shifted:
+            if _COMPLAINT.match(line):
+                file.leave_out(number, line)
+            elif len(cells) != len(header) or shifted:
                 raise file.error(number, "the columns cannot be told apart: use sacct -P, or squeue --json")
-            yield number, header, cells
+            else:
+                yield number, header, cells
 
 
 def _rows(file: TextFile, times: Times, cells: Cells, made: Iterator[int]) -> list[Row]:

@@ -36,6 +36,7 @@ _NAMES = {
     "cnps_ignored": "rp_cnp_ignored cnpIgnored",
     "tx_wait_ticks": "port_xmit_wait",
     "tx_discards": "port_xmit_discards tx_roce_discards",
+    "rx_discards": "rx_roce_discards rx_drops",
     "rx_errors": "port_rcv_errors rx_roce_errors",
     "symbol_errors": "symbol_error",
     "link_recoveries": "link_error_recovery",
@@ -43,6 +44,10 @@ _NAMES = {
 }
 _WAYS = {column: [tuple(way.split("+")) for way in ways.split()] for column, ways in _NAMES.items()}
 COUNTER_NAMES = frozenset(name for ways in _WAYS.values() for way in ways for name in way)
+EFA_COUNTERS = (
+    *("rx_bytes", "tx_bytes", "rx_pkts", "tx_pkts", "rx_drops", "retrans_pkts", "retrans_timeout_events"),
+    *("rdma_read_wr_err", "rdma_write_wr_err"),
+)
 
 # Counted in 4-byte words, on a link of any width.
 _IN_WORDS = frozenset({"port_rcv_data", "port_xmit_data", "port_rcv_data_64", "port_xmit_data_64"})

@@ -2,9 +2,8 @@
 
 import math
 import re
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -19,6 +18,13 @@ Series = tuple[Labels, float | None]
 MAX_LABEL_CHARACTERS = 8192
 """Of all the labels of one series."""
 
+_POD_LABELS = (
+    ("exported_pod", "exported_namespace"),
+    ("pod_name", "pod_namespace"),
+    ("pod", "namespace"),
+    ("kubernetes_pod_name", "kubernetes_namespace"),
+    ("k8s_pod_name", "k8s_namespace_name"),
+)
 _NAME = re.compile(r"\s*([A-Za-z_:][A-Za-z0-9_:]*)")
 _REST = re.compile(
     r'\s*+(?:\{((?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+)\})?\s*+([^\s{]+)(?:\s++([0-9][0-9.e+]*))?\s*+(?:#.*)?'
@@ -43,8 +49,10 @@ class Scrape:
         return next((value for _, value in self.series(name)), None)
 
     def select(self, metric: Metric) -> Iterator[Series]:
-        wanted = metric.labels.items()
-        return (series for series in self.series(metric.metric) if wanted <= series[0].items())
+        if not (wanted := metric.labels.items()):
+            return iter(self.series(metric.metric))
+        # To Prometheus, a label that is empty and one that is missing are the same.
+        return (one for one in self.series(metric.metric) if all(one[0].get(k, "") == v for k, v in wanted))
 
 
 class Exporter(ABC):
@@ -58,7 +66,34 @@ class Exporter(ABC):
     def rows(self, scrape: Scrape) -> Rows: ...
 
 
-def parse_line(line: str, wanted: Container[str]) -> tuple[str, Labels, float | None, str | None] | None:
+def spellings(names: Iterable[str]) -> dict[str, str]:
+    """Each name by the ways it arrives: some pipelines put it in lower case, or replace its colon."""
+    own = {name: name for name in sorted(names)}
+    return {other: name for name in own for other in (name.lower(), name.replace(":", "_"))} | own
+
+
+def first_of(labels: Labels, *names: str) -> str:
+    return next(filter(None, map(labels.get, names)), "")
+
+
+def pod_of(labels: Labels) -> str:
+    """As namespace/name. Where Prometheus adds a label that a series has, it renames the series' own."""
+    for pod, namespace in _POD_LABELS:
+        if labels.get(pod):
+            return f"{labels[namespace]}/{labels[pod]}" if labels.get(namespace) else labels[pod]
+    return ""
+
+
+def parse_value(text: str) -> float | None:
+    """None for what is no measurement."""
+    try:
+        value = math.nan if text == "N/A" or text.startswith("<<<") else float(text)
+    except ValueError:
+        raise ValueError(f"expected a number, got {text!r:.40}") from None
+    return value if 0 <= value < 2**64 else None
+
+
+def parse_line(line: str, wanted: Mapping[str, str]) -> tuple[str, Labels, float | None, str | None] | None:
     """Name, labels, value and timestamp of a wanted metric's line. Raises ValueError if it is malformed."""
     name = _NAME.match(line)
     if name is None or name[1] not in wanted:
@@ -66,11 +101,7 @@ def parse_line(line: str, wanted: Container[str]) -> tuple[str, Labels, float | 
     rest = _REST.fullmatch(line, name.end())
     if rest is None:
         raise ValueError(f'expected {name[1]}{{label="value"}} NUMBER [TIMESTAMP]')
-    try:
-        value = math.nan if rest[2] == "N/A" or rest[2].startswith("<<<") else float(rest[2])
-    except ValueError:
-        raise ValueError(f"expected a number for {name[1]}, got {rest[2]!r:.40}") from None
-    return sys.intern(name[1]), _labels(rest[1] or ""), value if 0 <= value < 2**64 else None, rest[3]
+    return wanted[name[1]], _labels(rest[1] or ""), parse_value(rest[2]), rest[3]
 
 
 def is_sample(line: str) -> bool:
@@ -78,7 +109,9 @@ def is_sample(line: str) -> bool:
     name = _NAME.match(line)
     try:
         return (
-            name is not None and ("_" in name[1] or "{" in line) and parse_line(line, (name[1],)) is not None
+            name is not None
+            and ("_" in name[1] or "{" in line)
+            and parse_line(line, {name[1]: name[1]}) is not None
         )
     except ValueError:
         return False

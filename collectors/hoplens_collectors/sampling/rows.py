@@ -18,7 +18,8 @@ Source = Callable[[], Rows]
 BASELINE = "baseline"
 """Set in a row whose counters have no earlier reading. It is kept only if no second sample follows."""
 
-_ROUNDING = 1.02
+ROUNDING = 1.02
+"""A ratio up to this is taken for 1."""
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +29,7 @@ class AbsentError(Exception):
 
 def share(value: float | None) -> float | None:
     """A ratio from 0 to 1. What is far outside is a sentinel or a wrong reading."""
-    return min(float(value), 1.0) if value is not None and 0 <= value <= _ROUNDING else None
+    return min(float(value), 1.0) if value is not None and 0 <= value <= ROUNDING else None
 
 
 def whole(value: float | None, scale: float = 1) -> int | None:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from hoplens_collectors.sampling.text_file import TextFile
@@ -36,26 +36,35 @@ class Table:
         """Each row's line number, header and cells. A header that comes again is a new list."""
         header: list[str] = []
         for number, line in self.file.numbered(self.start):
-            cells = _split(line, self.delimiter)
+            cells = self.split(line)
             if not any(cells) or line.startswith(("#", "```")):
                 continue
-            if self.delimiter == "|" and len(cells) > len(header):
-                self._rejoin(header, cells)
             if self.is_header(cells[:8]) or not header or cells == header:
                 header = cells
-            elif len(cells) < len(header) and any(header[len(cells) :]) and self.file.is_cut(number):
-                self.file.leave_out(number)
-            elif any(header[len(cells) :]) or any(cells[len(header) :]):
-                hint = ", as decimal commas without quotes would give" * (
-                    self.delimiter == "," and len(cells) > len(header)
-                )
-                raise self.file.error(
-                    number, f"{len(cells)} cells under a header of {len(header)}{hint}: {line!r:.80}"
-                )
-            else:
+            elif cells := self.fit(number, line, header):
                 yield number, header, cells
 
-    def _rejoin(self, header: list[str], cells: list[str]) -> None:
+    def split(self, line: str) -> list[str]:
+        return _split(line, self.delimiter)
+
+    def fit(self, number: int, line: str, header: Sequence[str]) -> list[str]:
+        """A cell for each heading, or none if the line is left out. Empty columns at the end don't count."""
+        cells = self.split(line)
+        if self.delimiter == "|" and len(cells) > len(header):
+            self._rejoin(header, cells)
+        if not (any(header[len(cells) :]) or any(cells[len(header) :])):
+            return (cells + [""] * len(header))[: len(header)]
+        if cells[-1:] == [header[-1]]:
+            # The tool was stopped in this line, and its next run added a header to it.
+            self.file.leave_out(number, line)
+        else:
+            commas = self.delimiter == "," and len(cells) > len(header)
+            hint = ", as decimal commas without quotes would give" * commas
+            cause = f"{len(cells)} cells under a header of {len(header)}{hint}: {line!r:.80}"
+            self.file.reject(number, line, cause)
+        return []
+
+    def _rejoin(self, header: Sequence[str], cells: list[str]) -> None:
         at = next((at for at, name in enumerate(header) if name in self.free_text), None)
         if at is not None:
             end = at + 1 + len(cells) - len(header)

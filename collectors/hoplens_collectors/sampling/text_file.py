@@ -1,11 +1,12 @@
-"""A file of some tool's output: its lines, its time, and errors that name their place."""
+"""A file of some tool's output: its lines, its time, and what becomes of lines that are no samples."""
 
-import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
@@ -16,69 +17,82 @@ HEAD_LINES = 200
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_SAMPLES = 5_000_000
 
-_log = logging.getLogger(__name__)
+_MESSAGE = re.compile(r"[a-z]{2} [a-z]{2}|[a-z]: |\b(?:[Ee]rror|Killed|Terminated)\b")
 
 
 class LongLineError(InputError):
     """No tool writes such a line."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class TextFile:
     path: Path
     blocks: Callable[[], Iterable[str]]
-    """Gives the text anew, in pieces of any size."""
+    """Gives the text anew, in pieces that are no longer than a line may be."""
     time_ns: int
     """When it was last written."""
     settings: Telemetry
-    _unended: set[int] = field(default_factory=set)
-    _left_out: set[int] = field(default_factory=set)
+    zone_assumed: bool = False
+    """Whether a time in it was read as UTC for want of a zone."""
+    left_out: int = 0
+    """How many lines were neither samples nor any other part of the tool's layout."""
+    first_left_out: tuple[int, str] | None = None
+    _unended: int = field(default=0, init=False)
+    _torn: int = field(default=0, init=False)
 
     @cached_property
     def head(self) -> list[str]:
         return list(islice(self.lines(), HEAD_LINES))
 
-    def lines(self) -> Iterator[str]:
-        count, rest = 0, ""
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """Runs of whole lines, each with the number of its first. Lines count from 1."""
+        number, rest = 1, ""
         for block in self.blocks():
-            lines = (rest + block).split("\n")
-            if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
-                place = f"{self.path}: line {count + lines.index(longest) + 1}"
+            end = block.find("\n")
+            if len(rest) + (len(block) if end < 0 else end) > MAX_LINE_CHARACTERS:
+                place = f"{self.path}: line {number}"
                 raise LongLineError(f"{place}: over {MAX_LINE_CHARACTERS:,} characters long")
-            rest = lines.pop()
-            count += len(lines)
-            yield from lines
-        self._unended.add(count + 1)
-        yield rest
+            text, ended, rest = (rest + block).rpartition("\n")
+            if ended:
+                yield number, text
+                number += text.count("\n") + 1
+        self._unended = number
+        yield number, rest
 
-    def numbered(self, start: int = 0, *, all_samples: bool = True) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, with their numbers from 1.
+    def lines(self) -> Iterator[str]:
+        return (line for _, text in self.pieces() for line in text.split("\n"))
 
-        A reader that passes over most lines turns `all_samples` off, and calls `check_count` itself.
-        """
+    def numbered(self, start: int = 0) -> Iterator[tuple[int, str]]:
+        """The lines that are not blank, with their numbers."""
         lines = enumerate(islice(self.lines(), start, None), start + 1)
-        for count, (number, line) in enumerate((item for item in lines if item[1].strip()), 1):
-            if all_samples:
-                self.check_count(number, count)
-            yield number, line
+        return (item for item in lines if item[1].strip())
 
-    def check_count(self, number: int, samples: int) -> None:
-        if samples > MAX_SAMPLES:
-            raise self.error(number, f"over {MAX_SAMPLES:,} samples in one file; analyze it in parts")
+    def too_many(self, number: int) -> InputError:
+        return self.error(number, f"over {MAX_SAMPLES:,} samples in one file; analyze it in parts")
 
     def is_cut(self, number: int) -> bool:
         """Whether this is the last line and has no end, as when the tool was stopped while writing it."""
-        return number in self._unended
+        return number == self._unended
 
-    def leave_out(self, number: int) -> None:
-        """Say, once, that a line which is cut is not used."""
-        if number not in self._left_out:
-            self._left_out.add(number)
-            _log.warning("%s: line %d is cut short and was left out", self.path, number)
+    def leave_out(self, number: int, line: str) -> None:
+        self.left_out += 1
+        self.first_left_out = min(self.first_left_out or (number, line), (number, line))
+
+    def reject(self, number: int, line: str, cause: object) -> None:
+        """Deals with a line that starts like a sample but cannot be read.
+
+        It is left out if it was cut short, or torn in two by one of the tool's error messages. Any other
+        cause, such as a spreadsheet's way with numbers, may also have changed the lines that can be read.
+        """
+        if _MESSAGE.search(line):
+            self._torn = number
+        elif not self.is_cut(number) and not 0 < self._torn == number - 1:
+            raise self.error(number, cause)
+        self.leave_out(number, line)
 
     def error(self, number: int, cause: object) -> InputError:
         return InputError(f"{self.path}: line {number}: {cause}")
 
-    def assumed_time(self, index: int, count: int) -> int:
-        """The time of one of `count` samples that have none."""
-        return self.time_ns - round((count - 1 - index) * self.settings.untimed_interval_s * SECOND)
+    def assumed_time(self, index: Any, count: int) -> Any:
+        """The time of one of `count` samples that have none, or of an array of them."""
+        return self.time_ns - (count - 1 - index) * round(self.settings.untimed_interval_s * SECOND)

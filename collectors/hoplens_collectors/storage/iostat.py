@@ -1,136 +1,164 @@
 """The output of `iostat -x`, in the layouts of sysstat 9 to 12."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from typing import Any
 
-from hoplens_collectors.sampling.rows import Row
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hoplens_collectors.sampling.columns import Flags, Floats, Integers, Lines, typed, untimed
+from hoplens_collectors.sampling.log_table import Block, Header, Layout, read_blocks
 from hoplens_collectors.sampling.text_file import TextFile
-from hoplens_collectors.sampling.times import Times, is_time
+from hoplens_collectors.sampling.times import Times
 from hoplens_collectors.storage.block import SECTOR_BYTES, kind_of
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.host import HOST_SAMPLES, STORAGE_SAMPLES
 
 _BANNER = re.compile(r"Linux \S+ \(([^)]{1,255})\)")
-_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)?)([kMGTP%]?)|-?(?:nan|inf)|N/A")
+_NUMBER = r"(?:-?\d+(?:[.,]\d+)?[kMGTP%]?|-?nan|-?inf|N/A)"
 _UNITS = {"sec/s": SECTOR_BYTES, "kB/s": 1 << 10, "MB/s": 1 << 20, "GB/s": 1 << 30}
 _SUFFIXES = "kMGTP"
 _DEVICE = "Device"
 _CPU = "avg-cpu"
 
-_Values = dict[str, float | None]
+
+class _Iostat(Layout):
+    row = rf"^(\S+(\s+{_NUMBER})+|({_NUMBER}\s+)+\S+)\s*$"
+
+    def __init__(self) -> None:
+        self._banners = [0]
+        self._nodes = [""]
+        self._since_boot = [False]
+        self._first_pages: dict[int, int] = {}
+        self._wrapped: dict[int, str] = {}
+
+    def header(self, line: str) -> Header | None:
+        words = _words(line)
+        return words[1:] if words[:1] == (_CPU,) else words if _DEVICE in words else None
+
+    def takes(self, number: int, line: str) -> bool:
+        # With -y, a second blank line stands for the report that is left out.
+        self._since_boot[-1] |= number == self._banners[-1] + 2 > 2
+        if banner := line.startswith("Linux") and _BANNER.match(line):
+            self._banners.append(number)
+            self._nodes.append(banner[1])
+            self._since_boot.append(False)
+        elif re.fullmatch(r"[a-z][\w./-]*", line):
+            # Old versions put a long name on a line of its own.
+            self._wrapped[number + 1] = line
+        else:
+            return False
+        return True
+
+    def cells(self, rows: Lines, header: Header) -> pa.ListArray:
+        texts = rows.texts
+        if self._wrapped and header[0] == _DEVICE:
+            texts = pa.array([f"{self._wrapped.pop(number, '')} {line}" for number, line in rows.items()])
+        return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(texts))
+
+    def runs(self, block: Block) -> tuple[pa.Array, Flags]:
+        """Each row's node, and whether it holds averages since boot."""
+        runs = np.searchsorted(self._banners, block.numbers) - 1
+        since_boot = np.zeros(len(runs), bool)
+        for run, first in zip(*np.unique(runs, return_index=True), strict=True):
+            page = self._first_pages.setdefault(run, block.pages[first])
+            since_boot |= (runs == run) & (block.pages == page) & self._since_boot[run]
+        return pa.array(self._nodes).take(runs), since_boot
 
 
-@dataclass
-class _Report:
-    number: int
-    node: str | None
-    stamp: str | None
-    cpu: _Values = field(default_factory=dict)
-    devices: dict[str, _Values] = field(default_factory=dict)
-    headers: set[tuple[str, ...]] = field(default_factory=set)
+class _Clock:
+    """The times of the rows under one header."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._times = Times(file, by_locale=True)
+        self._recent: Integers = np.zeros(1, np.int64)
+
+    def columns(self, block: Block) -> dict[str, Any]:
+        times = block.times(block.dates, self._times)
+        known = np.union1d(self._recent, times)
+        before = known[np.maximum(np.searchsorted(known, times) - 1, 0)]
+        self._recent = known[-2:]
+        return {
+            "time": np.where(times > 0, times, untimed(block.pages)),
+            "interval_s": np.where((before > 0) & (times > before), (times - before) / SECOND, np.nan),
+        }
 
 
 def recognises(file: TextFile) -> bool:
-    return any(_DEVICE in cells and {"r/s", "%util"} & set(cells) for cells in map(_words, file.head))
+    return any(_DEVICE in words and {"r/s", "%util"} & set(words) for words in map(_words, file.head))
 
 
-def read(file: TextFile) -> Iterator[tuple[Record, Row]]:
-    reports = _reports(file)
-    times = Times(file, (report.stamp or "" for report in reports), usually_month_first=True)
-    before = None
-    for index, report in enumerate(reports):
-        try:
-            stated = times.parse(report.stamp, rising=True) if report.stamp else None
-        except ValueError as error:
-            raise file.error(report.number, error) from None
-        common: Row = {
-            "time": stated or file.assumed_time(index, len(reports)),
-            "node": report.node,
-            "interval_s": (stated - before) / SECOND if stated and before and stated > before else None,
-        }
-        before = stated
-        if (idle := report.cpu.get("%idle")) is not None:
-            iowait, steal = report.cpu.get("%iowait"), report.cpu.get("%steal")
-            shares = {
-                "cpu_busy": max(100 - idle - (iowait or 0), 0),
-                "cpu_iowait": iowait,
-                "cpu_steal": steal,
-            }
-            yield HOST_SAMPLES, common | {name: v / 100 for name, v in shares.items() if v is not None}
-        for device, values in report.devices.items():
-            names = {"device": device, "protocol": "", "kind": kind_of(device, report.devices)}
-            yield STORAGE_SAMPLES, common | names | _device(values)
-
-
-def _words(line: str) -> list[str]:
-    return [word.rstrip(":") for word in line.split()]
-
-
-def _reports(file: TextFile) -> list[_Report]:
-    """A report begins at its time, or where a header comes again. `-h` splits a table under several."""
-    reports: list[_Report] = []
-    node = None
-    header: list[str] = []
-    wrapped: list[str] = []
-    for number, line in file.numbered():
-        cells = _words(line)
-        if banner := _BANNER.search(line):
-            node, header = banner[1], []
-        elif is_time(line):
-            reports.append(_Report(number, node, line))
-        elif cells[0] == _CPU or _DEVICE in cells:
-            header = cells
-            if not reports or tuple(header) in reports[-1].headers:
-                reports.append(_Report(number, node, None))
-            reports[-1].headers.add(tuple(header))
-        elif header[:1] == [_CPU]:
-            reports[-1].cpu = _values(file, number, header, ["", *cells])
-            header = []
-        elif header and len(cells) == 1:
-            # Old versions put a long name on a line of its own.
-            wrapped = cells
-        elif header and (values := _values(file, number, header, cells := wrapped + cells)):
-            reports[-1].devices.setdefault(cells[header.index(_DEVICE)], {}).update(values)
-            wrapped = []
-    return reports
-
-
-def _values(file: TextFile, number: int, header: list[str], cells: list[str]) -> _Values:
-    if len(cells) < len(header) and file.is_cut(number):
-        file.leave_out(number)
-        return {}
-    if len(cells) != len(header):
-        raise file.error(number, f"{len(cells)} values under a header of {len(header)}")
-    values: _Values = {}
-    for name, cell in zip(header, cells, strict=True):
-        if name in (_DEVICE, _CPU):
+def read(file: TextFile) -> Iterator[tuple[Record, pa.Table]]:
+    """Averages since boot are kept only if the file has nothing else. `-h` gives a row in several parts."""
+    layout = _Iostat()
+    clocks: dict[Header, _Clock] = defaultdict(lambda: _Clock(file))
+    boot_rows, has_others = [], False
+    for block in read_blocks(file, layout):
+        values = dict(_values(block, at) for at, name in enumerate(block.header) if name != _DEVICE)
+        if _DEVICE in block.header:
+            record, columns = STORAGE_SAMPLES, _devices(block, values)
+        elif "%idle" in values:
+            record, columns = HOST_SAMPLES, _cpu(values)
+        else:
             continue
-        parts = _NUMBER.fullmatch(cell)
-        if parts is None:
-            raise file.error(number, f"{name}: expected a number, got {cell!r:.40}")
-        value = float(parts[1].replace(",", ".")) if parts[1] and parts[1][0] != "-" else None
-        if value is not None and name[1:] in _UNITS:
-            suffix = parts[2].strip("%")
-            value *= 1024 ** (_SUFFIXES.index(suffix) + 1) if suffix else _UNITS[name[1:]]
-            name = f"{name[0]}bytes"
-        values[name] = value
-    return values
+        columns["node"], since_boot = layout.runs(block)
+        columns |= clocks[block.header].columns(block)
+        has_others |= not since_boot.all()
+        if since_boot.any() and not has_others:
+            boot_rows.append((record, typed(record, columns, block.keep)))
+        yield record, typed(record, columns, block.keep & ~since_boot)
+    yield from () if has_others else boot_rows
 
 
-def _device(values: _Values) -> Row:
-    busy = values.get("%util")
-    row: Row = {
+def _words(line: str) -> Header:
+    return tuple(word.rstrip(":") for word in line.split())
+
+
+def _values(block: Block, at: int) -> tuple[str, Floats]:
+    name = block.header[at]
+    unit = _UNITS.get(name[1:])
+
+    def parse(cell: str) -> float | None:
+        if not re.fullmatch(_NUMBER, cell, re.ASCII):
+            raise ValueError(f"{name}: expected a number, got {cell!r:.40}")
+        if not cell[0].isdigit():
+            return None
+        value = float(cell.rstrip(_SUFFIXES + "%").replace(",", "."))
+        return value * (
+            1024 ** (_SUFFIXES.index(cell[-1]) + 1) if unit and cell[-1] in _SUFFIXES else unit or 1
+        )
+
+    values = block.floats(block.column(at), parse, r"\d{1,20}(\.\d+)?", unit or 1)
+    return f"{name[0]}bytes" if unit else name, values
+
+
+def _cpu(values: dict[str, Floats]) -> dict[str, Any]:
+    busy = np.maximum(100 - values["%idle"] - np.nan_to_num(values.get("%iowait", 0)), 0)
+    shares = {"cpu_busy": busy, "cpu_iowait": values.get("%iowait"), "cpu_steal": values.get("%steal")}
+    return {name: percent / 100 for name, percent in shares.items() if percent is not None}
+
+
+def _devices(block: Block, values: dict[str, Floats]) -> dict[str, Any]:
+    devices = pc.dictionary_encode(block.column(block.header.index(_DEVICE)))
+    names, unknown = devices.dictionary.to_pylist(), np.full(len(devices), np.nan)
+    columns = {
+        "device": devices.dictionary_decode(),
+        "protocol": "",
+        "kind": pa.array([kind_of(name, names) for name in names]).take(devices.indices),
         "queue_depth": values.get("aqu-sz", values.get("avgqu-sz")),
-        "utilization": None if busy is None else min(busy / 100, 1.0),
+        "utilization": np.minimum(values.get("%util", unknown) / 100, 1),
     }
     for name, letter, other in (("read", "r", "w"), ("write", "w", "r")):
-        operations = values.get(f"{letter}/s")
-        # Versions before 9.1 have one wait for both, which tells only while the other kind is idle.
-        wait = values.get(f"{letter}_await", values.get("await") if values.get(f"{other}/s") == 0 else None)
-        idle = operations == 0 and (not wait or f"{letter}_await" not in values)
-        row[f"{name}_iops"] = operations
-        row[f"{name}_bytes_per_s"] = values.get(f"{letter}bytes")
-        row[f"{name}_latency_ms"] = None if idle else wait
-    return row
+        operations, wait = values.get(f"{letter}/s", unknown), values.get(f"{letter}_await")
+        idle = (operations == 0) & (wait is None or wait == 0)
+        if wait is None:
+            # Versions before 9.1 have one wait for both, which tells only while the other kind is idle.
+            wait = np.where(values.get(f"{other}/s", unknown) == 0, values.get("await", unknown), np.nan)
+        columns[f"{name}_iops"] = operations
+        columns[f"{name}_bytes_per_s"] = values.get(f"{letter}bytes")
+        columns[f"{name}_latency_ms"] = np.where(idle, np.nan, wait)
+    return columns

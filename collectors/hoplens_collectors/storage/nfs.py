@@ -12,6 +12,7 @@ from hoplens_schemas.records.host import STORAGE_SAMPLES
 _MOUNT = re.compile(
     r"^device (\S+) mounted on (\S+) with fstype nfs4? .*((?:\n(?!(?:no )?device ).*)*)", re.M
 )
+_IS_NFS = re.compile(r"^\S+ \S+ nfs4? ", re.M)
 _OPERATION = re.compile(r"^\s*([A-Z][A-Z0-9_]*): (\d[\d ]*)$", re.M)
 # Kernels before 5.3 do not count errors.
 _COLUMNS = ("ops", "sends", "timeouts", "sent", "received", "queue_ms", "rtt_ms", "execute_ms", "errors")
@@ -71,19 +72,32 @@ def mount_row(counters: Counters, mount: Mount) -> Row:
 
 
 class NfsMounts:
-    def __init__(self, root: str) -> None:
-        # In a container, process 1 of the host has the host's mounts, but only its owner may read them.
+    """In a container, process 1 of the host has the host's mounts, but only root may read their statistics.
+
+    Failing that, this process's own serve, if the host's mounts are propagated to below `root`.
+    """
+
+    def __init__(self, root: str, own: str = "/proc/self") -> None:
+        self._root = root
         self._folders = [f"{root}/proc/1", f"{root}/proc/self", f"{root}/proc"]
+        self._own = own
         self._counters = Counters(wrap=False)
 
     def __call__(self) -> Rows:
         self._counters.start_round(time.monotonic())
-        for folder in self._folders:
-            if text := read_text(f"{folder}/mountstats"):
-                if "fstype nfs" in text and (mounts := parse_mountstats(text)):
-                    distinct = _distinct(mounts, read_text(f"{folder}/mountinfo") or "")
-                    return [(STORAGE_SAMPLES, mount_row(self._counters, mount)) for mount in distinct]
-                break
+        texts = ((folder, read_text(f"{folder}/mountstats")) for folder in self._folders)
+        folder, text = next((pair for pair in texts if pair[1]), ("", None))
+        # Anyone may list the host's mounts.
+        hidden = folder != self._folders[0] and _IS_NFS.search(read_text(f"{self._folders[0]}/mounts") or "")
+        if hidden and not text:
+            folder, text = self._own, read_text(f"{self._own}/mountstats")
+        if text and "fstype nfs" in text and (mounts := parse_mountstats(text)):
+            mounts = _distinct(mounts, read_text(f"{folder}/mountinfo") or "")
+            for mount in mounts if self._root else ():
+                mount.points = [re.sub(f"^{re.escape(self._root)}(?=/)", "", point) for point in mount.points]
+            return [(STORAGE_SAMPLES, mount_row(self._counters, mount)) for mount in mounts]
+        if hidden:
+            raise OSError("the host's NFS statistics need user 0, or its / mounted with HostToContainer")
         raise AbsentError("no NFS mount")
 
 

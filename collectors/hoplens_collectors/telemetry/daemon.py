@@ -1,17 +1,15 @@
 """The loop of `collect host`."""
 
 import logging
-import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import Gauge
-
 from hoplens_collectors.sampling.rows import BASELINE, Row, merge, to_table
 from hoplens_collectors.service import SET_BACK_NS
 from hoplens_collectors.telemetry.runner import Outcome, Runner
+from hoplens_collectors.telemetry.statuses import Statuses
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch, Record, Report
 from hoplens_schemas.records.engines import JOBS
@@ -23,11 +21,8 @@ _TURN_S = 0.02
 _GRACE_S = 0.5
 """Samples that are done this soon share their round's time, so that one device's rows merge."""
 _WATERMARK_EVERY_S = 1.0
-_STATUS_EVERY_S = 30.0
 _NEVER_STALE = (GPU_EVENTS, JOBS)
 
-_UP = Gauge("hoplens_source_up", "Whether a source's last sample succeeded or found no hardware", ["source"])
-_DURATION = Gauge("hoplens_source_duration_seconds", "How long a source's last sample took", ["source"])
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +34,7 @@ class HostCollector:
         self._timeout_s = timeout_s
         self._time_ns = 0
         self._rows: dict[Record, list[tuple[int, Row]]] = defaultdict(list)
-        self._statuses: dict[str, tuple[Outcome, float]] = {}
+        self._statuses = Statuses(node)
         self._xids: dict[str, int] = {}
         self._keep_baselines = False
         self._round: list[Runner] = []
@@ -157,29 +152,8 @@ class HostCollector:
         return bool(self._xids.get(event["uuid"]) != event["xid"])
 
     def _note(self, runner: Runner, outcome: Outcome) -> None:
-        now = time.monotonic()
-        before, reported = self._statuses.get(runner.name, (None, -math.inf))
-        if before is None:
-            _UP.labels(runner.name).set_function(
-                lambda: self._statuses[runner.name][0].status in ("ok", "absent")
-            )
-            _DURATION.labels(runner.name).set_function(lambda: self._statuses[runner.name][0].duration_s)
-        changed = before is None or before.status != outcome.status
-        if changed:
-            level = logging.INFO if outcome.status in ("ok", "absent") else logging.WARNING
-            _log.log(
-                level, "%s: %s%s", runner.name, outcome.status, f" ({outcome.error})" * bool(outcome.error)
-            )
-        if changed or now - reported >= _STATUS_EVERY_S:
-            reported = now
-            row = {"time": self._time_ns, "node": self._node, "source": runner.name, "status": outcome.status}
-            row |= {
-                "duration_ms": outcome.duration_s * 1000,
-                "rows": len(outcome.rows),
-                "error": outcome.error,
-            }
+        if row := self._statuses.note(runner.name, outcome, self._time_ns):
             self._rows[TELEMETRY_SOURCES].append((0, row))
-        self._statuses[runner.name] = outcome, reported
 
     def _report(self) -> Report:
         gathered, self._rows = self._rows, defaultdict(list)

@@ -1,4 +1,4 @@
-"""From a file or pipe, perhaps gzipped and in any encoding, to text that can be read again and again."""
+"""From a file or pipe, perhaps gzipped, to text that can be read again and again."""
 
 import gzip
 import os
@@ -16,29 +16,26 @@ from typing import IO
 from hoplens_collectors.sampling.text_file import TextFile
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.telemetry import Telemetry
-from hoplens_schemas.text import decode_blocks, decode_text, encoding_of
 
 MAX_TEXT_BYTES = 1 << 30
-_BLOCK_BYTES = 1 << 18
-_IN_MEMORY_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_COLOUR = 64
 
 
 class NotTextError(InputError):
-    """The file is binary."""
+    """The file is binary, or UTF-16."""
 
 
 @contextmanager
 def load_text(path: Path, settings: Telemetry) -> Iterator[TextFile]:
     """It is copied aside, since a pipe can be read only once and a tool may still be adding to its file."""
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
+    with tempfile.NamedTemporaryFile() as copy:
         try:
             time_ns = _copy(path, copy)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-        encoding = encoding_of(_blocks(copy))
-        yield TextFile(path, lambda: _plain(decode_blocks(_blocks(copy), encoding)), time_ns, settings)
+        yield TextFile(path, partial(_blocks, copy.name), time_ns, settings)
 
 
 def _copy(path: Path, copy: IO[bytes]) -> int:
@@ -46,38 +43,28 @@ def _copy(path: Path, copy: IO[bytes]) -> int:
     with path.open("rb") as raw:
         status = os.fstat(raw.fileno())
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        start = stream.read(4096)
-        if "\0" in decode_text(start):
-            raise NotTextError(f"{path}: not text")
-        copy.write(start)
+        if b"\0" in stream.peek(4096)[:4096]:
+            raise NotTextError(f"{path}: not text in UTF-8")
         for block in iter(partial(stream.read, _BLOCK_BYTES), b""):
             if max(copy.tell() + len(block), status.st_size) > MAX_TEXT_BYTES:
                 limit = f"{MAX_TEXT_BYTES / 2**30:g} GiB"
                 raise InputError(f"{path}: over {limit} of text; split it into a folder of files")
             try:
                 copy.write(block)
+                copy.flush()
             except OSError as error:
                 raise InputError(f"{path}: cannot copy it to TMPDIR: {error.strerror}") from error
     return status.st_mtime_ns if stat.S_ISREG(status.st_mode) else time.time_ns()
 
 
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    at = 0
-    while True:
-        # Several readers may be under way.
-        file.seek(at)
-        if not (block := file.read(_BLOCK_BYTES)):
-            return
-        at += len(block)
-        yield block
-
-
-def _plain(blocks: Iterator[str]) -> Iterator[str]:
+def _blocks(path: str) -> Iterator[str]:
     """Without a terminal's colours and a spreadsheet's spaces."""
     rest = ""
-    for block in blocks:
-        text = _COLOUR.sub("", rest + block).replace("\N{NO-BREAK SPACE}", " ")
-        at = text.rfind("\x1b", -_LONGEST_COLOUR)
-        text, rest = (text, "") if at < 0 else (text[:at], text[at:])
-        yield text
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for block in iter(partial(file.read, _BLOCK_BYTES), ""):
+            text = (rest + block).replace("\N{NO-BREAK SPACE}", " ")
+            text = _COLOUR.sub("", text) if "\x1b" in text else text
+            at = text.rfind("\x1b", -_LONGEST_COLOUR)
+            text, rest = (text, "") if at < 0 else (text[:at], text[at:])
+            yield text
     yield rest

@@ -1,29 +1,29 @@
 """Saved Prometheus text: one scrape, many in one file, or a file for each."""
 
+import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from hoplens_collectors.sampling.kernel_files import to_count
-from hoplens_collectors.sampling.prometheus import Exporter, Labels, Scrape, is_sample, parse_line
-from hoplens_collectors.sampling.rows import BASELINE, Row
+import numpy as np
+import pyarrow as pa
+
+from hoplens_collectors.sampling.columns import groups
+from hoplens_collectors.sampling.prometheus import is_sample
 from hoplens_collectors.sampling.text_file import TextFile
-from hoplens_collectors.sampling.times import Times, epoch_ns, is_time
 from hoplens_collectors.switch.metrics import SwitchPorts
-from hoplens_collectors.telemetry.exporters import Exporters
+from hoplens_collectors.telemetry.exporters import Exporters, nothing_known_in
+from hoplens_collectors.telemetry.local_time import CaptureSpan, offset_of
 from hoplens_collectors.telemetry.nodes import NodeNames, stem
-from hoplens_schemas.clock import SECOND
+from hoplens_collectors.telemetry.replay import with_column
+from hoplens_collectors.telemetry.scrape_text import CLOCK, SeriesIndex, read_samples
+from hoplens_collectors.telemetry.spool import Spool, times_of
+from hoplens_collectors.telemetry.targets import UNAME, Found, Origin, Target
+from hoplens_schemas.clock import END
 from hoplens_schemas.errors import InputError
-from hoplens_schemas.record import Record
 from hoplens_schemas.site.telemetry import Telemetry
 
-_CLOCK = "node_time_seconds"
-_UNAME = "node_uname_info"
-_SPREAD_NS = SECOND // 2
-"""How far apart the timestamps of one scrape's lines may be."""
 _log = logging.getLogger(__name__)
 
 
@@ -31,20 +31,18 @@ class UnknownMetricsError(InputError):
     """A file is Prometheus text, but holds nothing that is stored."""
 
 
-class _Sample(NamedTuple):
-    time_ns: int
-    timed: bool
-    name: str
-    labels: Labels
-    value: float | None
-
-
 @dataclass
 class _Stream:
-    """One exporter's scrapes, in order."""
+    """What one file has of one target."""
 
+    number: int
     path: Path
-    scrapes: list[tuple[int, Scrape]] = field(default_factory=list)
+    first_ns: int = END
+    last_ns: int = 0
+    names: set[str] = field(default_factory=set)
+    uname: str = ""
+    kinds: set[int] = field(default_factory=set)
+    """The exporters that know its metrics."""
 
 
 def recognises(file: TextFile) -> bool:
@@ -54,127 +52,123 @@ def recognises(file: TextFile) -> bool:
 class ScrapeFiles:
     """Gathers files first, since a counter's increase may lie between two of them."""
 
-    def __init__(self, settings: Telemetry, nodes: NodeNames) -> None:
+    def __init__(self, settings: Telemetry, nodes: NodeNames, capture_span: CaptureSpan) -> None:
         self._settings = settings
         self._nodes = nodes
-        self._streams: dict[tuple[str | None, str, str, int], list[_Stream]] = defaultdict(list)
+        self._capture_span = capture_span
+        self._exporters = {name: Exporters(settings, name) for name in ("", *settings.switches)}
+        wanted = {text: name for each in self._exporters.values() for text, name in each.wanted.items()}
+        self._index = SeriesIndex(wanted | {CLOCK: CLOCK, UNAME: UNAME})
+        self._samples = Spool[None]()
+        self._numbers = itertools.count()
+        self._streams: dict[tuple[str, str, Origin, str | None], list[_Stream]] = defaultdict(list)
+        """By node, switch, origin and pod."""
 
     def add(self, file: TextFile, given: str | None) -> None:
         switch = next((name for name in (given, stem(file.path)) if name in self._settings.switches), "")
-        exporters = Exporters(self._settings, switch)
-        targets: dict[tuple[str, str], list[_Sample]] = defaultdict(list)
-        for sample in _samples(file, exporters.wanted | {_CLOCK, _UNAME}):
-            labels = sample.labels
-            targets[labels.get("instance", ""), labels.get("Hostname") or labels.get("hostname", "")].append(
-                sample
-            )
-        hosts = {target: _host(target, samples) for target, samples in targets.items()}
-        named = {self._nodes.resolve(host) for host in hosts.values() if host}
-        chosen = self._nodes.for_file(file.path, given, named)
+        streams = self._read(file)
+        exporters = self._exporters[switch].each
+        for stream in streams.values():
+            stream.kinds = {
+                kind for kind, one in enumerate(exporters) if not one.names.isdisjoint(stream.names)
+            }
+            stream.names.clear()
+        if not any(stream.kinds for stream in streams.values()):
+            raise UnknownMetricsError(f"{file.path}: {nothing_known_in(next(iter(file.blocks())))}")
+        hosts = {origin: origin.node(self._nodes, stream.uname) for origin, stream in streams.items()}
+        named = set(hosts.values()) - {""}
         # Only some exporters name their host. In a file of one host, the others are its too.
-        only = next(iter(named)) if len(named) == 1 else None
-        found = False
-        for target, samples in targets.items():
-            node = chosen or (self._nodes.resolve(hosts[target]) if hosts[target] else only)
-            present = {sample.name for sample in samples}
-            for kind, exporter in enumerate(exporters.each):
-                if not exporter.names.isdisjoint(present):
-                    found = True
-                    stream = _Stream(file.path, _cut(samples, exporter))
-                    self._streams[node, target[0], switch, kind].append(stream)
-        if not found:
-            raise UnknownMetricsError(f"{file.path}: no metric in it is known or mapped in the site file")
+        only = next(iter(named)) if len(named) == 1 else ""
+        chosen = self._nodes.for_file(file.path, given, named)
+        for origin, stream in streams.items():
+            if stream.kinds:
+                pod = self._nodes.pod_at(origin.address) or self._nodes.pod_at(given or stem(file.path))
+                self._streams[chosen or hosts[origin] or only, switch, origin, pod].append(stream)
 
-    def rows(self) -> Iterator[tuple[Record, Row]]:
-        for (node, target, switch, kind), streams in self._streams.items():
-            for lane, stream in enumerate(self._chain(streams)):
-                name = node or stem(stream.path)
-                exporter = Exporters(
-                    self._settings,
-                    switch or name,
-                    stem(stream.path) if lane else target,
-                    metrics_port=to_count(target.rpartition(":")[2]) if ":" in target else None,
-                ).each[kind]
-                for time_ns, scrape in stream.scrapes:
-                    for record, row in exporter.rows(scrape):
-                        if len(stream.scrapes) == 1 or not row.get(BASELINE):
-                            yield record, {"node": name, "time": time_ns} | row
-                if not isinstance(exporter, SwitchPorts):
-                    self._nodes.note(stream.path, name)
-
-    def _chain(self, streams: list[_Stream]) -> list[_Stream]:
-        """Files that follow each other are one endpoint's. Those that overlap in time are several's."""
-        lanes: list[_Stream] = []
-        for stream in sorted(streams, key=lambda stream: stream.scrapes[0][0]):
-            lane = next((lane for lane in lanes if lane.scrapes[-1][0] < stream.scrapes[0][0]), None)
-            if lane is not None:
-                lane.scrapes += stream.scrapes
-                continue
-            if lanes and len(stream.scrapes) == 1:
-                _log.warning(
-                    "%s has the time of %s, so it is not taken to follow it", stream.path, lanes[0].path
+    def rows(self) -> Found:
+        targets: list[Target] = []
+        target_of = np.full(next(self._numbers), -1)
+        for (node, switch, origin, pod), streams in self._streams.items():
+            for chain, name in _chains(streams):
+                path, kinds = chain[0].path, self._exporters[switch].each
+                target_of[[stream.number for stream in chain]] = len(targets)
+                targets.append(
+                    Target(
+                        self._settings,
+                        node or stem(path),
+                        origin,
+                        switch or node or stem(path),
+                        name or pod or "",
+                    )
                 )
-            lanes.append(stream)
-        return lanes
+                targets[-1].replica = pod
+                if not all(isinstance(kinds[kind], SwitchPorts) for kind in chain[0].kinds):
+                    self._nodes.note(path, node or stem(path))
+        for window, _ in self._samples.windows():
+            if window:
+                table = pa.concat_tables(window[None])
+                yield from self._feed(table, target_of[table["stream"].to_numpy()], targets)
+        for target in targets:
+            yield from target.close()
+
+    def _read(self, file: TextFile) -> dict[Origin, _Stream]:
+        streams: dict[Origin, _Stream] = {}
+        waiting = Spool[None]()
+        for table in read_samples(file, self._index):
+            times, series = times_of(table), table["series"].to_numpy()
+            distinct, places = np.unique(series, return_inverse=True)
+            owners = [self._owner(file.path, streams, number) for number in distinct.tolist()]
+            numbers = np.array([stream.number for stream in owners])[places]
+            for group in groups(numbers):
+                stream = owners[places[group[0]]]
+                stream.first_ns = min(stream.first_ns, int(times[group].min()))
+                stream.last_ns = max(stream.last_ns, int(times[group].max()))
+            waiting.add(None, table.append_column("stream", pa.array(numbers)))
+        if streams:
+            span = min(s.first_ns for s in streams.values()), max(s.last_ns for s in streams.values())
+            offset = offset_of(file, span, self._capture_span)
+            for _, table in waiting.as_added():
+                self._samples.add(None, with_column(table, "time", pa.array(times_of(table) - offset)))
+            for stream in streams.values():
+                stream.first_ns, stream.last_ns = stream.first_ns - offset, stream.last_ns - offset
+        return streams
+
+    def _owner(self, path: Path, streams: dict[Origin, _Stream], number: int) -> _Stream:
+        series = self._index.series[number]
+        if (stream := streams.get(series.origin)) is None:
+            stream = streams[series.origin] = _Stream(next(self._numbers), path)
+        stream.names.add(series.name)
+        if series.name == UNAME:
+            stream.uname = series.labels.get("nodename", "")
+        return stream
+
+    def _feed(self, table: pa.Table, owners: np.ndarray, targets: list[Target]) -> Found:
+        order = np.lexsort((times_of(table), owners))
+        table, owners = table.take(order), owners[order]
+        times, timed = times_of(table), table["timed"].to_numpy()
+        series = [self._index.series[number] for number in table["series"].to_numpy().tolist()]
+        values = pa.array(table["value"].to_numpy(), from_pandas=True).to_pylist()
+        starts = np.flatnonzero((np.diff(owners, prepend=-1) != 0) | (np.diff(times, prepend=0) != 0))
+        for start, end in itertools.pairwise([*starts.tolist(), len(times)]):
+            if owners[start] >= 0:
+                samples = dict(zip(series[start:end], values[start:end], strict=True))
+                yield from targets[owners[start]].add(int(times[start]), samples, timed=timed[start])
 
 
-def _host(target: tuple[str, str], samples: list[_Sample]) -> str:
-    instance, hostname = target
-    uname = next((sample.labels.get("nodename") for sample in samples if sample.name == _UNAME), None)
-    address = instance.rpartition(":")[0] or instance
-    return hostname or uname or ("" if address in ("localhost", "127.0.0.1", "[::1]") else address)
+def _chains(streams: list[_Stream]) -> list[tuple[list[_Stream], str]]:
+    """Files of like metrics that follow each other are one endpoint's. Those that overlap are several's.
 
-
-def _samples(file: TextFile, wanted: frozenset[str]) -> list[_Sample]:
-    """A line's time is its own, else that of a `date` line above, else node_exporter's, else the file's."""
-    times = Times(file, ())
-    samples: list[_Sample] = []
-    pages: list[tuple[int | None, list[tuple[str, Labels, float | None]]]] = [(None, [])]
-    seen: set[tuple[str, frozenset[tuple[str, str]]]] = set()
-    stamp_digits = count = 0
-    for number, line in file.numbered(all_samples=False):
-        try:
-            if (sample := parse_line(line, wanted)) is None:
-                if len(line) < 48 and is_time(line.lstrip("# ")):
-                    pages.append((times.parse(line.lstrip("# "), rising=True), []))
-                    seen.clear()
-            elif file.is_cut(number) and len(sample[3] or "") < stamp_digits:
-                raise ValueError("its timestamp is incomplete")
-            elif sample[3]:
-                stamp_digits = len(sample[3].partition(".")[0])
-                samples.append(_Sample(epoch_ns(sample[3]), True, *sample[:3]))
-            else:
-                if (series := (sample[0], frozenset(sample[1].items()))) in seen:
-                    pages.append((None, []))
-                    seen.clear()
-                seen.add(series)
-                pages[-1][1].append(sample[:3])
-        except ValueError as error:
-            if not (file.is_cut(number) and (samples or seen)):
-                raise file.error(number, error) from None
-            file.leave_out(number)
-            break
-        count += sample is not None
-        file.check_count(number, count + len(pages))
-    pages = [page for page in pages if page[1]]
-    for index, (stated, lines) in enumerate(pages):
-        clock = next((value for name, _, value in lines if name == _CLOCK and value and value < 2**32), None)
-        stated = stated or (round(clock * SECOND) if clock else None)
-        time_ns = stated or file.assumed_time(index, len(pages))
-        samples += [_Sample(time_ns, bool(stated) or len(pages) == 1, *line) for line in lines]
-    return sorted(samples, key=lambda sample: sample.time_ns)
-
-
-def _cut(samples: list[_Sample], exporter: Exporter) -> list[tuple[int, Scrape]]:
-    scrapes: list[tuple[int, Scrape]] = []
-    seen: dict[tuple[str, frozenset[tuple[str, str]]], int] = {}
-    for time_ns, timed, name, labels, value in samples:
-        series = (name, frozenset(labels.items()))
-        if (name not in exporter.names and name not in exporter.extras) or seen.get(series) == time_ns:
+    Each but the first of those comes with its file's name, to tell its engines apart.
+    """
+    chains: list[tuple[list[_Stream], str]] = []
+    for stream in sorted(streams, key=lambda stream: stream.first_ns):
+        alike = [chain for chain, _ in chains if chain[-1].kinds & stream.kinds]
+        if earlier := next((chain for chain in alike if chain[-1].last_ns < stream.first_ns), None):
+            earlier.append(stream)
             continue
-        if not scrapes or series in seen or time_ns - scrapes[-1][0] > _SPREAD_NS:
-            scrapes.append((time_ns, Scrape(time_ns / SECOND if timed else None)))
-            seen.clear()
-        seen[series] = time_ns
-        scrapes[-1][1].add(name, labels, value)
-    return [(time_ns, scrape) for time_ns, scrape in scrapes if not exporter.names.isdisjoint(scrape.metrics)]
+        if alike and stream.first_ns == stream.last_ns:
+            _log.warning(
+                "%s has the time of %s, so it is not taken to follow it", stream.path, alike[0][0].path
+            )
+        chains.append(([stream], stem(stream.path) if alike else ""))
+    return chains

@@ -26,16 +26,17 @@ def host_runners(root: str, node: str, scheduler_node: str, settings: Telemetry)
     """Where two sources describe one device, the earlier one's values win."""
     trackers: dict[str, JobTracker] = {}
     if settings.slurm:
-        trackers["slurm"] = slurm_jobs(scheduler_node.partition(".")[0], settings)
+        trackers["slurm"] = slurm_jobs(scheduler_node.partition(".")[0], settings, root)
     if settings.kubernetes:
         trackers["kubernetes"] = kubernetes_jobs(scheduler_node, settings.kubernetes, settings.timeout_s)
     return [
         Runner("system", System(root)),
         Runner("disks", Disks(root)),
         Runner("nfs", NfsMounts(root)),
-        Runner("rnic", Rnics(root)),
+        # On RoCE, the RDMA device's counters of physical errors stay at 0.
         Runner("pause", Pauses(root)),
-        Runner("nvml", _LateNvml(partial(owner_of, root, list(trackers.values())))),
+        Runner("rnic", Rnics(root)),
+        Runner("nvml", _LateNvml(partial(owner_of, root, list(trackers.values())), root)),
         Runner("pcie", Pcie(root), _SLOW_EVERY_S),
         Runner("interrupts", Interrupts(root), _SLOW_EVERY_S),
         *(Runner(name, tracker, _JOBS_EVERY_S) for name, tracker in trackers.items()),
@@ -50,8 +51,9 @@ def host_runners(root: str, node: str, scheduler_node: str, settings: Telemetry)
 class _LateNvml:
     """Imports the binding at the first sample, so that an install without it lacks only this source."""
 
-    def __init__(self, owner: Callable[[int], str | None]) -> None:
+    def __init__(self, owner: Callable[[int], str | None], root: str) -> None:
         self._owner = owner
+        self._root = root
         self._source: Source | None = None
 
     def __call__(self) -> Rows:
@@ -60,5 +62,5 @@ class _LateNvml:
                 from hoplens_collectors.gpu.nvml import Nvml
             except ModuleNotFoundError as error:
                 raise AbsentError("nvidia-ml-py is not installed") from error
-            self._source = Nvml(self._owner)
+            self._source = Nvml(self._owner, self._root)
         return self._source()

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
+from datetime import timedelta, timezone, tzinfo
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -42,12 +43,27 @@ def check_url(url: str) -> str:
     return url
 
 
-def _check_zone(name: str) -> str:
+def zone_of(name: str) -> tzinfo:
+    """By its name, or by its offset from UTC."""
     try:
-        ZoneInfo(name)
+        if parts := re.fullmatch(r"(?:UTC)?([+-])(\d\d?)(?::?(\d\d))?", name):
+            offset = timedelta(hours=int(parts[2]), minutes=int(parts[3] or 0))
+            return timezone(-offset if parts[1] == "-" else offset)
+        return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f"expected a time zone such as UTC or Europe/Berlin, got {name!r}") from None
+        raise ValueError(f"expected a time zone such as UTC, Europe/Berlin or +02:00, got {name!r}") from None
+
+
+def _check_zone(name: str) -> str:
+    zone_of(name)
     return name
+
+
+def _check_selector(text: str) -> str:
+    matcher = r'\s*\w+\s*(?:=|!=|=~|!~)\s*"(?:[^"\\]|\\.)*"\s*'
+    if not re.fullmatch(f"{matcher}(?:,{matcher})*|", text := text.strip().strip("{}")):
+        raise ValueError(f'expected label matchers such as cluster="a",namespace=~"llm.*", got {text!r}')
+    return text
 
 
 def _check_metric(name: str) -> str:
@@ -103,6 +119,19 @@ class Scrape(Server):
     """How often to scrape it. Defaults to `--interval`."""
 
 
+class Prometheus(Section):
+    """How to ask the Prometheus that `--telemetry URL` or `collect host --prometheus` names."""
+
+    token_file: Path | None = None
+    """A file that holds a bearer token. It is read for each request."""
+    ca_file: Path | None = None
+    """The certificates to trust. Defaults to the system's."""
+    select: Annotated[str, AfterValidator(_check_selector)] = ""
+    """Label matchers that every series must meet, such as `cluster="a"`."""
+    delay_s: float = Field(default=10, ge=0, le=300)
+    """How long Prometheus may take to store a scrape. Workers wait this much longer for each request."""
+
+
 class Application(Section):
     """The metrics of an engine or other program that hoplens does not know."""
 
@@ -138,6 +167,7 @@ class Telemetry(Section):
     """How long a source of `collect host` may take before it counts as hung."""
     scrape: dict[str, Scrape] = {}
     """Prometheus endpoints. Their kind is told from their content."""
+    prometheus: Prometheus = Prometheus()
     applications: dict[str, Application] = {}
     """Name maps for `engine_samples`."""
     switches: dict[str, Switch] = {}
@@ -147,7 +177,7 @@ class Telemetry(Section):
     kubernetes: Server | None = None
     """The API server that `collect host` asks for the node's pods."""
     timezone: Annotated[str, AfterValidator(_check_zone)] | None = None
-    """The zone of times in files that give none, such as Europe/Berlin. Defaults to UTC."""
+    """The zone of times in files that give none, such as Europe/Berlin or +02:00. Defaults to UTC."""
     date_order: Literal["day-first", "month-first"] | None = None
     """How to read a date such as 03/04/2025, in a file that does not settle it."""
     untimed_interval_s: float = Field(default=1, ge=0.001, le=86_400)

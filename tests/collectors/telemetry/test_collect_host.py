@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hoplens_collectors.sampling.fetch import fetch
+from hoplens_collectors import http_client
 from hoplens_collectors.storage.block import Disks
 from hoplens_schemas.site.telemetry import Server
 from tests.support import machines, needs
@@ -105,6 +105,46 @@ def test_a_gpu_that_falls_off_the_bus_is_one_event_and_the_other_goes_on(library
     ]
 
 
+def test_xid_154_takes_its_action_from_the_driver(library):
+    check(three_samples(library, "reset")[0][-1], xid=154, action="reset_gpu")
+
+
+LIFE = """import json, os, shutil, sys, time
+from hoplens_collectors.gpu.nvml import Nvml
+root, library = sys.argv[1:]
+now, steps = [0], []
+time.monotonic = lambda: now[0]
+source = Nvml(lambda pid: None, root)
+
+def step(seconds, fault):
+    now[0] += seconds
+    os.environ["TEST_FAULT"] = fault
+    try:
+        found = len(source())
+    except Exception as error:
+        found = str(error)
+    held = any(os.path.realpath(f"/proc/self/fd/{n}") == "/dev/zero" for n in os.listdir("/proc/self/fd"))
+    steps.append([found, held, "libnvidia-ml" in open("/proc/self/maps").read()])
+
+step(0, "")
+shutil.copytree(library, f"{root}/run/nvidia/driver/usr/lib/x86_64-linux-gnu")
+for seconds, fault in zip((30, 30, 1, 20, 20, 30, 99), "none,idle,idle,idle,none,,".split(",")):
+    step(seconds, fault)
+print(json.dumps(steps))"""
+
+
+def test_a_driver_that_comes_late_is_found_and_is_let_go_while_the_gpus_are_idle(tmp_path, library):
+    environment = os.environ | machines.nvml_environment(library, 2) | {"LD_LIBRARY_PATH": ""}
+    command = [sys.executable, "-c", LIFE, tmp_path, library]
+    steps = json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
+    if steps[0][0] != "NVML Shared Library Not Found":
+        pytest.skip("this machine has a driver of its own")
+    rows, device_held, library_loaded = zip(*steps[1:], strict=True)
+    assert rows == ("Driver Not Loaded", 2, 0, 2, "Driver Not Loaded", 2, 2)
+    assert device_held == (False, False, False, False, False, True, True)
+    assert library_loaded == (False, True, True, True, False, True, True)
+
+
 def test_a_hung_nvml_call_times_out_and_the_collector_still_ends(tmp_path, library):
     machines.write(tmp_path, {"proc/meminfo": "MemTotal: 4 kB"})
     found = with_gpus(tmp_path, library, "hang", "--count", 6, site="[telemetry]\ntimeout_s = 1")
@@ -130,12 +170,12 @@ def test_debians_node_exporter_agrees_with_proc(tmp_path):
             while True:
                 assert exporter.poll() is None
                 try:
-                    first = fetch(server, 60)
+                    first = http_client.request(server, 60)
                     break
-                except ConnectionError:
+                except OSError:
                     time.sleep(0.05)
             live = collect(tmp_path, "--root", tmp_path, "--scrape", f"node={server.url}")
-            pages = saved(tmp_path / "saved.prom", first + fetch(server, 60))
+            pages = saved(tmp_path / "saved.prom", first + http_client.request(server, 60))
         finally:
             exporter.terminate()
     memory = int(Path("/proc/meminfo").read_text().split()[1]) * 1024

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from hoplens.cli import collect_host
+from hoplens_collectors import http_client
 from hoplens_collectors.gpu.xids import xid_event
 from hoplens_collectors.publish.recording import read_recording
-from hoplens_collectors.sampling.fetch import fetch
 from hoplens_collectors.telemetry.daemon import HostCollector
 from hoplens_collectors.telemetry.exporters import Endpoint
 from hoplens_collectors.telemetry.runner import Runner
@@ -201,4 +201,4 @@ def test_a_redirect_or_a_broken_answer_is_a_failure(reply, message):
         serving(lambda request: request.wfile.write(reply) and None) as url,
         pytest.raises(OSError, match=message),
     ):
-        fetch(Server(url=url), 60)
+        http_client.request(Server(url=url), 60)

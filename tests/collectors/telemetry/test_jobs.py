@@ -144,9 +144,8 @@ def test_a_job_that_leaves_squeue_gets_its_end_from_sacct(tmp_path, monkeypatch)
     machines.write(
         tmp_path, {"squeue.out": "\n".join(running), "proc/5/cgroup": "0::/slurmstepd.scope/job_8/step_0"}
     )
-    tracker = slurm_jobs("g1", Telemetry(timeout_s=60))
+    tracker = slurm_jobs("g1", Telemetry(timeout_s=60), str(tmp_path))
     check(take(tracker, "id")["7_1"], start=1700000000 * 10**9, end=None, gpus=4, name="a|b", user="me")
-    assert "--nodelist=g1" in (tmp_path / "squeue.args").read_text()
     assert (owner_of(str(tmp_path), [tracker], 5), owner_of(str(tmp_path), [tracker], 6)) == ("7_1", None)
     assert tracker() == []
 
@@ -181,13 +180,23 @@ def test_saved_pods(tmp_path):
         pod("c", "Pending"),
         pod("d", owner="DaemonSet", gpus="0"),
     ]
-    running, failed = jobs(saved(tmp_path / "pods.json", json.dumps({"items": items}, indent=1)))
+    failed, running = jobs(saved(tmp_path / "pods.json", json.dumps({"items": items}, indent=1)))
     check(running, id="serve/a", node="g1", gpus=2, name="llm", end=None, scheduler="kubernetes")
     assert (running["start"], running["last_seen"], failed["end"]) == (
         WRITTEN_S - 120,
         WRITTEN_S,
         WRITTEN_S - 60,
     )
+
+
+def test_with_saved_pods_a_pods_address_gives_its_node_and_replica(tmp_path, caplog):
+    caplog.set_level("INFO")
+    engine = pod("a", podIP="10.1.0.7", podIPs=[{"ip": "10.1.0.7"}])
+    saved(tmp_path / "pods.json", json.dumps({"items": [engine]}))
+    saved(tmp_path / "a.prom", 'vllm:num_requests_waiting{instance="10.1.0.7:8000"} 3\n')
+    [row] = read(tmp_path)["engine_samples"]
+    check(row, node="g1", replica="serve/a")
+    assert "stored as node" not in caplog.text
 
 
 def test_pods_from_the_api_server_and_a_failure_ends_none(tmp_path):

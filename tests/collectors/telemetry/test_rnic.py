@@ -142,6 +142,23 @@ def test_pauses_are_counted_once_and_over_both_members_of_a_bond(tmp_path, drive
     check(row, device="roce0", rx_pause_frames=expected[0], rx_pause_us=expected[1], tx_pause_frames=0)
 
 
+@pytest.mark.parametrize(
+    ("driver", "names"),
+    [
+        ("mlx5", ("rx_discards_phy", "rx_crc_errors_phy", "rx_symbol_err_phy", "link_down_events_phy")),
+        ("bnxt_en", ("rx_stat_discard", "rx_fcs_err_frames", "rx_pcs_symbol_err", "link_down_events")),
+    ],
+)
+def test_the_physical_ports_errors_come_from_the_ethernet_driver(tmp_path, driver, names):
+    lines = re.findall(r"(?m)^\s*(\S+): (\d+)$", public(f"nic/ethtool-S-{driver}.txt").read_text())
+    statistics, port = {name: int(value) for name, value in lines}, f"{CLASS}/roce0/ports/1"
+    machines.write(tmp_path, {f"{port}/link_layer": "Ethernet", f"{port}/gid_attrs/ndevs/0": "p0"})
+    source = Pauses(str(tmp_path), lambda _: statistics)
+    source()
+    statistics.update({name: statistics[name] + gain for gain, name in enumerate(names, 1)})
+    check(take(source)["roce0"], rx_discards=1, rx_errors=2, symbol_errors=3, link_downs=4, rx_bytes=None)
+
+
 def test_the_ethtool_interface_gives_what_ethtool_prints_without_privilege():
     needs.root()
     reader = (

@@ -299,7 +299,7 @@ def test_a_federated_dump_keeps_its_nodes(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('DCGM_FI_DEV_GPU_UTIL{gpu="0"} 3,5', "line 2: expected a number for DCGM_FI_DEV_GPU_UTIL"),
+        ('DCGM_FI_DEV_GPU_UTIL{gpu="0"} 3,5', "line 2: expected a number, got '3,5'"),
         ("DCGM_FI_DEV_GPU_UTIL{gpu=0} 3", "line 2: expected labels"),
         ('DCGM_FI_DEV_GPU_UTIL{gpu="0 3', "line 2: expected DCGM_FI_DEV_GPU_UTIL"),
         ("go_goroutines 7", "no metric in it is known"),

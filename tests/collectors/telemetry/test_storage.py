@@ -100,6 +100,15 @@ def test_the_device_number_tells_which_mounts_share_counters(tmp_path):
     assert found == {"s:/vol/a": ["/a", "/b"], "s:/vol/a on /c": ["/c"]}
 
 
+def test_a_pod_that_may_not_read_the_hosts_statistics_uses_its_own_or_says_what_it_needs(tmp_path):
+    machines.write(tmp_path, {"host/proc/1/mounts": "s:/vol /data nfs4 rw 0 0", "own/mountstats": ""})
+    source = NfsMounts(f"{tmp_path}/host", f"{tmp_path}/own")
+    with pytest.raises(OSError, match="need user 0, or its / mounted with HostToContainer"):
+        source()
+    machines.write(tmp_path, {"own/mountstats": MOUNT.format(export="s:/vol", point=f"{tmp_path}/host/data")})
+    assert take(source)["s:/vol"]["mounts"] == ["/data"]
+
+
 def test_iostat_of_centos_7():
     found = read(public("storage/iostat-x-centos7.txt"))
     sda = found["storage_samples"][0]

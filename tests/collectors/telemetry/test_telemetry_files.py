@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from hoplens_collectors.telemetry import files
+from hoplens_collectors.telemetry import spool
 from hoplens_schemas.errors import InputError
 from tests.support.telemetry import check, public, read, saved
 
@@ -46,7 +46,7 @@ def test_two_tools_views_of_one_gpu_at_one_time_make_one_row(tmp_path):
 
 
 def test_a_long_file_comes_in_order_and_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(spool, "ROWS_AT_ONCE", 7)
     seconds = random.Random(1).sample(range(60), 60)
     lines = (f"2027/01/15 08:00:{second:02}, {gpu}, {second}\n" for second in seconds for gpu in range(3))
     rows = read(saved(tmp_path / "a.csv", "timestamp, index, memory.used\n" + "".join(lines)))["gpu_samples"]
@@ -59,6 +59,7 @@ def test_a_long_file_comes_in_order_and_in_pieces(tmp_path, monkeypatch):
         (None, "No such file"),
         ("", "it is empty"),
         ("0, 40 %\n", "its kind is not known; expected .*each with its header"),
+        (CSV.encode("utf-16"), "not text in UTF-8"),
         (b"\xd4\xc3\xb2\xa1\x02\x00\x04\x00\x00", "not text"),
         (gzip.compress(CSV.encode(), mtime=0)[:-12], "Compressed file ended"),
     ],
