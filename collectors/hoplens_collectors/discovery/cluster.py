@@ -46,6 +46,7 @@ class Cluster:
     def endpoints(self) -> Iterator[Row]:
         """Every claim to an endpoint, without `time`. Of two claims to one, the later is the better."""
         pods = sorted(self.pods.values(), key=lambda pod: (pod.end is None, pod.start, pod.name))
+        about: Row
         for service in self.services.values():
             about = {"role": "service", "service": service.name, "namespace": _namespace(service.name)}
             yield from _at(service, service.endpoints, about)

@@ -217,7 +217,7 @@ def _is_share(resource: str) -> bool:
 
 def _addresses(texts: Iterable[str | None]) -> tuple[str, ...]:
     """Written as the packet collector writes them. Host names and `None` are left out."""
-    found = {}
+    found: dict[str, None] = {}
     for text in texts:
         try:
             found[str(ipaddress.ip_address(text or ""))] = None

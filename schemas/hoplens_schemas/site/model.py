@@ -83,6 +83,8 @@ class Replica(Section):
     """What it serves, for requests whose text does not show it."""
     version: str | None = Field(default=None, min_length=1)
     """Its revision."""
+    gpus: Names = ()
+    """UUIDs or indexes of its GPUs. Defaults to all of its node's."""
 
 
 class Model(Section):

@@ -1,6 +1,7 @@
 """The joins that give a request the GPUs and the engine of its own replica, of which a node runs several."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from hoplens_schemas.records.engines import ENGINE_SAMPLES
 from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_streams.columns import NO_TIME, flags, floats, integers
 from hoplens_streams.enrich.layers import Columns, Layer
-from hoplens_streams.enrich.timeline import Found, Keys, Reducer, Times
+from hoplens_streams.enrich.timeline import Found, Keys, Reducer, Times, pairs
 from hoplens_streams.hashing import hash_text, mix
 
 Values = NDArray[np.float64]
@@ -29,7 +30,7 @@ class _ReplicaLayer(Layer):
         self, samples: pa.Table, rows: NDArray[np.intp], names: Keys, of: tuple[Keys, Keys, Values]
     ) -> None:
         if len(rows):
-            nodes, devices, values = (part[rows] for part in of)
+            nodes, devices, values = of[0][rows], of[1][rows], of[2][rows]
             self._timeline.add(
                 mix(nodes, names), mix(devices, names), integers(samples, "time")[rows], values
             )
@@ -47,7 +48,7 @@ class _ReplicaLayer(Layer):
 
 
 class GpuLayer(_ReplicaLayer):
-    """A pod gets the GPUs whose samples name it. Where none does, it gets its node's only if it has all."""
+    """A replica gets the GPUs that name it or that the site lists. Else its node's, if it may have all."""
 
     name = "gpu"
     inputs = (GPU_SAMPLES,)
@@ -80,6 +81,24 @@ class GpuLayer(_ReplicaLayer):
             pods = pc.match_substring_regex(names, "[/-]").fill_null(False).to_numpy(zero_copy_only=False)
             rows = pc.list_parent_indices(jobs).to_numpy()[pods]
             self._add_named(samples, rows, hash_text(names)[pods], (nodes, devices, values))
+        gpus, replicas = self._listed
+        for column in ("uuid", "gpu_index") if len(gpus) else ():
+            rows, listed = pairs(mix(nodes, hash_text(samples[column])), gpus)
+            self._add_named(samples, rows, replicas[listed], (nodes, devices, values))
+
+    @cached_property
+    def _listed(self) -> tuple[Keys, Keys]:
+        """Each GPU that the site gives to a replica, by node and name and in order, and that replica."""
+        listed = [
+            (self.site.node_of(str(endpoint.network.network_address), endpoint.port or 0), gpu, name)
+            for name, replica in self.site.replicas.items()
+            for endpoint in replica.endpoints[:1]
+            if endpoint.network
+            for gpu in replica.gpus
+        ]
+        nodes, gpus, replicas = (hash_text(pa.array([row[at] for row in listed])) for at in range(3))
+        order = np.argsort(mix(nodes, gpus))
+        return mix(nodes, gpus)[order], replicas[order]
 
     def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
         nodes = hash_text(requests["node"])

@@ -52,3 +52,10 @@ def test_replica_behind_a_gateway_gets_the_engine_on_its_own_port():
     engines = [engine(9, instance=str(port), port=port, waiting=port - 9000) for port in (9001, 9002)]
     rows = enrich(*engines, *served_by("10.0.0.1:9002", "[fd00::1]:9001", None))
     assert column(rows, "engine_waiting") == [2, 1, 3]
+
+
+def test_replica_gets_the_gpus_that_the_site_gives_it():
+    replicas = {"a": {"endpoints": "10.0.0.1:1", "gpus": [0, "GPU-y"]}, "b": {"endpoints": "10.0.0.1:2"}}
+    site = {"nodes": {"gpu-1": {"addresses": "10.0.0.1"}}, "replicas": replicas}
+    samples = [gpu(9, f"GPU-{name}", gpu_index=at, utilization=at / 4) for at, name in enumerate("xyz")]
+    assert column(enrich(*samples, *served_by("a", "b"), site=site), "gpu_utilization") == [0.125, 0.25]
