@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hoplens_collectors.packets.collector import PacketCollector
 from hoplens_collectors.packets.files.capture import Capture
 from hoplens_collectors.packets.files.steps import Step, find_steps, has_jump, without_steps
-from hoplens_collectors.packets.frames import Frames
+from hoplens_collectors.packets.frames import NO_FRAMES, Frames, join
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Report
@@ -46,7 +46,8 @@ class TapReader:
     def blocks(self, *, again: bool = False) -> Iterator[Frames]:
         """The search for steps reads the files once more, so it waits for the first sign of one."""
         number, previous_ns = 0, None
-        for frames in self.capture.blocks(again=again):
+        blocks = self.capture.blocks(again=again)
+        for frames in blocks if self.capture.is_pipe else _ending_in_no_jump(blocks):
             if self._steps is None and len(frames):
                 if has_jump(frames, previous_ns):
                     self._steps = self._find_steps()
@@ -110,6 +111,21 @@ def read_in_step(
             keys, starts = reader.start(wrap, headers_mb)
         settled.append((keys, starts))
     return readers
+
+
+def _ending_in_no_jump(blocks: Iterator[Frames]) -> Iterator[Frames]:
+    """The engine tells one wild time from a jump by the frame after it, which must be in the same block."""
+    held, previous_ns = NO_FRAMES, None
+    for frames in blocks:
+        if not len(frames):
+            yield frames
+            continue
+        whole = join([held, frames]) if len(held) else frames
+        times = whole.index["time"]
+        count = len(whole) - has_jump(whole[-1:], int(times[-2]) if len(whole) > 1 else previous_ns)
+        held, previous_ns = join([whole[count:]]), int(times[-1])
+        yield whole[:count]
+    yield held
 
 
 def _check_distinct(captures: Mapping[str, Capture]) -> None:

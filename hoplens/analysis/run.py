@@ -69,7 +69,7 @@ class Run:
             site.role_of(tap)
         self._captures = {tap: Capture(location, progress) for tap, location in taps.items()}
         self._telemetry = telemetry
-        self._sources = read_telemetry(telemetry, site) if telemetry else []
+        self._sources = read_telemetry(telemetry, site, self.span) if telemetry else []
         for capture in self._captures.values():
             capture.await_pipe()
         # A recording among the telemetry may bring more taps.
@@ -88,7 +88,7 @@ class Run:
 
     def into(self, store: Store) -> Outcome:
         rerun, rollup = Rerun(store, self._captures, self._telemetry), Rollup(store.client)
-        for batch in _for_inserts(self._results(rerun.stored_telemetry())):
+        for batch in _for_inserts(self.results(rerun.stored_telemetry())):
             rerun.insert(batch)
             rollup.note(batch)
             self._note(batch)
@@ -97,7 +97,8 @@ class Run:
         self.outcome.replaced = rerun.said
         return self.outcome
 
-    def _results(self, stored: list[Iterator[Report]]) -> Iterator[Batch]:
+    def results(self, stored: Sequence[Iterator[Report]] = ()) -> Iterator[Batch]:
+        """All that is to be stored. `stored` is telemetry that the database has already."""
         pipeline = Pipeline(self.outcome.site)
         for report in _gathered(
             merge([*self._sources, *stored, *(reader.reports for reader in self._readers)])

@@ -16,7 +16,7 @@ _WAIT = {"mutations_sync": 2}
 
 
 class Rows(NamedTuple):
-    """One run's rows, by the time in their first key."""
+    """One run's rows, by their `start`, or else by the time in their first key."""
 
     analysis: int
     since_ns: int = BEGINNING
@@ -52,7 +52,8 @@ class Analyses:
 
     def condition(self, record: Record, runs: Iterable[Rows]) -> str:
         mark = "analysis" if table_of(record) in self._marked else "0"
-        each = (f"({mark} = {run.analysis:d} AND {between(record.key[0], *run[1:])})" for run in runs)
+        time = "start" if "start" in record.key else record.key[0]
+        each = (f"({mark} = {run.analysis:d} AND {between(time, *run[1:])})" for run in runs)
         return f"({' OR '.join(each) or '0'})"
 
     def count(self, records: Iterable[Record], runs: Sequence[Rows]) -> Counter[Record]:

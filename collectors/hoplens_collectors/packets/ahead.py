@@ -6,7 +6,7 @@ from hoplens_collectors.packets.state.packet import Packet, frame_at
 from hoplens_collectors.packets.transport.prefetch import warm_upcoming
 from hoplens_collectors.packets.wire.decode import decode
 from hoplens_collectors.packets.wire.layers import UNINTERESTING
-from hoplens_collectors.packets.wire.link import note_vlan
+from hoplens_collectors.packets.wire.link import SLL, SLL2, note_vlan
 from hoplens_schemas.jit import kernel
 
 # How many frames before it is decoded a frame's own bytes are fetched.
@@ -28,6 +28,9 @@ def decode_next(engine: Engine, data: Bytes) -> None:
     engine.decoded, packet.layer = number + 1, UNINTERESTING
     note_vlan(packet, frame.vlan)
     packet.layer = decode(engine.fragmented, packet, content, frame.link_type)
+    if frame.link_type in (SLL, SLL2):
+        # A host shows a connection both inside its overlay and outside it.
+        packet.network = 0
     _add_hashes(engine, packet)
     warm_upcoming(engine, number)
 

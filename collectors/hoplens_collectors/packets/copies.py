@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hoplens_collectors.packets.frames import NO_FRAMES, Frames, join
 from hoplens_collectors.packets.jit.octets import bytes_of, copy, zero
 from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accessor, attach
-from hoplens_collectors.packets.state.engine import look_up
+from hoplens_collectors.packets.state.engine import look_up, same_address
 from hoplens_collectors.packets.state.packet import ACK, FIN, SYN, TCP
 from hoplens_collectors.packets.wire.headers import seq_diff
 from hoplens_collectors.packets.wire.link import SLL, SLL2
@@ -137,6 +137,9 @@ def _judge_all(state: _State, times: NDArray[np.int64], verdicts: NDArray[np.int
         if header.interface == 0 or header.transport != TCP or verdicts[held + at] == _COPY:
             continue
         recent = _recent_at(state.recent, header.content & (_RECENT_PACKETS - 1))
+        if _is_repeat(recent, header, time):
+            verdicts[held + at] = _COPY
+            continue
         if _is_translation(recent, header, time):
             if _prefers(state, recent.header, header):
                 _path_of(state, header, time).dropped = True
@@ -191,11 +194,27 @@ def _judge(state: _State, header: Header, time: int) -> int:
 
 
 @kernel
+def _is_repeat(recent: _Recent, header: Header, time: int) -> bool:
+    """Version 1 of the cooked header does not tell a bridge from its port."""
+    earlier = recent.header
+    return (
+        earlier.content == header.content and earlier.flow == header.flow and time - recent.time < MILLISECOND
+    )
+
+
+@kernel
 def _is_translation(recent: _Recent, header: Header, time: int) -> bool:
-    """Whether this very segment has just passed another interface under other addresses."""
+    """Whether this very segment has just passed under other addresses."""
     earlier = recent.header
     same = earlier.content == header.content and abs(time - recent.time) < _CROSSING_NS
-    return same and earlier.flow != header.flow and earlier.interface != header.interface
+    # A bridge's NAT shows on one interface, where only a TCP timestamp or the client makes chance unlikely.
+    one_client = header.flags == SYN and earlier.source_port == header.source_port
+    sure = (
+        earlier.interface != header.interface
+        or header.timestamp != 0
+        or (one_client and same_address(earlier.source, header.source))
+    )
+    return same and sure and earlier.flow != header.flow
 
 
 @kernel

@@ -129,7 +129,7 @@ class SessionStage(Stage):
         if self._in_round == 0 and len(self._clients) > self._workloads.max_clients:
             now_ns = int(turns["time"][-1])
             ended.append(self._clients.expire(now_ns))
-            self.counters["clients_forgotten"] += len(self._clients) - self._workloads.max_clients
+            self.counters["clients_forgotten"] += max(len(self._clients) - self._workloads.max_clients, 0)
             ended.append(self._clients.evict(self._workloads.max_clients, now_ns))
             self.counters["sessions_evicted"] += len(ended[-1].tallies)
         return workloads

@@ -181,3 +181,15 @@ def test_frames_without_the_promised_stamp_are_counted():
     rows = collect(FRAMES, site=Site(taps={"edge": {"timestamps": "metamako"}}))
     assert total(rows["captures"], "bad_times") == len(FRAMES)
     assert len(rows["exchanges"]) == 1
+
+
+def test_first_fragment_of_a_tunnel_packet_stands_for_all_of_it():
+    inner = Connection().packet(0, 0, b"x" * 1448).frames[0][1]
+    outer = (
+        IP(src="192.0.2.1", dst="192.0.2.2") / UDP(dport=4789) / (bytes.fromhex("0800000000000100") + inner)
+    )
+    frames = [
+        (SECOND, bytes(Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02") / part))
+        for part in outer.fragment(1480)
+    ]
+    assert [row["client_bytes"] for row in collect(frames)["connections"]] == [1448]

@@ -87,6 +87,9 @@ def over_udp(packet: Packet, frame: Bytes) -> int:
     else:
         return MPLS if port == _MPLS_PORT else DONE
     join_network(packet, be32(frame, at + 4) >> 8)
+    if packet.more_fragments:
+        # The other fragments are not read, so what is inside counts as whole but cut short.
+        packet.end = at + packet.size
     packet.at += size
     return layer
 

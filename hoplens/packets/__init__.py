@@ -1,0 +1,1 @@
+"""The packets of an incident or a request, as a pcapng file."""
