@@ -1,9 +1,9 @@
 """The parts of an incident's story. Its headline figures are its own columns, never computed again."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from hoplens.explain.peers import beside_peers
+from hoplens.explain.peers import Peers, beside_peers
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, listed, milliseconds, share
 from hoplens_schemas.clock import SECOND
@@ -17,12 +17,24 @@ INCIDENTS = (
 )
 BEFORE_NS = 900 * SECOND
 """How far back what is usual is looked for."""
-MOST_REPLICAS = 5
+_MOST_REPLICAS = 5
 _MOST_CLIENTS = 1000
 """An incident counts no more."""
-_MOST_EVENTS = 10
+_MOST_EVENTS, _MOST_READ = 10, 10_000
+_OF_WORKLOADS = ("rollout", "scaled_up", "scaled_down")
 # A whole answer's wait includes its generation, so a median over both kinds would follow their mix.
 _KINDS = {"stream": "streams", "unary": "whole answers", "unknown": "requests"}
+_FAILING = (
+    "replica_down",
+    "hung_replica",
+    "errors",
+    "overload",
+    "bad_deploy",
+    "xid",
+    "link_down",
+    "budget_burn",
+)
+"""Causes that may show as failures rather than as long waits."""
 _NO_NEW_NORMAL = ("replica_down", "hung_replica", "xid", "link_down", "rdma_security")
 
 
@@ -50,17 +62,17 @@ def figures(row: Row) -> Iterator[tuple[str, str]]:
     yield f"{row['confidence']:.2f}", "weight of evidence"
 
 
-def names_of(row: Row) -> Row:
+def _names_of(row: Row) -> Row:
     """The parameters of the conditions below."""
     lists = {name: row[name] for name in ("nodes", "replicas", "peers")}
     return lists | {name: row[name] or "" for name in ("service", "model", "tenant")}
 
 
-def during(row: Row) -> str:
+def _during(row: Row) -> str:
     return between("start", row["start_ns"], row["end_ns"] + 1)
 
 
-def same_work(row: Row) -> str:
+def _same_work(row: Row) -> str:
     """SQL for the attempts at its replicas and at their peers."""
     if row["peers"] or not row["service"]:
         return "(replica IN {replicas:Array(String)} OR replica IN {peers:Array(String)})"
@@ -79,16 +91,22 @@ def _concerned(row: Row) -> str:
     return " AND ".join(parts)
 
 
-def comparison(store: Store, row: Row) -> Table | None:
-    """Its replicas beside their peers, or else each hop before it and during it."""
-    if row["scope"] != "cluster":
-        return None
+def peers_of(store: Store, row: Row, span: str | None = None, step: str = "1") -> Peers | None:
+    """Its replicas beside their peers. `span` is the condition for the time whose steps are wanted too."""
     if not row["replicas"]:
-        return _before_and_during(store, row) if row["service"] else None
-    focus = row["replicas"][:MOST_REPLICAS]
-    where = f"{during(row)} AND {same_work(row)} AND replica NOT IN {{others:Array(String)}}"
-    names = names_of(row) | {"others": row["replicas"][MOST_REPLICAS:]}
-    return beside_peers(store, "During the incident", focus, where, names)
+        return None
+    where = (
+        f"({_during(row)} OR {span or 0}) AND {_same_work(row)} AND replica NOT IN {{others:Array(String)}}"
+    )
+    names = _names_of(row) | {"others": row["replicas"][_MOST_REPLICAS:]}
+    return beside_peers(store, row["replicas"][:_MOST_REPLICAS], where, names, step, _during(row))
+
+
+def comparison(store: Store, row: Row, peers: Peers | None) -> Table | None:
+    """Its `peers_of`, or else each hop before it and during it."""
+    if peers:
+        return peers.table("During the incident")
+    return _before_and_during(store, row) if row["scope"] == "cluster" and row["service"] else None
 
 
 def _before_and_during(store: Store, row: Row) -> Table | None:
@@ -97,10 +115,10 @@ def _before_and_during(store: Store, row: Row) -> Table | None:
         for p in PARTS
     )
     found = store.rows(
-        f"SELECT kind, {during(row)} AS inside, count() AS n, {medians} FROM requests "
+        f"SELECT kind, {_during(row)} AS inside, count() AS n, {medians} FROM requests "
         f"WHERE {between('start', row['start_ns'] - BEFORE_NS, row['end_ns'] + 1)} AND {ANSWERED} "
         f"AND {_concerned(row)} GROUP BY kind, inside ORDER BY inside",
-        names_of(row),
+        _names_of(row),
     )
     for kind, noun in _KINDS.items():
         if len(spans := [span for span in found if span["kind"] == kind]) == 2:
@@ -117,38 +135,49 @@ def _before_and_during(store: Store, row: Row) -> Table | None:
 
 
 def worst_requests(store: Store, row: Row, most: int) -> list[Row]:
-    """The `id` and `start_ns` of those that it hit hardest: the failed, the retried, then the slowest."""
+    """The `id` and `start_ns` of those that it hit hardest."""
     if row["scope"] == "monitoring" or not row["affected_requests"]:
         return []
     column = f"{row['hop']}_ms" if row["hop"] in HOPS else "wait_ms"
-    touched = _concerned(row)
-    if row["replicas"]:
-        touched = (
-            f"(({touched}) OR id IN (SELECT request_id FROM attempts WHERE {during(row)} AND failed "
-            "AND replica IN {replicas:Array(String)}))"
-        )
+    touched, order = f"{_concerned(row)} AND {ANSWERED}", f"kind != 'stream', {column} DESC, id"
+    if row["cause"] in _FAILING:
+        touched, order = _concerned(row), f"ifNull(failed, false) DESC, ifNull(attempts, 1) > 1 DESC, {order}"
+        retried = f"SELECT request_id FROM attempts WHERE {_during(row)} AND failed"
+        touched = f"(({touched}) OR id IN ({retried} AND replica IN {{replicas:Array(String)}}))"
     return store.rows(
-        f"SELECT id, toUnixTimestamp64Nano(start) AS start_ns FROM requests "
-        f"WHERE {during(row)} AND {touched} ORDER BY ifNull(failed, false) DESC, "
-        f"ifNull(attempts, 1) > 1 DESC, ttft_ms IS NULL, {column} DESC, id LIMIT {most:d}",
-        names_of(row),
+        "SELECT id, toUnixTimestamp64Nano(start) AS start_ns FROM requests "
+        f"WHERE {_during(row)} AND {touched} ORDER BY {order} LIMIT {most:d}",
+        _names_of(row),
     )
 
 
-def happenings(store: Store, row: Row) -> Iterator[str]:
-    """What its pods and their workloads did around that time, and what people said of it."""
-    for event in store.rows(
-        f"SELECT * FROM pod_events WHERE {between('time', row['start_ns'] - BEFORE_NS, row['end_ns'] + 1)} "
-        "AND (replica IN {replicas:Array(String)} OR (event IN ('rollout', 'scaled_up', 'scaled_down') "
-        f"AND (model = {{model:String}} OR service = {{service:String}}))) "
-        f"ORDER BY time DESC LIMIT {_MOST_EVENTS}",
-        names_of(row),
-    )[::-1]:
+def happenings(store: Store, rows: Sequence[Row]) -> list[list[str]]:
+    """For each incident, what its pods and their workloads did around then, and what people said of it."""
+    if not rows:
+        return []
+    span = between("time", min(r["start_ns"] for r in rows) - BEFORE_NS, max(r["end_ns"] for r in rows) + 1)
+    events = store.rows(
+        f"SELECT *, toUnixTimestamp64Nano(time) AS time_ns FROM pod_events WHERE {span} "
+        f"AND (replica IN {{replicas:Array(String)}} OR event IN {_OF_WORKLOADS}) "
+        f"ORDER BY time DESC LIMIT {_MOST_READ}",
+        {"replicas": [name for row in rows for name in row["replicas"]]},
+    )
+    ids = ", ".join(f"{row['id']:d}" for row in rows)
+    controls = store.rows(f"SELECT * FROM incident_controls WHERE incident_id IN ({ids}) ORDER BY time")
+    return [list(_happened(row, events, controls)) for row in rows]
+
+
+def _concerns(event: Row, row: Row) -> bool:
+    if not row["start_ns"] - BEFORE_NS <= event["time_ns"] <= row["end_ns"]:
+        return False
+    alike = any(row[name] and row[name] == event[name] for name in ("model", "service"))
+    return event["replica"] in row["replicas"] or (alike and event["event"] in _OF_WORKLOADS)
+
+
+def _happened(row: Row, events: list[Row], controls: list[Row]) -> Iterator[str]:
+    for event in [event for event in events if _concerns(event, row)][:_MOST_EVENTS][::-1]:
         yield f"{event['time']:%H:%M:%S} {pod_event(event)}"
-    for control in store.rows(
-        f"SELECT * FROM incident_controls WHERE incident_id = {row['id']:d} "
-        f"ORDER BY time LIMIT {_MOST_EVENTS}"
-    ):
+    for control in [control for control in controls if control["incident_id"] == row["id"]][-_MOST_EVENTS:]:
         yield f"{control['time']:%H:%M:%S} {control['action']} by {control['who']}: {control['why']}"
     if row["silenced_until"]:
         yield f"Silenced until {row['silenced_until']:%Y-%m-%d %H:%M:%S} UTC: no paging and no mitigation."

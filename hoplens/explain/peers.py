@@ -4,6 +4,7 @@ Failures are those of attempts, so that a retry hides none. Times are the client
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, milliseconds, share
@@ -11,44 +12,67 @@ from hoplens_sql.store import Store
 from hoplens_sql.terms import ANSWERED
 
 PEERS = ""
-_TIMES = ("first_token", "queue", "gap", "answer")
+"""The name that stands for all replicas that are not in focus."""
+
+_SHARED = "start, cityHash64(assumeNotNull(replica)) AS replica_key"
+_TIMES = ", ".join(
+    f"quantilesExactInclusive(0.5, 0.95)({name}) AS {name}_ms"
+    for name in ("first_token", "queue", "gap", "answer")
+)
+# ROLLUP adds rows with a step of 0, which hold the totals.
+_QUERY = f"""
+SELECT indexOf(arrayMap(name -> cityHash64(name), {{{{focus:Array(String)}}}}), replica_key) AS place,
+    {{counted}} AS counted, {{step}} AS step, uniqExact(replica_key) AS replicas, sum(attempt) AS n,
+    count(failed) AS known, countIf(ifNull(failed, false)) AS failures, count(first_token) AS streams,
+    {_TIMES},
+    avgIf(guessed, NOT attempt) > 0.5 AS inferred, avgIf(guessed, attempt) > 0.5 AS outcome_inferred
+FROM (
+    SELECT {_SHARED}, 1 AS attempt, failed, has(estimated, 'outcome') AS guessed,
+        NULL AS first_token, NULL AS queue, NULL AS gap, NULL AS answer
+    FROM attempts WHERE replica IS NOT NULL AND {{where}}
+    UNION ALL
+    SELECT {_SHARED}, 0, NULL, has(estimated, 'wait_ms'), if(kind = 'stream', wait_ms, NULL),
+        if(kind = 'stream', queue_ms, NULL), inter_chunk_mean_ms, if(kind = 'stream', NULL, wait_ms)
+    FROM requests WHERE replica IS NOT NULL AND kind != 'probe' AND {ANSWERED} AND {{where}}
+) AS seen
+GROUP BY place, counted, step WITH ROLLUP
+ORDER BY n
+"""
 
 
-def at_replicas(where: str) -> str:
-    """SQL for a row for each attempt, with `failed`, and one for each answered request, with its times.
+@dataclass(frozen=True)
+class Peers:
+    """Each row has the `name` of a replica in focus, or PEERS."""
 
-    `name` is the replica if that is in the parameter `focus`, and else PEERS.
+    focus: Sequence[str]
+    totals: list[Row]
+    steps: list[Row]
+    """A step that is only partly counted has two rows, the larger last."""
+
+    def table(self, caption: str) -> Table | None:
+        rows = sorted(self.totals, key=lambda row: [*self.focus, PEERS].index(row["name"]))
+        if any(row["streams"] for row in rows):
+            headings = ("Median first token", "p95", "Median queue", "Gap between chunks")
+            return Table(caption, ("Replica", "Attempts", "Failed", *headings), [*map(_of_streams, rows)])
+        cells = [(*_counts(row), *_quantiles(row["answer_ms"], row["inferred"])) for row in rows]
+        return (
+            Table(caption, ("Replica", "Attempts", "Failed", "Median answer", "p95"), cells) if rows else None
+        )
+
+
+def beside_peers(
+    store: Store, focus: Sequence[str], where: str, names: Row, step: str = "1", counted: str = "1"
+) -> Peers:
+    """Of the attempts and requests that meet the condition `where`, whose parameters are `names`.
+
+    `step` is SQL for a row's step in time, and `counted` the condition for it to count in the totals.
     """
-    shared = "start, replica, if(replica IN {focus:Array(String)}, ifNull(toString(replica), ''), '') AS name"
-    return f"""(
-        SELECT {shared}, 1 AS attempt, failed, has(estimated, 'outcome') AS guessed,
-            {", ".join(f"NULL AS {name}" for name in _TIMES)}
-        FROM attempts WHERE replica IS NOT NULL AND {where}
-        UNION ALL
-        SELECT {shared}, 0, NULL, has(estimated, 'wait_ms'), ttft_ms, if(kind = 'stream', queue_ms, NULL),
-            inter_chunk_mean_ms, if(ttft_ms IS NULL, wait_ms, NULL)
-        FROM requests WHERE replica IS NOT NULL AND kind != 'probe' AND {ANSWERED} AND {where}
-    ) AS seen"""
-
-
-def beside_peers(store: Store, caption: str, focus: Sequence[str], where: str, names: Row) -> Table | None:
-    """A row for each replica in `focus`, and one for all others that meet the condition `where`."""
-    times = ", ".join(f"quantilesExactInclusive(0.5, 0.95)({name}) AS {name}_ms" for name in _TIMES)
-    rows = store.rows(
-        "SELECT name, uniqExact(replica) AS replicas, sum(attempt) AS n, count(failed) AS known, "
-        f"countIf(ifNull(failed, false)) AS failures, count(first_token) AS streams, {times}, "
-        "avgIf(guessed, NOT attempt) > 0.5 AS inferred, avgIf(guessed, attempt) > 0.5 AS outcome_inferred "
-        f"FROM {at_replicas(where)} GROUP BY name",
-        names | {"focus": list(focus)},
+    query = _QUERY.format(
+        where=where, step=f"materialize(toInt64({step}))", counted=f"materialize({counted})"
     )
-    if not rows:
-        return None
-    rows.sort(key=lambda row: [*focus, PEERS].index(row["name"]))
-    if any(row["streams"] for row in rows):
-        headings = ("Median first token", "p95", "Median queue", "Gap between chunks")
-        return Table(caption, ("Replica", "Attempts", "Failed", *headings), [*map(_of_streams, rows)])
-    cells = [(*_counts(row), *_quantiles(row["answer_ms"], row["inferred"])) for row in rows]
-    return Table(caption, ("Replica", "Attempts", "Failed", "Median answer", "p95"), cells)
+    rows = store.rows(query, names | {"focus": list(focus)})
+    named = [row | {"name": [PEERS, *focus][row["place"]]} for row in rows]
+    return Peers(focus, [r for r in named if r["counted"] and not r["step"]], [r for r in named if r["step"]])
 
 
 def failed_share(failures: int, unknown: int, total: int, inferred: bool = False) -> str:

@@ -1,25 +1,14 @@
-"""Finding a request, and the parts of its story."""
+"""The parts of a request's story."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hoplens.explain.incident import BEFORE_NS, INCIDENTS
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, milliseconds
-from hoplens_schemas.clock import MILLISECOND, SECOND
-from hoplens_schemas.request_ids import request_id_hash
-from hoplens_sql.store import Store
-from hoplens_sql.terms import ANSWERED, PARTS, between
+from hoplens_schemas.clock import MILLISECOND
+from hoplens_sql.terms import PARTS
 
-_START_NS = "toUnixTimestamp64Nano(start) AS start_ns"
-_TRACE = re.compile(r"(?:[0-9a-f]{2}-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?")
-"""A trace id, or the whole traceparent."""
-_MOST_FOUND = 20
-_LEAST_USUAL = 5
 _NOTABLY_LONGER = 1.2
-_CLOCK_SKEW_NS = 3600 * SECOND
-"""An attempt's times are on another tap's clock than its request's."""
 _OUTCOMES = {
     "ok": "It succeeded",
     "client_error": "The server refused it as the client's mistake",
@@ -31,24 +20,6 @@ _OUTCOMES = {
     "timeout": "It failed: it timed out with no output",
     "unknown": "Whether it succeeded is unknown",
 }
-
-
-def as_id(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) and int(text) < 2**64 else None
-
-
-def find_requests(store: Store, text: str) -> list[Row]:
-    """The `id` and `start_ns` of those with this id, X-Request-Id or trace id, the worst first."""
-    tests = [f"x_request_id_hash = {request_id_hash(text.encode(errors='replace').decode()):d}"]
-    if (number := as_id(text)) is not None:
-        tests.append(f"id = {number:d}")
-    if trace := _TRACE.fullmatch(text.lower()):
-        tests.append(f"trace_id = '{trace[1]}'")
-    return store.rows(
-        f"SELECT id, start, {_START_NS}, outcome, count() OVER () AS total FROM requests "
-        f"WHERE {' OR '.join(tests)} ORDER BY ifNull(failed, false) DESC, wait_ms DESC, id "
-        f"LIMIT {_MOST_FOUND}"
-    )
 
 
 @dataclass(frozen=True)
@@ -152,47 +123,3 @@ class Request:
                 f", against the median of {self.usual['n']:,} earlier requests of its kind on that node"
             )
         return Table(caption, ("Hop", "This request", "Usual"), cells)
-
-
-def load_request(store: Store, key: Row) -> Request:
-    """`key` has its `id` and `start_ns`."""
-    number, start_ns = key["id"], key["start_ns"]
-    row = store.rows(
-        f"SELECT *, {_START_NS} FROM requests "
-        f"WHERE {between('start', start_ns, start_ns + 1)} AND id = {number:d}"
-    )[0]
-    end_ns = start_ns + int(row["duration_ms"] * MILLISECOND)
-    near = between("start", start_ns - _CLOCK_SKEW_NS, end_ns + _CLOCK_SKEW_NS)
-    attempts = store.rows(
-        f"SELECT *, {_START_NS} FROM attempts WHERE (start, id) IN "
-        f"(SELECT start, id FROM attempts_data WHERE {near} AND request_id = {number:d}) ORDER BY start"
-    )
-    incidents = _incidents_around(store, row, attempts)
-    until_ns = min(one["start_ns"] for one in (row, *incidents))
-    return Request(row, attempts, incidents, _usual(store, row, until_ns))
-
-
-def _incidents_around(store: Store, row: Row, attempts: list[Row]) -> list[Row]:
-    at = f"fromUnixTimestamp64Nano(toInt64({row['start_ns']:d}))"
-    replicas = [one["replica"] for one in (row, *attempts) if one["replica"]]
-    return store.rows(
-        f"{INCIDENTS} WHERE scope != 'objective' "
-        f"AND {at} BETWEEN start - INTERVAL 1 SECOND AND coalesce(end, time + INTERVAL 1 MINUTE) "
-        "AND multiIf(notEmpty(replicas), hasAny(replicas, {replicas:Array(String)}), "
-        "notEmpty(nodes), has(nodes, {node:String}), service = {service:String}) "
-        "AND ifNull(model = nullIf({model:String}, ''), true) "
-        "AND ifNull(tenant = nullIf({tenant:String}, ''), true) ORDER BY start",
-        {name: row[name] or "" for name in ("node", "service", "model", "tenant")} | {"replicas": replicas},
-    )
-
-
-def _usual(store: Store, row: Row, until_ns: int) -> Row:
-    names = {name: row[name] for name in ("node", "service", "kind", "model") if row[name] is not None}
-    same = " AND ".join(f"{name} = {{{name}:String}}" for name in names)
-    medians = ", ".join(f"medianExactOrNull({part}_ms) AS {part}" for part in (*PARTS, "queue", "wait"))
-    (usual,) = store.rows(
-        f"SELECT count() AS n, {medians} FROM requests "
-        f"WHERE {between('start', until_ns - BEFORE_NS, until_ns)} AND {same} AND {ANSWERED}",
-        names,
-    )
-    return usual if usual["n"] >= _LEAST_USUAL else dict.fromkeys(usual)

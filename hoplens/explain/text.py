@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator
 
 from hoplens.explain import incident
-from hoplens.explain.request import Request, as_id, find_requests, load_request
+from hoplens.explain.lookup import as_id, find_requests, load_requests
+from hoplens.explain.request import Request
 from hoplens.explain.table import Row
 from hoplens.prose import listed, spelt_out
 from hoplens_schemas.errors import InputError
@@ -52,7 +53,7 @@ def _story(store: Store, wanted: str | None, db_option: str) -> Iterator[str]:
     if number is not None and (rows := store.rows(f"{incident.INCIDENTS} WHERE id = {number:d}")):
         yield from _incident(store, rows[0], db_option)
     elif found := find_requests(store, text):
-        yield from _request(load_request(store, found[0]), db_option)
+        yield from _request(load_requests(store, found[:1], _TELEMETRY)[0], db_option)
         if others := found[1:]:
             yield from ("", f"{found[0]['total']:,} requests have this id. The worst is above; the next are:")
             yield from (f"  {one['id']} at {one['start']:%H:%M:%S}: {one['outcome']}" for one in others)
@@ -79,11 +80,11 @@ def _incident(store: Store, row: Row, db_option: str) -> Iterator[str]:
         yield from [f"{name.capitalize()}: {listed(row[name], 20)}"] * bool(row[name])
     yield f"Causes, the likeliest first: {', '.join(row['causes'])}"
     yield from ("", "Evidence", *(f"  {line}" for line in row["evidence"]))
-    if table := incident.comparison(store, row):
+    if table := incident.comparison(store, row, incident.peers_of(store, row)):
         yield from ("", *table.lines())
     if worst := incident.worst_requests(store, row, 3):
         yield from ("", "The requests that it hit hardest: " + ", ".join(str(one["id"]) for one in worst))
-    if happened := list(incident.happenings(store, row)):
+    if happened := incident.happenings(store, [row])[0]:
         yield from ("", "Meanwhile", *(f"  {line}" for line in happened))
     yield from ("", f"Next: {row['next_step']}")
     yield from (f"{purpose}: {command}" for purpose, command in incident.commands(row, db_option))

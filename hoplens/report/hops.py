@@ -14,16 +14,19 @@ def hops_over_time(subject: Subject) -> Section:
 
 
 def _view(subject: Subject, model: Model) -> View:
-    means = ", ".join(f"sum({hop}_ms) / count() AS {hop}_mean" for hop in (*HOPS, "wait"))
+    known = [hop for hop in HOPS if model.seen[hop]]
+    means = ", ".join(f"sum({hop}_ms) / count() AS {hop}_mean" for hop in (*known, "wait"))
     spreads = ", ".join(
         f"count({hop}_ms) AS {hop}_known, countIf(has(estimated, '{hop}_ms')) AS {hop}_estimated, "
         f"quantilesExactInclusive(0.5, 0.95)({hop}_ms) AS {hop}_quantiles"
-        for hop in HOPS
+        for hop in known
     )
-    timed, step = f"FROM requests WHERE {model.timed}", model.period.step_of("start")
-    steps = subject.extent.rows(f"SELECT {step} AS step, {means} {timed} GROUP BY step", **model.names)
-    (whole,) = subject.extent.rows(f"SELECT count() AS n, {means}, {spreads} {timed}", **model.names)
-    known = [hop for hop in HOPS if whole[f"{hop}_known"]]
+    # ROLLUP adds a row for the whole period, with a step of 0.
+    whole, *steps = subject.extent.rows(
+        f"SELECT {model.period.step_of('start')} AS step, count() AS n, {means}, {spreads} FROM requests "
+        f"WHERE {model.timed} GROUP BY step WITH ROLLUP ORDER BY n DESC, step",
+        **model.names,
+    )
     largest = max(known, key=lambda hop: whole[f"{hop}_mean"])
     finding = (
         f"Over {counted(whole['n'], model.noun)}, the mean {model.measure} was "
@@ -58,7 +61,7 @@ def _share(whole: Row, hop: str) -> float | None:
 
 
 def _cells(whole: Row, hop: str) -> tuple[str | Keyed, ...]:
-    name, known = Keyed(HOPS[hop].label, HOPS[hop].colour), whole[f"{hop}_known"]
+    name, known = Keyed(HOPS[hop].label, HOPS[hop].colour), whole.get(f"{hop}_known")
     if not known:
         return name, "unknown", "unknown", "unknown", "0%"
     times = (words.ms(value, whole[f"{hop}_estimated"] > known / 2) for value in whole[f"{hop}_quantiles"])

@@ -1,15 +1,19 @@
 """The incidents that touch a report's range."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 from hoplens.explain import incident as story
+from hoplens.explain.peers import Peers
 from hoplens.explain.table import Row, Table
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens_schemas.clock import SECOND
 
+STEPS_OF_A_REPLICA = 50
+"""One replica has few requests, and a median needs several."""
 _MOST = 30
-_MARGIN_NS = 300 * SECOND
+_MARGIN_NS = 180 * SECOND
 _STATUS = {
     None: "still open",
     "input_ended": "still open when the input ended",
@@ -23,9 +27,35 @@ class Incident:
     number: int
     """Its place in the report, and its mark on the time axes."""
     row: Row
-    comparison: Table | None
+    extent: Extent
     happenings: list[str]
-    commands: list[tuple[str, str]]
+
+    @cached_property
+    def period(self) -> Period | None:
+        return next((period for period in self.extent.periods if self.within(period)), None)
+
+    @cached_property
+    def close_up(self) -> Period | None:
+        """The part of its period that shows it with the time around it."""
+        if (period := self.period) is None:
+            return None
+        start_ns, end_ns = self.within(period) or period.times_ns
+        margin = max(_MARGIN_NS, (end_ns - start_ns) // 4)
+        ends = max(start_ns - margin, period.start_ns), min(end_ns + margin, period.end_ns)
+        return Period(*ends, period.simulated, STEPS_OF_A_REPLICA)
+
+    @cached_property
+    def peers(self) -> Peers | None:
+        drawn = (self.close_up.holds("start"), self.close_up.step_of("start")) if self.close_up else ()
+        return story.peers_of(self.extent.store, self.row, *drawn)
+
+    @cached_property
+    def comparison(self) -> Table | None:
+        return story.comparison(self.extent.store, self.row, self.peers)
+
+    @cached_property
+    def commands(self) -> list[tuple[str, str]]:
+        return list(story.commands(self.row, ""))
 
     @property
     def key(self) -> str:
@@ -58,19 +88,6 @@ class Incident:
         if self.row["resolution"] in (None, "input_ended"):
             return f"Since {words.moment(start_ns)} UTC, as of {words.moment(end_ns)}"
         return f"{words.span(start_ns, end_ns)} ({words.duration((end_ns - start_ns) / SECOND)})"
-
-    def period(self, extent: Extent) -> Period | None:
-        return next((period for period in extent.periods if self.within(period)), None)
-
-    def close_up(self, period: Period) -> Period:
-        """The part of the period that shows it with the time around it."""
-        start_ns, end_ns = self.within(period) or period.times_ns
-        margin = max(_MARGIN_NS, (end_ns - start_ns) // 4)
-        return replace(
-            period,
-            start_ns=max(start_ns - margin, period.start_ns),
-            end_ns=min(end_ns + margin, period.end_ns),
-        )
 
     def within(self, period: Period) -> tuple[int, int] | None:
         """The part of the period that it covers."""
@@ -107,11 +124,6 @@ def find_incidents(extent: Extent) -> Incidents:
         """,
         pattern=words.SIMULATED,
     )
-    store = extent.store
-    listed = [
-        Incident(
-            n, row, story.comparison(store, row), [*story.happenings(store, row)], [*story.commands(row, "")]
-        )
-        for n, row in enumerate(rows, 1)
-    ]
+    happened = story.happenings(extent.store, rows)
+    listed = [Incident(at + 1, row, extent, happened[at]) for at, row in enumerate(rows)]
     return Incidents(listed, rows[0]["total"], rows[0]["all_unsettled"]) if rows else Incidents([], 0, 0)

@@ -52,9 +52,9 @@ class Links:
     def _evidence(self, incident: Incident) -> Iterator[Link]:
         yield Link("Its replica beside the peers", "replicas", incident.key)
         yield Link("The request that it hit hardest", "request", incident.key)
-        if (period := incident.period(self._subject.extent)) is None:
+        if (period := incident.period) is None or incident.close_up is None:
             return
-        start_ns, end_ns = incident.close_up(period).times_ns
+        start_ns, end_ns = incident.close_up.times_ns
         zoom = charts.at(start_ns / SECOND), charts.at(end_ns / SECOND)
         for model in [model for model in self._subject.answering if model.suffers(incident)][:1]:
             if not incident.row["replicas"]:

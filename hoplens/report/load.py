@@ -24,25 +24,23 @@ def load(subject: Subject) -> Section:
 
 def _view(subject: Subject, model: Model) -> View:
     total = model.seen["with_gpu"]
-    where = f"{model.timed} AND ttft_ms IS NOT NULL AND gpu_utilization IS NOT NULL"
+    # The dots are the streams whose hash is below a bound, so that no sort is needed.
+    bound = min(_DOTS * 2**64 // total, 2**64 - 1)
     bands = subject.extent.rows(
         "SELECT 10 * least(toInt32(gpu_utilization * 10 + 1e-4), 9) AS low, count() AS n, "
-        "quantileExactInclusive(0.5)(ttft_ms) AS p50, quantileExactInclusive(0.95)(ttft_ms) AS p95 "
-        f"FROM requests WHERE {where} GROUP BY low ORDER BY low",
+        "quantilesExactInclusive(0.5, 0.95)(wait_ms) AS ends, ends[1] AS p50, ends[2] AS p95, "
+        f"groupArrayIf([100 * gpu_utilization, wait_ms], cityHash64(id) <= {bound}) AS dots FROM requests "
+        f"WHERE {model.timed} AND kind = 'stream' AND gpu_utilization IS NOT NULL GROUP BY low ORDER BY low",
         **model.names,
     )
-    dots = subject.extent.rows(
-        f"SELECT 100 * gpu_utilization AS x, ttft_ms AS y FROM requests WHERE {where} "
-        f"ORDER BY cityHash64(id) LIMIT {_DOTS}",
-        **model.names,
-    )
+    dots = sorted(dot for band in bands for dot in band["dots"])
     full = [band for band in bands if band["n"] >= _LEAST_STREAMS]
     traces = [
         {
             "name": "One stream",
             "mode": "markers",
-            "x": charts.rounded(dot["x"] for dot in dots),
-            "y": charts.rounded(dot["y"] for dot in dots),
+            "x": charts.rounded(x for x, _ in dots),
+            "y": charts.rounded(y for _, y in dots),
             "marker": {"color": words.GREY, "size": 4, "opacity": 0.45},
         },
         _curve("Median", words.BLUE, full, "p50"),

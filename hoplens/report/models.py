@@ -92,15 +92,16 @@ class Model:
     @property
     def timed(self) -> str:
         """The condition for the requests whose times it is judged by."""
-        return f"{self.own} AND {ANSWERED}" + " AND ttft_ms IS NOT NULL" * self.streams
+        return f"{self.own} AND {ANSWERED}" + " AND kind = 'stream'" * self.streams
 
     @cached_property
     def seen(self) -> Row:
+        """How many of its timed requests show each hop, or a GPU; and the times of the first and last."""
         known = ", ".join(f"count({hop}_ms) AS {hop}" for hop in words.HOPS)
         return self.extent.rows(
-            f"SELECT {known}, count(gpu_utilization + ttft_ms) AS with_gpu, "
+            f"SELECT {known}, countIf(gpu_utilization, kind = 'stream') AS with_gpu, "
             "toUnixTimestamp64Nano(min(start)) AS first_ns, toUnixTimestamp64Nano(max(start)) AS last_ns "
-            f"FROM requests WHERE {self.own}",
+            f"FROM requests WHERE {self.timed if self.health['answered'] else self.own}",
             **self.names,
         )[0]
 

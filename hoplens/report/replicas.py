@@ -1,15 +1,16 @@
 """Replicas beside their peers: those of each incident at its time, and those of each model."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from hoplens.explain import incident as story
-from hoplens.explain.peers import PEERS, at_replicas, beside_peers
+from hoplens.explain.peers import PEERS, Peers, beside_peers
 from hoplens.explain.table import Row
 from hoplens.prose import counted
 from hoplens.report import charts, words
 from hoplens.report.extent import Period
-from hoplens.report.incidents import Incident
+from hoplens.report.incidents import STEPS_OF_A_REPLICA, Incident
 from hoplens.report.layers import Series, Strip
 from hoplens.report.models import MOST_DRAWN, Model
 from hoplens.report.sections import Figure, Keyed, Link, Section, View
@@ -18,16 +19,15 @@ from hoplens.report.subject import Subject
 from hoplens_schemas.clock import SECOND
 from hoplens_sql.answers import rows_of
 
-_STEPS = 50
-"""One replica has few attempts, and a median needs several."""
 _COLOURS = (words.RED, words.BLUE, words.GREEN, words.VIOLET, words.ORANGE)
-_STRIPS = {
-    Strip("First token, median", "ms", ()): "medianExact(first_token)",
-    Strip("Of that in the queue, estimated", "ms", ()): "medianExact(queue)",
-    Strip("Gap between chunks, median", "ms", ()): "medianExact(gap)",
-    Strip("Whole answers, median", "ms", ()): "medianExact(answer)",
-    Strip("Failed", "%", ()): "100 * avg(toFloat32(failed))",
-    Strip("Attempts at a replica", "/s", ()): "sum(attempt) / uniqExact(replica) / step_s",
+_MOST_READ = 100_000
+_STRIPS: dict[Strip, Callable[[Row, int], float | None]] = {
+    Strip("First token, median", "ms", ()): lambda row, _: row["first_token_ms"][0],
+    Strip("Of that in the queue, estimated", "ms", ()): lambda row, _: row["queue_ms"][0],
+    Strip("Gap between chunks, median", "ms", ()): lambda row, _: row["gap_ms"][0],
+    Strip("Whole answers, median", "ms", ()): lambda row, _: row["answer_ms"][0],
+    Strip("Failed", "%", ()): lambda row, _: 100 * row["failures"] / row["known"] if row["known"] else None,
+    Strip("Attempts at a replica", "/s", ()): lambda row, step_s: row["n"] / row["replicas"] / step_s,
 }
 _MISSING = (
     "No request in this range shows its replica. That takes a tap that sees the replicas' own addresses: "
@@ -37,21 +37,28 @@ _NOTE = "Attempts are tries at a replica, so a failure counts here even if a ret
 
 
 def replicas(subject: Subject) -> Section:
-    views = [_of_incident(subject, one) for one in subject.incidents.listed if one.row["replicas"]]
-    views += [_of_model(subject, model) for model in subject.models[:MOST_DRAWN] if model.health["replicas"]]
+    extent, models = (
+        subject.extent,
+        [model for model in subject.models if model.health["replicas"]][:MOST_DRAWN],
+    )
+    ranked = {
+        period: rows_of(
+            extent.store, "replica_health", *period.times_ns, service=extent.service, top=_MOST_READ
+        )
+        for period in {model.whole for model in models}
+    }
+    views = [_of_incident(subject, one) for one in subject.incidents.listed]
+    views += [_of_model(subject, model, ranked[model.whole]) for model in models]
     found = sorted(filter(None, views), key=lambda view: view.simulated)
     return Section("replicas", "Replicas beside their peers", found, _MISSING, [_NOTE] * bool(found))
 
 
 def _of_incident(subject: Subject, incident: Incident) -> View | None:
-    row, whole = incident.row, incident.period(subject.extent)
-    if whole is None:
+    row, period, peers = incident.row, incident.close_up, incident.peers
+    if period is None or peers is None:
         return None
-    period, focus = replace(incident.close_up(whole), steps=_STEPS), row["replicas"][: story.MOST_REPLICAS]
-    where = f"{story.same_work(row)} AND replica NOT IN {{others:Array(String)}}"
-    names = story.names_of(row) | {"others": row["replicas"][len(focus) :]}
     overlay = subject.marks.on(period, [incident])
-    figure, legend = _chart(subject, period, focus, where, names, overlay.shapes + _levels(incident, period))
+    figure, legend = _chart(period, peers, overlay.shapes + _levels(incident, period))
     dashed = " The dashed lines are the incident's median wait, and what was expected."
     return View(
         f"#{incident.number} {words.title(row['cause'])}{story.place(row)}",
@@ -78,26 +85,31 @@ def _levels(incident: Incident, period: Period) -> list[charts.Part]:
     ]
 
 
-def _of_model(subject: Subject, model: Model) -> View | None:
-    store, period = subject.extent.store, replace(model.period, steps=_STEPS)
-    name = model.health["model"]
-    service = subject.extent.service if name else model.name
-    worst = rows_of(
-        store, "replica_health", *model.whole.times_ns, service=service, model=name, top=len(_COLOURS)
-    )
-    if not worst:
+def _of_model(subject: Subject, model: Model, ranked: list[Row]) -> View | None:
+    period = replace(model.period, steps=STEPS_OF_A_REPLICA)
+    own = [
+        row["replica"]
+        for row in ranked
+        if row["service"] in model.whole_services
+        or (row["model"] == model.health["model"] and row["service"] in model.services)
+    ]
+    if not own:
         return None
-    focus, total = [row["replica"] for row in worst], max(worst[0]["peers"] + 1, len(worst))
+    focus, total = own[: len(_COLOURS)], len(own)
     overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])
     # A failed attempt may show no model.
-    where = f"(({model.own}) OR ({model.whole.holds('start')} AND replica IN {{focus:Array(String)}}))"
-    figure, legend = _chart(subject, period, focus, where, model.names, overlay.shapes)
+    where = f"{model.whole.holds('start')} AND replica IN {{own:Array(String)}}"
+    where += " AND ifNull(model = {model:String}, true)" * bool(model.health["model"])
+    where += f" AND {subject.extent.of_service}"
+    names = {"own": own, "model": model.health["model"] or "", "service": subject.extent.service or ""}
+    peers = beside_peers(subject.extent.store, focus, where, names, period.step_of("start"))
+    figure, legend = _chart(period, peers, overlay.shapes)
     cut = f" The {len(focus)} that fail most or are slowest have their own lines." * (total > len(focus))
     return View(
         model.name,
         f"It had {counted(total, 'replica')}.{cut}{overlay.caption}",
         figure,
-        first_table=beside_peers(store, "Over the whole period", focus, where, model.names),
+        first_table=peers.table("Over the whole period"),
         simulated=model.simulated,
         times_ns=period.times_ns,
         key=model.key,
@@ -110,23 +122,14 @@ def _of_model(subject: Subject, model: Model) -> View | None:
     )
 
 
-def _chart(
-    subject: Subject, period: Period, focus: list[str], where: str, names: Row, shapes: list[charts.Part]
-) -> tuple[Figure | None, list[Keyed]]:
-    columns = ", ".join(f"toFloat64({sql}) AS v{at}" for at, sql in enumerate(_STRIPS.values()))
-    seen = at_replicas(f"{period.holds('start')} AND {where}")
+def _chart(period: Period, peers: Peers, shapes: list[charts.Part]) -> tuple[Figure | None, list[Keyed]]:
     found: dict[tuple[int, str], Values] = defaultdict(dict)
-    for row in subject.extent.rows(
-        f"WITH {period.step_s} AS step_s SELECT {period.step_of('start')} AS step, name, {columns} "
-        f"FROM {seen} GROUP BY step, name",
-        **names,
-        focus=focus,
-    ):
-        for at in range(len(_STRIPS)):
-            if (value := row[f"v{at}"]) is not None and value == value:
+    for row in peers.steps:
+        for at, figure in enumerate(_STRIPS.values()):
+            if (value := figure(row, period.step_s)) is not None and value == value:
                 found[at, row["name"]][row["step"]] = value
     series = {PEERS: Series("peers", words.GREY, "")}
-    series |= {name: Series(name, colour, "") for name, colour in zip(focus, _COLOURS, strict=False)}
+    series |= {name: Series(name, colour, "") for name, colour in zip(peers.focus, _COLOURS, strict=False)}
     drawn = [
         Drawn(strip, lines)
         for at, strip in enumerate(_STRIPS)

@@ -26,7 +26,7 @@ def timeline(subject: Subject) -> Section:
     named = dict.fromkeys(
         (period, node)
         for one in subject.incidents.listed
-        if (period := one.period(extent))
+        if (period := one.period)
         for node in one.row["nodes"][:1]
     )
     others = [(period, row["name"]) for period, rows in nodes.items() for row in rows]
@@ -39,7 +39,13 @@ def timeline(subject: Subject) -> Section:
         notes.append(
             f"{len(own)} of {total:,} nodes have their own view: those in incidents, then the slowest."
         )
-    views = [_view(subject, period, node, found[period][node]) for period, node in chosen]
+    events = {period: _events(extent, period, [n for p, n in chosen if p == period]) for period in nodes}
+    views = [
+        _view(
+            subject, period, node, found[period][node], [one for one in events[period] if one["view"] == node]
+        )
+        for period, node in chosen
+    ]
     return Section("layers", "All layers on one time axis", views, _MISSING, notes)
 
 
@@ -88,7 +94,9 @@ def _read(extent: Extent, period: Period, nodes: list[str]) -> dict[str, dict[tu
     return found
 
 
-def _view(subject: Subject, period: Period, node: str, found: dict[tuple[str, Series], Values]) -> View:
+def _view(
+    subject: Subject, period: Period, node: str, found: dict[tuple[str, Series], Values], events: list[Row]
+) -> View:
     drawn, flat, notes = [], [], []
     idle = not any(any(values.values()) for values in found.values())
     for layer in LAYERS:
@@ -109,7 +117,6 @@ def _view(subject: Subject, period: Period, node: str, found: dict[tuple[str, Se
     combined = "" if node else " Means are over all nodes."
     overlay = subject.marks.on(period, incidents)
     finding = f"Each point covers {words.duration(period.step_s)}.{combined}{overlay.caption}"
-    events = _events(subject.extent, period, node)
     if events:
         shown = [f"{words.moment(event['at'])[11:]} {event['what']}" for event in events]
         cut = f" The first {_MOST_EVENTS} are drawn." * (len(events) == _MOST_EVENTS)
@@ -128,21 +135,23 @@ def _peak(strip: Strip, series: Series, values: Values) -> tuple[str | Keyed, ..
     return Keyed(f"{strip.title}: {series.name}", series.colour), peak, words.moment(step * SECOND)
 
 
-def _events(extent: Extent, period: Period, node: str) -> list[Row]:
-    where = "node = {node:String}" if node else _of_service(extent)
+def _events(extent: Extent, period: Period, nodes: list[str]) -> list[Row]:
+    """Each comes once for its node's `view`, and once for that of all nodes."""
+    where = _of_service(extent)
     return extent.rows(
         f"""
-        SELECT DISTINCT toUnixTimestamp64Nano(moment) AS at, what FROM (
-            SELECT time AS moment, concat('XID ', toString(xid), ' on ', node) AS what
+        SELECT DISTINCT toUnixTimestamp64Nano(moment) AS at, what, arrayJoin([toString(node), '']) AS view
+        FROM (
+            SELECT time AS moment, node, concat('XID ', toString(xid), ' on ', node) AS what
             FROM gpu_events WHERE {period.holds("time")} AND {where} AND onset_known
             UNION ALL
-            SELECT start, concat('job ', id, ifNull(' ' || name, ''), ' started')
+            SELECT start, node, concat('job ', id, ifNull(' ' || name, ''), ' started')
             FROM jobs WHERE {period.holds("start")} AND {where}
             UNION ALL
-            SELECT time, concat(replica, ' ', replaceAll(event, '_', ' '))
+            SELECT time, ifNull(node, ''), concat(replica, ' ', replaceAll(event, '_', ' '))
             FROM pod_events WHERE {period.holds("time")} AND {where}
                 AND event IN ('restarted', 'oom_killed', 'evicted', 'failed', 'scaled_up', 'scaled_down')
-        ) AS events ORDER BY at, what LIMIT {_MOST_EVENTS}
+        ) AS events WHERE view IN {{nodes:Array(String)}} ORDER BY at, what LIMIT {_MOST_EVENTS} BY view
         """,
-        node=node,
+        nodes=nodes,
     )

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hoplens.explain.incident import worst_requests
-from hoplens.explain.request import Request, find_requests, load_request
+from hoplens.explain.lookup import find_requests, load_requests
+from hoplens.explain.request import Request
 from hoplens.explain.table import Row
 from hoplens.report import charts, words
 from hoplens.report.sections import Figure, Keyed, Link, Section, View
@@ -16,7 +17,9 @@ _MODELS_SHOWN = 3
 
 
 def waterfall(subject: Subject, wanted: str | None) -> Section:
-    views = [_view(subject, *choice) for choice in _choices(subject, wanted)]
+    choices = list(_choices(subject, wanted))
+    requests = load_requests(subject.extent.store, [row for _, _, row in choices])
+    views = [_view(subject, label, key, one) for (label, key, _), one in zip(choices, requests, strict=True)]
     notes = ["To draw any other request: hoplens report --request ID"] * bool(views)
     return Section("request", "One request", views, NO_REQUESTS, notes)
 
@@ -45,8 +48,7 @@ def _choices(subject: Subject, wanted: str | None) -> Iterator[tuple[str, str, R
             yield f"Slowest of {model.name}", model.key, row
 
 
-def _view(subject: Subject, label: str, key: str, found: Row) -> View:
-    request = load_request(subject.extent.store, found)
+def _view(subject: Subject, label: str, key: str, request: Request) -> View:
     row, failed = request.row, request.row["failed"]
     table = request.hops_table()
     if table:

@@ -95,7 +95,7 @@ def test_reader_on_a_phone_goes_from_a_model_to_its_replica_to_a_request_and_zoo
         page.tap("#incident-2 summary")
         page.tap("#incident-2 >> text=The hops at that time")
         chart = page.locator("#hops .view:visible .chart")
-        assert seconds_shown(chart) == [100, 599]
+        assert seconds_shown(chart) == [220, 599]
         page.tap("#hops .view:visible [aria-label='Show all']")
         assert seconds_shown(chart) == [0, 600]
         page.tap("#hops .view:visible [aria-label='Zoom in']")
