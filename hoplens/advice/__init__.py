@@ -25,14 +25,17 @@ def advise(
     scope: Scope | None = None,
     catch: float = DEFAULT_CATCH,
     ttft_ms: float | None = None,
+    *,
+    forecast: bool = True,
 ) -> list[Advice]:
     """All advice, in the order of TOPICS. `catch` is the share of next turns that KV cache should outlast.
 
-    `ttft_ms` is an objective to plan capacity for, in place of the site's.
+    `ttft_ms` is an objective to plan capacity for, in place of the site's. Without `forecast`, capacity is
+    left out, which takes seconds a model.
     """
     scope = scope or Scope()
     every = load_requests(store, scope)
-    pieces = [*objectives(every, site), *capacity(every, site, ttft_ms)]
+    pieces = [*objectives(every, site), *(capacity(every, site, ttft_ms) if forecast else ())]
     counts = every["service"].value_counts()
     for service in sorted(counts[counts >= LEAST_REQUESTS].index[:MOST_SERVICES]):
         requests = every[every["service"] == service]

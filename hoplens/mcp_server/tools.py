@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from hoplens import advice
-from hoplens.advice.data import check_name
+from hoplens.advice.capacity import capacity
+from hoplens.advice.data import check_name, load_requests
 from hoplens.advice.kv_cache import DEFAULT_CATCH
 from hoplens.arguments import parse_range
 from hoplens.explain import explain
@@ -36,13 +37,23 @@ class Tool:
 
 class ExplainArguments(Arguments):
     id: str = Field(
-        "", description="The id of an incident or a request, as text. Default: the newest incident"
+        "", description="An incident or request id, X-Request-Id or trace id. Default: the newest incident"
     )
 
 
-class AdviseArguments(Arguments):
+class ScopeArguments(Arguments):
     range: str = Field("", description=f"The time to look at: {_RANGE} Default: all")
     service: str = Field("", description="Only this service; empty for all")
+    model: str = Field("", description="Only this model; empty for all")
+
+
+class CapacityArguments(ScopeArguments):
+    ttft_ms: float = Field(
+        0, ge=0, le=1e7, description="The TTFT objective to plan for; 0 for the site file's"
+    )
+
+
+class AdviseArguments(ScopeArguments):
     catch: float = Field(
         DEFAULT_CATCH, gt=0, lt=1, description="The share of next turns that KV cache should be kept for"
     )
@@ -51,7 +62,14 @@ class AdviseArguments(Arguments):
 
 
 def all_tools(site: Site) -> list[Tool]:
-    story = "The story of one incident or request: its hops against the usual, the evidence, and what to do."
+    story = (
+        "The story of one incident (its replicas beside their peers, the evidence, what to do) or one request "
+        "(its outcome, attempts, hops and time in the queue), and the command that writes its packets."
+    )
+    forecast = (
+        "For each model: how many replicas its TTFT objective needs, how much more traffic today's can take, and "
+        "what happens if one is lost or a tenant doubles. It says so when the data cannot tell."
+    )
     counsel = (
         "Advice with its evidence, on objectives, KV cache, capacity, priorities, replicas, switch buffers "
         "and GPU placement; or whether a change helped."
@@ -60,6 +78,7 @@ def all_tools(site: Site) -> list[Tool]:
         *map(_query_tool, all_queries().values()),
         Tool("explain", story, ExplainArguments, _explain),
         Tool("advise", counsel, AdviseArguments, partial(_advise, site)),
+        Tool("capacity", forecast, CapacityArguments, partial(_capacity, site)),
     ]
 
 
@@ -97,17 +116,23 @@ def _explain(store: Store, arguments: ExplainArguments) -> Result:
 def _advise(site: Site, store: Store, arguments: AdviseArguments) -> Result:
     if bool(arguments.before) != bool(arguments.after) or (arguments.before and arguments.range):
         raise InputError("give before and after together, and without range")
-    service = arguments.service or None
-    check_name(store, "service", service)
-
-    def scope(name: str) -> advice.Scope:
-        text = getattr(arguments, name)
-        start, end = parse_range(name, text) if text else (None, None)
-        return advice.Scope(start, end, service)
-
     if arguments.before:
-        pieces = advice.compare(store, scope("before"), scope("after"))
+        pieces = advice.compare(store, _scope(store, arguments, "before"), _scope(store, arguments, "after"))
     else:
-        pieces = advice.advise(store, site, scope("range"), arguments.catch)
+        pieces = advice.advise(store, site, _scope(store, arguments), arguments.catch)
     note = advice.silence(pieces, compared=bool(arguments.before))
     return bounded("advice", [asdict(piece) for piece in pieces], note=note)
+
+
+def _capacity(site: Site, store: Store, arguments: CapacityArguments) -> Result:
+    pieces = list(capacity(load_requests(store, _scope(store, arguments)), site, arguments.ttft_ms or None))
+    note = None if pieces else "No model has enough answered streams with a known replica in this range."
+    return bounded("advice", [asdict(piece) for piece in pieces], note=note)
+
+
+def _scope(store: Store, arguments: ScopeArguments, range_name: str = "range") -> advice.Scope:
+    service, model, text = arguments.service or None, arguments.model or None, getattr(arguments, range_name)
+    check_name(store, "service", service)
+    check_name(store, "model", model)
+    start, end = parse_range(range_name, text) if text else (None, None)
+    return advice.Scope(start, end, service, model)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata, util
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import jinja2
 from markupsafe import Markup
 
 from hoplens.advice import TOPICS, Advice, Scope, advise
-from hoplens.advice.data import MAX_REQUESTS
 from hoplens.prose import counted, spelt_out
 from hoplens.report import words
 from hoplens.report.bursts import bursts
@@ -38,6 +38,9 @@ from hoplens_sql.store import Store
 
 _PAGE = Path(__file__).parent / "page"
 _ADVICE_PER_TOPIC = 6
+_ADVICE_REQUESTS = 50_000
+_MOST_FORECASTS = 2
+"""Each model's takes seconds."""
 _LONGEST_TEXT = 1000
 
 
@@ -63,8 +66,9 @@ def build_report(
         draw(subject) for draw in (hops_over_time, timeline, objectives, tenants, sessions, load, bursts)
     ]
     listed = subject.models[:MOST_LISTED]
+    advice_notes = []
     if advice is None:
-        advice = advise(store, site, scope) if extent.periods else []
+        advice, advice_notes = _advice(subject, scope)
     drawn = any(view.figure for section in sections for view in section.views)
     scripts = [_plotly()] * drawn + [(_PAGE / "page.js").read_text(encoding="utf-8")]
     return _template().render(
@@ -88,7 +92,7 @@ def build_report(
         sections=sections if extent.periods else [one_request] * bool(one_request.views),
         advice={topic: [piece for piece in advice if piece.topic == topic] for topic in TOPICS},
         advice_per_topic=_ADVICE_PER_TOPIC,
-        advice_cut=_has_more_than(extent, MAX_REQUESTS) and MAX_REQUESTS,
+        advice_notes=advice_notes,
         simulated_ports=_simulated_ports(extent),
         version=metadata.version("hoplens"),
         style=Markup((_PAGE / "page.css").read_text(encoding="utf-8")),
@@ -109,8 +113,17 @@ def _simulated_ports(extent: Extent) -> set[str]:
     return {row["port"] for row in extent.rows(f"SELECT DISTINCT port FROM microbursts WHERE {during}")}
 
 
-def _has_more_than(extent: Extent, requests: int) -> bool:
-    return bool(extent.rows(f"SELECT 1 FROM requests WHERE {extent.served} LIMIT 1 OFFSET {requests:d}"))
+def _advice(subject: Subject, scope: Scope) -> tuple[list[Advice], list[str]]:
+    """With notes on what was left out."""
+    if not subject.extent.periods:
+        return [], []
+    notes, forecast = [], len({model.name for model in subject.models}) <= _MOST_FORECASTS
+    if sum(model.health["requests"] for model in subject.models) > _ADVICE_REQUESTS:
+        notes.append(f"This rests on the latest {_ADVICE_REQUESTS:,} requests. hoplens advise reads more.")
+    if not forecast:
+        notes.append("For how many replicas a model needs: hoplens advise --model NAME")
+    scope = replace(scope, most_requests=_ADVICE_REQUESTS)
+    return advise(subject.extent.store, subject.site, scope, forecast=forecast), notes
 
 
 def _plotly() -> str:

@@ -47,7 +47,7 @@ def test_client_calls_every_tool_over_stdio_and_the_database_is_free_in_between(
     options = ["--db", str(demo_db), "--config", str(demo_db / "simulated-site.toml")]
     server = StdioServerParameters(command=sys.executable, args=[*SERVE, *options])
     tools, results, busy, story = talk(server, conversation)
-    assert [tool.name for tool in tools] == [*all_queries(), "explain", "advise"]
+    assert [tool.name for tool in tools] == [*all_queries(), "explain", "advise", "capacity"]
     for tool in tools:
         result = results[tool.name]
         assert tool.annotations.read_only_hint
@@ -76,7 +76,7 @@ def test_standard_output_holds_only_the_protocol(demo_db):
             replies += [json.loads(server.stdout.readline())] if "id" in message else []
         rest = server.communicate()[0]
     assert (server.returncode, rest) == (0, "")
-    assert "cause slow_storage" in replies[1]["result"]["content"][0]["text"]
+    assert "cause slow_replica" in replies[1]["result"]["content"][0]["text"]
 
 
 def test_folder_without_a_database_is_refused_at_the_start(tmp_path):
@@ -94,6 +94,7 @@ def test_folder_without_a_database_is_refused_at_the_start(tmp_path):
         ("slow_request", {"top": "1; SELECT 1"}, "top: Input should be a valid integer"),
         ("slow_request", {"id": "1 OR 1"}, "id: expected a whole number"),
         ("explain", {"id": 7}, "no incident or request has the id 7"),
+        ("capacity", {"model": "nope"}, "no requests to 'nope'"),
         ("advise", {"range": "yesterday"}, "range: expected FROM..TO"),
         ("advise", {"before": "2026-01-01..2026-01-02"}, "give before and after together"),
     ],
