@@ -63,12 +63,12 @@ class AdviseArguments(ScopeArguments):
 
 def all_tools(site: Site) -> list[Tool]:
     story = (
-        "The story of one incident (its replicas beside their peers, the evidence, what to do) or one request "
-        "(its outcome, attempts, hops and time in the queue), and the command that writes its packets."
+        "The story of one incident (its replicas beside their peers, the evidence, what to do) or one "
+        "request (its outcome, attempts, hops and time in the queue)."
     )
     forecast = (
-        "For each model: how many replicas its TTFT objective needs, how much more traffic today's can take, and "
-        "what happens if one is lost or a tenant doubles. It says so when the data cannot tell."
+        "For each model: how many replicas its TTFT objective needs, how much more traffic today's can "
+        "take, and what happens if one is lost or a tenant doubles. It says when the data cannot tell."
     )
     counsel = (
         "Advice with its evidence, on objectives, KV cache, capacity, priorities, replicas, switch buffers "

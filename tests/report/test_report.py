@@ -222,12 +222,10 @@ def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
     assert "zeta borei 150 5.3%" in text_of(page, "tenants")
     timed = [one["layout"] for one in figures(page) if one["layout"]["xaxis"].get("type") == "date"]
     assert len(timed) == 8
-    for layout in timed:
-        assert {shape.get("label", {}).get("text") for shape in layout["shapes"]} >= {
-            "deploy",
-            "silenced",
-            "not watched",
-        }
+    labels = [{shape.get("label", {}).get("text") for shape in layout["shapes"]} for layout in timed]
+    assert all(found >= {"deploy", "silenced"} for found in labels)
+    # The two incidents' close-ups begin after it.
+    assert sum("not watched" in found for found in labels) == 6
     ids = set(re.findall(r' id="([^"]+)"', page))
     assert set(re.findall(r'href="#([^"]+)"', page.partition("</main>")[0])) <= ids
     for section in ("replicas", "objectives"):
