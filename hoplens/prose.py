@@ -22,7 +22,9 @@ def milliseconds(value: float | None, estimated: bool = False) -> str:
     """`≈` marks a figure that rests on inferred values."""
     if value is None:
         return "unknown"
-    if value >= 10_000:
+    if value == 0:
+        text = "0 ms"
+    elif value >= 10_000:
         text = f"{value / 1000:,.1f} s"
     else:
         text = f"{value:,.0f} ms" if value >= 10 else f"{value:.1f} ms" if value >= 0.1 else f"{value:.2f} ms"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hoplens.explain.peers import Peers, beside_peers
 from hoplens.explain.table import Row, Table
-from hoplens.prose import counted, listed, milliseconds, share
+from hoplens.prose import counted, milliseconds, share
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.incidents import HOPS
 from hoplens_sql.store import Store
@@ -155,7 +155,8 @@ def happenings(store: Store, rows: Sequence[Row]) -> list[list[str]]:
     """For each incident, what its pods and their workloads did around then, and what people said of it."""
     if not rows:
         return []
-    span = between("time", min(r["start_ns"] for r in rows) - BEFORE_NS, max(r["end_ns"] for r in rows) + 1)
+    first_ns = min(row["start_ns"] for row in rows)
+    span = between("time", first_ns - BEFORE_NS, max(r["end_ns"] for r in rows) + 1)
     events = store.rows(
         f"SELECT *, toUnixTimestamp64Nano(time) AS time_ns FROM pod_events WHERE {span} "
         f"AND (replica IN {{replicas:Array(String)}} OR event IN {_OF_WORKLOADS}) "
@@ -163,7 +164,10 @@ def happenings(store: Store, rows: Sequence[Row]) -> list[list[str]]:
         {"replicas": [name for row in rows for name in row["replicas"]]},
     )
     ids = ", ".join(f"{row['id']:d}" for row in rows)
-    controls = store.rows(f"SELECT * FROM incident_controls WHERE incident_id IN ({ids}) ORDER BY time")
+    controls = store.rows(
+        f"SELECT * FROM incident_controls WHERE incident_id IN ({ids}) OR (incident_id IS NULL AND "
+        f"toUnixTimestamp64Nano(until) >= {first_ns:d}) ORDER BY time DESC LIMIT {_MOST_READ}"
+    )
     return [list(_happened(row, events, controls)) for row in rows]
 
 
@@ -174,10 +178,23 @@ def _concerns(event: Row, row: Row) -> bool:
     return event["replica"] in row["replicas"] or (alike and event["event"] in _OF_WORKLOADS)
 
 
+def _covers(control: Row, row: Row) -> bool:
+    if control["incident_id"] is not None:
+        return bool(control["incident_id"] == row["id"])
+    own = {
+        "replica": row["replicas"],
+        "node": row["nodes"],
+        "model": [row["model"]],
+        "service": [row["service"]],
+    }
+    overlaps = control["until"] >= row["start"] and control["time"] <= (row["end"] or row["time"])
+    return overlaps and all(control[kind] in (None, *names) for kind, names in own.items())
+
+
 def _happened(row: Row, events: list[Row], controls: list[Row]) -> Iterator[str]:
     for event in [event for event in events if _concerns(event, row)][:_MOST_EVENTS][::-1]:
         yield f"{event['time']:%H:%M:%S} {pod_event(event)}"
-    for control in [control for control in controls if control["incident_id"] == row["id"]][-_MOST_EVENTS:]:
+    for control in [control for control in controls if _covers(control, row)][:_MOST_EVENTS][::-1]:
         yield f"{control['time']:%H:%M:%S} {control['action']} by {control['who']}: {control['why']}"
     if row["silenced_until"]:
         yield f"Silenced until {row['silenced_until']:%Y-%m-%d %H:%M:%S} UTC: no paging and no mitigation."
@@ -204,12 +221,3 @@ def commands(row: Row, db_option: str) -> Iterator[tuple[str, str]]:
         yield "Hold back paging and mitigation", f"hoplens incident silence {one} --for 2h --why TEXT"
     if row["scope"] == "cluster" and row["cause"] not in _NO_NEW_NORMAL:
         yield "If this is the new normal", f"hoplens incident accept {row['id']} --why TEXT"
-
-
-def place(row: Row) -> str:
-    """Such as " on gpu-1"."""
-    for names, noun in ((row["replicas"], "replica"), (row["nodes"], "node")):
-        if names:
-            return f" on {listed(names) if len(names) <= 2 else counted(len(names), noun)}"
-    whom = row["tenant"] or row["model"] or row["service"]
-    return f" for {whom}" if whom else ""

@@ -40,11 +40,14 @@ class Request:
         return bool(self.row["failed"]) or self.row["outcome"] == "client_error"
 
     def own(self, part: str) -> str:
-        return milliseconds(self.row[f"{part}_ms"], f"{part}_ms" in self.row["estimated"])
+        return milliseconds(self.row[f"{part}_ms"], self._inferred(part))
 
     def typical(self, part: str) -> str:
         """The earlier requests were measured in the same way as this one."""
-        return milliseconds(self.usual[part], f"{part}_ms" in self.row["estimated"])
+        return milliseconds(self.usual[part], self._inferred(part))
+
+    def _inferred(self, part: str) -> bool:
+        return part == "queue" or f"{part}_ms" in self.row["estimated"]
 
     def outcome(self) -> str:
         row = self.row
@@ -82,7 +85,7 @@ class Request:
         route = f"{row['method']} {row['route']}, " if row["route"] else ""
         yield f"{who} sent {route}{row['request_bytes']:,} bytes, to {row['service']} over {row['protocol']}."
         names = ("replica", "node", "model", "version")
-        yield "Served by: " + ", ".join(f"{name} {row[name]}" for name in names if row[name]) + "."
+        yield "It went to: " + ", ".join(f"{name} {row[name]}" for name in names if row[name]) + "."
         yield from [f"Trace: {row['trace_id']}"] * bool(row["trace_id"])
         tokens = f", {counted(row['output_tokens'], 'token')}" if row["output_tokens"] else ""
         yield f"Answer: {row['kind']}, {row['response_bytes']:,} bytes{tokens}; ending: {row['ending']}."

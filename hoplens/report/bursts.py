@@ -88,8 +88,9 @@ def _view(subject: Subject, period: Period, port: Row) -> View:
     own = [one for one in subject.incidents.listed if one.row["hop"] == "switch" and one.within(period)]
     overlay = subject.marks.on(period, own)
     figure = _figure(period, port, steps, largest, overlay.shapes)
-    finding += overlay.caption
-    return View(port["port"], finding, figure, table, notes, period.simulated, period.times_ns)
+    return View(
+        port["port"], finding, figure, table, notes, period.simulated, period.times_ns, marks=overlay.caption
+    )
 
 
 def _cells(burst: Row) -> tuple[str, ...]:

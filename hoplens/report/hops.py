@@ -46,13 +46,14 @@ def _view(subject: Subject, model: Model) -> View:
     overlay = subject.marks.on(model.period, [one for one in subject.incidents.listed if model.suffers(one)])
     return View(
         model.name,
-        finding + model.blind_spots + overlay.caption,
+        finding + model.blind_spots,
         _figure(model, steps, known, overlay.shapes),
         table,
         notes,
         model.simulated,
         model.period.times_ns,
         model.key,
+        marks=overlay.caption,
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from hoplens.explain import incident as story
 from hoplens.explain.peers import Peers
 from hoplens.explain.table import Row, Table
+from hoplens.prose import counted, listed
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens_schemas.clock import SECOND
@@ -63,7 +64,13 @@ class Incident:
 
     @property
     def headline(self) -> str:
-        return words.title(self.row["cause"]) + story.place(self.row)
+        row, what = self.row, words.title(self.row["cause"])
+        for names, noun in ((row["replicas"], "replica"), (row["nodes"], "node")):
+            if names:
+                place = listed(names) if len(names) <= 2 else counted(len(names), noun)
+                return f"{what}: {place}" if noun in row["cause"] else f"{what} on {place}"
+        whom = row["tenant"] or row["model"] or row["service"]
+        return f"{what} for {whom}" if whom else what
 
     @property
     def status(self) -> str:
@@ -125,5 +132,5 @@ def find_incidents(extent: Extent) -> Incidents:
         pattern=words.SIMULATED,
     )
     happened = story.happenings(extent.store, rows)
-    listed = [Incident(at + 1, row, extent, happened[at]) for at, row in enumerate(rows)]
-    return Incidents(listed, rows[0]["total"], rows[0]["all_unsettled"]) if rows else Incidents([], 0, 0)
+    found = [Incident(at + 1, row, extent, happened[at]) for at, row in enumerate(rows)]
+    return Incidents(found, rows[0]["total"], rows[0]["all_unsettled"]) if rows else Incidents([], 0, 0)

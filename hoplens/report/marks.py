@@ -33,9 +33,7 @@ class Marks:
     def on(self, period: Period, incidents: Sequence[Incident]) -> Overlay:
         """The shapes for one time axis, and the sentences that name them."""
         bands = [(one, part) for one in incidents if (part := one.within(period))]
-        shapes = [
-            _band(period, *part, f"<b>#{one.number}</b>", words.RED, "top center") for one, part in bands
-        ]
+        shapes = [_band(period, *part, f"<b>#{one.number}</b>", words.RED, above=True) for one, part in bands]
         captions = {"Shaded": [f"#{one.number} {words.title(one.row['cause'])}" for one, _ in bands]}
         for mark in self._all:
             start_ns, end_ns = max(mark.start_ns, period.start_ns), min(mark.end_ns, period.end_ns)
@@ -45,11 +43,11 @@ class Marks:
             if mark.kind == "Deploys":
                 shapes.append(rule(start_ns, words.GREEN, "deploy"))
             elif mark.kind == "Silences":
-                shapes.append(_band(period, start_ns, end_ns, "silenced", words.VIOLET, "bottom left"))
+                shapes.append(_band(period, start_ns, end_ns, "silenced", words.VIOLET))
             else:
-                shapes.append(_band(period, start_ns, end_ns, "not watched", words.GREY, "middle center"))
+                shapes.append(_band(period, start_ns, end_ns, "not watched", words.GREY))
         return Overlay(
-            shapes, "".join(f" {kind}: {listed(all_, 6)}." for kind, all_ in captions.items() if all_)
+            shapes, " ".join(f"{kind}: {listed(all_, 6)}." for kind, all_ in captions.items() if all_)
         )
 
 
@@ -69,9 +67,12 @@ def rule(time_ns: int, colour: str, label: str = "") -> charts.Part:
     }
 
 
-def _band(period: Period, start_ns: int, end_ns: int, label: str, colour: str, where: str) -> charts.Part:
+def _band(
+    period: Period, start_ns: int, end_ns: int, label: str, colour: str, *, above: bool = False
+) -> charts.Part:
+    """The label stands above the chart, or inside it."""
     red, green, blue = bytes.fromhex(colour[1:])
-    above = {"yanchor": "bottom"} if where.startswith("top") else {}
+    text = {"text": label, "textposition": "top left", "yanchor": "bottom" if above else "top", "padding": 1}
     return {
         "type": "rect",
         "layer": "below",
@@ -82,8 +83,7 @@ def _band(period: Period, start_ns: int, end_ns: int, label: str, colour: str, w
         "x0": charts.at(start_ns / SECOND),
         "x1": charts.at(max(end_ns / SECOND, start_ns / SECOND + period.step_s / 2)),
         "fillcolor": f"rgba({red},{green},{blue},0.13)",
-        "label": {"text": label, "textposition": where, "padding": 1, "font": {"color": colour, "size": 11}}
-        | above,
+        "label": text | {"font": {"color": colour, "size": 11}},
     }
 
 

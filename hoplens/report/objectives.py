@@ -21,7 +21,7 @@ def objectives(subject: Subject) -> Section:
 
 
 def _view(subject: Subject, period: Period, rows: list[Row]) -> View:
-    names = [f"{objective_subject(row)}: {row['objective']}" for row in rows[:_MOST_ROWS]]
+    names = [f"{objective_subject(row)}: {words.title(row['objective'])}" for row in rows[:_MOST_ROWS]]
     drawn = [Keyed(name, colour) for name, colour in zip(names, _COLOURS, strict=False)]
     cells = [(name, *_cells(row)) for name, row in zip([*drawn, *names[len(drawn) :]], rows, strict=False)]
     headings = ("Objective", "Last hour", "Budget left", "Missed", "Allowed", "Not judged")
@@ -30,9 +30,10 @@ def _view(subject: Subject, period: Period, rows: list[Row]) -> View:
     notes += [f"These are the worst {_MOST_ROWS}. For all: hoplens sql objectives"] * (len(rows) > _MOST_ROWS)
     return View(
         "Simulated objectives" if period.simulated else "Objectives",
-        f"For {objective_subject(rows[0])}, {objective_sentence(rows[0])}.{overlay.caption}",
+        f"For {objective_subject(rows[0])}, {objective_sentence(rows[0])}.",
         _figure(subject, period, dict(zip(drawn, rows, strict=False)), overlay.shapes),
         notes=notes,
+        marks=overlay.caption,
         simulated=period.simulated,
         times_ns=period.times_ns,
         key=str(period.start_ns),

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from hoplens.explain import incident as story
 from hoplens.explain.peers import PEERS, Peers, beside_peers
 from hoplens.explain.table import Row
 from hoplens.prose import counted
@@ -61,13 +60,14 @@ def _of_incident(subject: Subject, incident: Incident) -> View | None:
     figure, legend = _chart(period, peers, overlay.shapes + _levels(incident, period))
     dashed = " The dashed lines are the incident's median wait, and what was expected."
     return View(
-        f"#{incident.number} {words.title(row['cause'])}{story.place(row)}",
-        row["summary"] + dashed * bool(figure and _levels(incident, period)) + overlay.caption,
+        f"{incident.key} {incident.headline}",
+        row["summary"] + dashed * bool(figure and _levels(incident, period)),
         figure,
         first_table=incident.comparison,
         simulated=bool(row["simulated"]),
         times_ns=period.times_ns,
         key=incident.key,
+        marks=overlay.caption,
         legend=legend,
         links=[Link("The request that it hit hardest", "request", incident.key)],
         commands=incident.commands[:1] if row["service"] else [],
@@ -107,12 +107,13 @@ def _of_model(subject: Subject, model: Model, ranked: list[Row]) -> View | None:
     cut = f" The {len(focus)} that fail most or are slowest have their own lines." * (total > len(focus))
     return View(
         model.name,
-        f"It had {counted(total, 'replica')}.{cut}{overlay.caption}",
+        f"It had {counted(total, 'replica')}.{cut}",
         figure,
         first_table=peers.table("Over the whole period"),
         simulated=model.simulated,
         times_ns=period.times_ns,
         key=model.key,
+        marks=overlay.caption,
         legend=legend,
         links=[
             Link("Its latest failure", "request", f"failed {model.key}"),

@@ -42,6 +42,8 @@ class View:
     alarm: str = ""
     """Said before all else, as a failure is."""
     first_table: Table | None = None
+    marks: str = ""
+    """What is marked on its time axis."""
     legend: list[Keyed] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)

@@ -116,7 +116,7 @@ def _view(
     name = node or "All nodes"
     combined = "" if node else " Means are over all nodes."
     overlay = subject.marks.on(period, incidents)
-    finding = f"Each point covers {words.duration(period.step_s)}.{combined}{overlay.caption}"
+    finding = f"Each point covers {words.duration(period.step_s)}.{combined}"
     if events:
         shown = [f"{words.moment(event['at'])[11:]} {event['what']}" for event in events]
         cut = f" The first {_MOST_EVENTS} are drawn." * (len(events) == _MOST_EVENTS)
@@ -126,7 +126,17 @@ def _view(
     peaks = [_peak(one.strip, series, values) for one in drawn for series, values in one.series]
     table = Table("Each line's peak", ("Line", "Peak", "At (UTC)"), peaks, folded=True) if drawn else None
     simulated = words.is_simulated(node) if node else period.simulated
-    return View(name, finding, figure, table, notes, simulated, period.times_ns, node_key(period, node))
+    return View(
+        name,
+        finding,
+        figure,
+        table,
+        notes,
+        simulated,
+        period.times_ns,
+        node_key(period, node),
+        marks=overlay.caption,
+    )
 
 
 def _peak(strip: Strip, series: Series, values: Values) -> tuple[str | Keyed, ...]:

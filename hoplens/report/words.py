@@ -40,6 +40,9 @@ _CAUSES = {
     "gateway": "Slow gateway",
     "xid": "GPU error",
     "rdma_security": "Suspect RDMA access",
+    "ttft_ms": "TTFT",
+    "chunk_gap_ms": "Chunk gap",
+    "error_ratio": "Error",
     "errors": "Failing requests",
     "job_started": "A new job",
     "budget_burn": "Error budget burning",
@@ -60,7 +63,7 @@ def workload(code: str) -> tuple[str, str]:
 
 
 def title(name: str) -> str:
-    """A cause or a topic of advice, in words."""
+    """A cause, an objective or a topic of advice, in words."""
     text = _CAUSES.get(name) or " ".join(_ACRONYMS.get(word, word) for word in name.split("_"))
     return text[:1].upper() + text[1:]
 

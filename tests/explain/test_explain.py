@@ -32,7 +32,7 @@ def lines(store, wanted):
 def test_failed_request_is_found_by_any_id_and_does_not_read_as_a_fast_one(told, wanted):
     text = lines(told, wanted)
     assert text[0] == "It failed: the server answered with an error (status 502). It ended after 2.0 ms."
-    assert "1. b-0 refused +0.00 ms none unknown 0.00 ms" in text
+    assert "1. b-0 refused +0 ms none unknown 0 ms" in text
     assert not any("waited" in line or line.startswith("wait ") for line in text)
     assert "b-0 refuses connections." in text
 
@@ -52,7 +52,7 @@ def test_retried_request_shows_each_attempt_and_the_incident_of_the_replica_that
 def test_slow_request_is_held_against_those_before_its_incident(told):
     text = lines(told, story.SLOWEST)
     assert text[1] == "It waited 910 ms for its first token, where 110 ms is usual; cluster added 800 ms."
-    assert "of that, in queue 30 ms 30 ms" in text
+    assert "of that, in queue ≈ 30 ms ≈ 30 ms" in text
 
 
 def test_incident_gives_its_own_figures_and_its_table_agrees(told):
@@ -66,6 +66,7 @@ def test_incident_gives_its_own_figures_and_its_table_agrees(told):
 
 def test_failed_attempts_count_against_the_replica_though_retries_saved_half(told):
     assert "b-0 33 100% unknown unknown unknown unknown" in lines(told, story.DOWN)
+    assert "08:07:00 silence by kim: swapping its GPU" in lines(told, story.DOWN)
 
 
 def test_controls_are_suggested_only_for_an_open_incident(told):

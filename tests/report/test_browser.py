@@ -111,6 +111,8 @@ def test_reader_on_a_phone_goes_from_a_model_to_its_replica_to_a_request_and_zoo
             fingers = [{"x": x + side * apart, "y": y, "id": side + 1} for side in (-1, 1)]
             touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
         touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        # Touches are delivered with the next frame.
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
         assert seconds_shown(chart) == pytest.approx([200, 400], abs=3)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 

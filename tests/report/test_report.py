@@ -209,7 +209,7 @@ def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
     story.tell(store)
     page = build_report(store, Site(), Scope())
     assert "atlas Degraded 600 requests, 0% failed" in text_of(page, "models")
-    assert "ttft_ms objective: missed, budget 25% left" in text_of(page, "models")
+    assert "TTFT objective: missed, budget 25% left" in text_of(page, "models")
     assert "borei Some fail 600 requests, 2.8% failed" in text_of(page, "models")
     for section in ("verdict", "incidents"):
         assert "median wait, where 110 ms is expected 410 ms" in text_of(page, section)
@@ -218,14 +218,14 @@ def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
         assert "b-0 33 100%" in text_of(page, section)
     assert "Worst in #2 It failed: the server answered with an error" in text_of(page, "request")
     assert "33% of streams had TTFT over 200 ms; the objective allows 5%" in text_of(page, "objectives")
-    assert "tenant zeta: ttft_ms cannot tell 100%" in text_of(page, "objectives")
+    assert "tenant zeta: TTFT cannot tell 100%" in text_of(page, "objectives")
     assert "zeta borei 150 5.3%" in text_of(page, "tenants")
     timed = [one["layout"] for one in figures(page) if one["layout"]["xaxis"].get("type") == "date"]
     assert len(timed) == 8
     labels = [{shape.get("label", {}).get("text") for shape in layout["shapes"]} for layout in timed]
     assert all(found >= {"deploy", "silenced"} for found in labels)
-    # The two incidents' close-ups begin after it.
-    assert sum("not watched" in found for found in labels) == 6
+    # The second incident's close-up begins after it.
+    assert sum("not watched" in found for found in labels) == 7
     ids = set(re.findall(r' id="([^"]+)"', page))
     assert set(re.findall(r'href="#([^"]+)"', page.partition("</main>")[0])) <= ids
     for section in ("replicas", "objectives"):
