@@ -96,7 +96,7 @@ def _what_ifs(forecast: Forecast) -> Iterator[tuple[str, Range]]:
 
 
 def _basis(forecast: Forecast, tail: str) -> Iterator[str]:
-    requests, engine, fit = forecast.requests, forecast.engine, forecast.fit
+    requests, engine, fit = forecast.requests, forecast.fit.engine, forecast.fit
     first, last = (pd.Timestamp(requests["start_s"].iloc[at], unit="s") for at in (0, -1))
     yield (
         f"replayed {len(requests):,} requests from {first:%Y-%m-%d %H:%M} to {last:%H:%M} UTC, routed "
@@ -107,7 +107,7 @@ def _basis(forecast: Forecast, tail: str) -> Iterator[str]:
         f"prefill takes {fit.load.prefill_ms.mean():,.0f} ms a request on average; a decode step takes "
         f"{engine.step_ms:.1f} ms, and {engine.sequence_ms:.2f} ms more for each running request"
     )
-    if engine == fit.engine:
+    if not forecast.limit_seen:
         yield f"no replica ran over {fit.most_running} requests at once, so a limit beyond that is not known"
     else:
         yield f"requests waited for room: a replica ran at most {fit.most_running} at once"

@@ -20,7 +20,7 @@ _LEAST_CHUNKS = 4
 _ROUNDS = 3
 _SHORT_PERIOD = 3
 _MOST_OVER_LINE = 1.5
-"""A long busy period that is this much slower than short ones was waiting for room, not prefilling."""
+"""A long busy period, or a full replica's, that is this much slower than usual was a wait for room."""
 _REGULAR = 0.9
 
 
@@ -31,8 +31,9 @@ class Fit:
     load: Load
     order: NDArray[np.intp]
     """The observed request behind each one of `load`."""
+    went_to: NDArray[np.intp]
+    """Its replica. Those whose replica is unknown are spread evenly."""
     routing: Routing
-    ms_per_size: float
     most_running: int
     most_size: float
     """These two are the most that one replica was seen to hold."""
@@ -71,12 +72,13 @@ def fit(requests: pd.DataFrame) -> Fit | None:
     seen = _Observed(requests)
     if seen.decoded.sum() < 2 * LEAST_REQUESTS:
         return None
-    periods = _Periods(seen)
     running = _Count(seen.first[seen.served], seen.end[seen.served])
+    held = _Count(seen.first[seen.served], seen.end[seen.served], seen.size[seen.served])
+    periods = _Periods(seen, running, held)
     engine = Engine(float(np.quantile(seen.gap_ms[seen.decoded], 0.1)), 0, math.inf)
     for _ in range(_ROUNDS):
         engine = _with_chunk(engine, seen, running)
-        prefill_ms, fixed_ms, ms_per_size = periods.work(engine, running)
+        prefill_ms, fixed_ms = periods.work(engine, running)
         engine = _with_decoding(engine, seen, running, periods.done_by(prefill_ms))
 
     typical_gap_ms = np.median(seen.gap_ms[seen.decoded])
@@ -91,9 +93,9 @@ def fit(requests: pd.DataFrame) -> Fit | None:
     outside_ms[seen.served & ~seen.stream] = np.nan
     columns = seen.arrival_ms, seen.size, prefill_ms, np.maximum(np.round(steps), 1), outside_ms
     order = np.argsort(seen.arrival_ms, kind="stable")
-    held = _Count(seen.first[seen.served], seen.end[seen.served], seen.size[seen.served])
     load = Load(*(column[order] for column in columns))
-    return Fit(engine, load, order, _routing(seen), ms_per_size, round(running.most), held.most)
+    went_to = np.where(seen.replica < 0, np.arange(len(order)) % (seen.replica.max() + 1), seen.replica)
+    return Fit(engine, load, order, went_to[order], _routing(seen), round(running.most), held.most)
 
 
 class _Count:
@@ -119,7 +121,7 @@ class _Count:
 class _Periods:
     """The spans in which a replica had a stream that waited for its first token."""
 
-    def __init__(self, seen: _Observed) -> None:
+    def __init__(self, seen: _Observed, running: _Count, held: _Count) -> None:
         self._sizes = seen.size
         rows = np.flatnonzero(seen.timed)
         self._rows = rows = rows[np.argsort(seen.arrived[rows], kind="stable")]
@@ -128,9 +130,13 @@ class _Periods:
         self._of_row = opens.cumsum() - 1
         self._start, self._end = seen.arrived[rows][opens], busy_until[np.append(opens[1:], True)]
         self._size, self._members = np.bincount(self._of_row, seen.size[rows]), np.bincount(self._of_row)
+        self._full = (running.at(self._start) >= running.most) | (
+            held.at(self._start) + self._size > held.most
+        )
+        """They began when the replica held as much as it ever did."""
 
-    def work(self, engine: Engine, running: _Count) -> tuple[Floats, float, float]:
-        """Each request's prefill, the delay that all have besides, and the prefill per unit of size."""
+    def work(self, engine: Engine, running: _Count) -> tuple[Floats, float]:
+        """Each request's prefill, and the delay that all have besides."""
         step_ms = engine.step_ms + engine.sequence_ms * running.mean(self._start, self._end)
         # A prompt waits for the end of the step that is under way, which is half a step on average.
         spent_ms = self._end - self._start - (running.at(self._start) > 0) * step_ms / 2
@@ -141,10 +147,10 @@ class _Periods:
         work_ms = np.maximum(self._prefill_in(spent_ms - fixed_ms, step_ms, engine), 0.1)
         ms_per_size = float(work_ms[short].sum() / self._size[short].sum())
         rates = work_ms / self._size
-        rates = np.where(short | (rates < _MOST_OVER_LINE * ms_per_size), rates, ms_per_size)
+        rates = np.where((short & ~self._full) | (rates < _MOST_OVER_LINE * ms_per_size), rates, ms_per_size)
         prefill_ms = self._sizes * ms_per_size
         prefill_ms[self._rows] = self._sizes[self._rows] * rates[self._of_row]
-        return prefill_ms, fixed_ms, ms_per_size
+        return prefill_ms, fixed_ms
 
     def done_by(self, prefill_ms: Floats) -> tuple[Floats, Floats]:
         """Times, and all the prefill that was done by each."""

@@ -21,7 +21,22 @@ MOST_MISFIT = 1.3
 _MOST_REPLICAS = 8
 """Of a larger fleet, so many replicas' requests are replayed, and stand for the rest."""
 _SLICES = 6
-_SPEED_ERROR = 1.05
+_CLEARLY_BETTER = 0.8
+
+
+class _Assumptions(NamedTuple):
+    slowness: float
+    doubt: int
+    """Which end of the quantile's own 95% interval is taken."""
+    room: float
+    """Unless a limit on the batch or KV cache shows, it is so many times the most that a replica held."""
+
+
+_LIKELY = _Assumptions(1, 0, math.inf)
+_BEST = _Assumptions(1 / 1.05, -1, math.inf)
+_WORST = _Assumptions(1.05, 1, 1)
+_PRUDENT = _Assumptions(1.05, 0, 2)
+"""For the figures that people plan with, since a replica too few costs more than one too many."""
 
 
 class Range(NamedTuple):
@@ -31,8 +46,6 @@ class Range(NamedTuple):
 
 
 class Forecast:
-    """Bounds come from engines 5% faster and slower, at each end of the quantile's own 95% interval."""
-
     def __init__(
         self, requests: pd.DataFrame, fitted: Fit, replicas: int, share: float, target: float
     ) -> None:
@@ -43,12 +56,15 @@ class Forecast:
         self._doubt = Z_95 * math.sqrt(target * (1 - target) / len(observed))
         self._tails: dict[tuple[object, ...], float] = {}
         # Where requests waited for room, the most that a replica was seen to hold is its limit.
-        engines = [fitted.engine, replace(fitted.engine, most_running=fitted.most_running)]
-        engines.append(replace(fitted.engine, most_size=fitted.most_size))
-        self.engine = fitted.engine
-        if self._misfit(self.engine) > 1.1:
-            self.engine = min(engines, key=self._misfit)
-        self.replayed_ms, self.misfit = self._tail(self.engine, replicas), self._misfit(self.engine)
+        limited = (
+            replace(fitted.engine, most_running=fitted.most_running),
+            replace(fitted.engine, most_size=fitted.most_size),
+        )
+        plain_error, *errors = map(self._error_ms, (fitted.engine, *limited))
+        self.limit_seen = min(errors) < _CLEARLY_BETTER * plain_error
+        self._engine = limited[int(np.argmin(errors))] if self.limit_seen else fitted.engine
+        self.replayed_ms = self._tail(replicas)
+        self.misfit = math.exp(abs(math.log(self.replayed_ms / self.observed_ms)))
 
     @classmethod
     def of(cls, requests: pd.DataFrame, target: float) -> "Forecast | None":
@@ -70,51 +86,64 @@ class Forecast:
         return cls(sample, fitted, _serving(meanwhile), len(sample) / len(meanwhile), target)
 
     def tail_ms(self, replicas: int, traffic: float = 1, doubled: "pd.Series[bool] | None" = None) -> Range:
-        return Range(*(self._tail(self.engine, replicas, traffic, doubled, side) for side in (0, -1, 1)))
+        return Range(
+            *(self._tail(replicas, traffic, doubled, assumed) for assumed in (_LIKELY, _BEST, _WORST))
+        )
 
     def replicas_for(self, limit_ms: float) -> Range:
         """The fewest that keep the tail within the limit. Infinite if no number does."""
 
-        def fewest(side: int) -> float:
+        def fewest(assumed: _Assumptions) -> float:
             most = math.ceil(MOST_TRAFFIC * max(self.replicas, 2))
             found = _first(
-                lambda count: self._tail(self.engine, count, side=side) <= limit_ms, 1, most, self.replicas
+                lambda count: self._tail(count, assumed=assumed) <= limit_ms, 1, most, self.replicas
             )
             return found if found <= most else math.inf
 
-        return _ordered(*map(fewest, (0, -1, 1)))
+        return _ordered(*map(fewest, (_PRUDENT, _BEST, _WORST)))
 
     def traffic_for(self, limit_ms: float) -> Range:
         """How many times the present traffic the present replicas take within the limit, in steps of 5%."""
 
-        def most(side: int) -> float:
+        def most(assumed: _Assumptions) -> float:
             def too_much(steps: int) -> bool:
-                return self._tail(self.engine, self.replicas, steps / 20, side=side) > limit_ms
+                return self._tail(self.replicas, steps / 20, assumed=assumed) > limit_ms
 
             return (_first(too_much, 1, round(20 * MOST_TRAFFIC), 20) - 1) / 20
 
-        return _ordered(*map(most, (0, 1, -1)))
+        return _ordered(*map(most, (_PRUDENT, _WORST, _BEST)))
 
-    def _misfit(self, engine: Engine) -> float:
-        return math.exp(abs(math.log(self._tail(engine, self.replicas) / self.observed_ms)))
+    def _engine_if(self, assumed: _Assumptions) -> Engine:
+        engine, room = self._engine, assumed.room
+        if not self.limit_seen:
+            engine = replace(
+                engine, most_running=room * self.fit.most_running, most_size=room * self.fit.most_size
+            )
+        return replace(engine, slowness=assumed.slowness)
+
+    def _error_ms(self, engine: Engine) -> float:
+        """How far off each TTFT is on average, with every request sent where it really went."""
+        replayed = replay(engine, self.fit.load, self.fit.went_to.max() + 1, self.fit.went_to)
+        return float(np.nanmean(np.abs(replayed - self.requests["ttft_ms"].to_numpy(float)[self.fit.order])))
 
     def _tail(
         self,
-        engine: Engine,
         replicas: int,
         traffic: float = 1,
         doubled: "pd.Series[bool] | None" = None,
-        side: int = 0,
+        assumed: _Assumptions = _LIKELY,
     ) -> float:
-        key = engine, replicas, traffic, None if doubled is None else doubled.to_numpy().tobytes(), side
+        key = replicas, traffic, None if doubled is None else doubled.to_numpy().tobytes(), assumed
         if key not in self._tails:
             count = max(round(replicas * self._share), 1)
             factors = np.full(len(self.requests), traffic * count / (replicas * self._share))
             if doubled is not None:
                 factors[doubled.to_numpy()[self.fit.order]] *= 2
-            load, engine = scaled(self.fit.load, factors), engine.slower(_SPEED_ERROR**side)
-            ttft_ms = replay(engine, load, count, self.fit.routing)
-            quantile = min(self._target + side * self._doubt, 1)
+            ttft_ms = replay(
+                self._engine_if(assumed), scaled(self.fit.load, factors), count, self.fit.routing
+            )
+            ttft_ms = ttft_ms[~np.isnan(ttft_ms)]
+            quantile = min(self._target + assumed.doubt * self._doubt, 1)
             self._tails[key] = float(np.quantile(ttft_ms, quantile)) if len(ttft_ms) else 0
         return self._tails[key]
 

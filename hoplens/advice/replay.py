@@ -3,10 +3,11 @@
 import heapq
 import math
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hoplens.advice.statistics import Floats
 
@@ -25,9 +26,6 @@ class Engine:
     most_size: float = math.inf
     """The prompts that fit the KV cache at once, in the unit of `Load.size`."""
     slowness: float = 1
-
-    def slower(self, factor: float) -> "Engine":
-        return replace(self, slowness=factor)
 
 
 class Load(NamedTuple):
@@ -95,14 +93,16 @@ class _Replica:
             self._first_ms[request] = self._now_ms
 
 
-def replay(engine: Engine, load: Load, count: int, routing: Routing) -> Floats:
-    """The TTFT of each stream, with so many replicas."""
+def replay(engine: Engine, load: Load, count: int, routing: Routing | NDArray[np.intp]) -> Floats:
+    """Each request's TTFT, with so many replicas. `routing` is a rule, or each request's replica."""
     columns, first_ms = [column.tolist() for column in load], [0.0] * len(load.size)
     replicas = [_Replica(engine, columns, first_ms) for _ in range(count)]
-    drawn = np.random.default_rng(0).integers(count, size=len(first_ms)).tolist()
-    for request, arrival_ms in enumerate(columns[0]):
-        chosen = replicas[drawn[request] if routing == "random" else request % count]
-        if routing == "least_requests":
+    rule, turns = (routing, np.arange(len(first_ms)) % count) if isinstance(routing, str) else (None, routing)
+    if rule == "random":
+        turns = np.random.default_rng(0).integers(count, size=len(first_ms))
+    for request, (arrival_ms, turn) in enumerate(zip(columns[0], turns.tolist(), strict=True)):
+        chosen = replicas[turn]
+        if rule == "least_requests":
             for replica in replicas:
                 replica.run_until(arrival_ms)
             chosen = min(chosen, *replicas, key=lambda replica: replica.open)
@@ -110,7 +110,7 @@ def replay(engine: Engine, load: Load, count: int, routing: Routing) -> Floats:
     for replica in replicas:
         replica.run_until(math.inf)
     ttft_ms: Floats = np.array(first_ms) - load.arrival_ms + load.outside_ms
-    return ttft_ms[~np.isnan(ttft_ms)]
+    return ttft_ms
 
 
 def scaled(load: Load, factors: Floats) -> Load:
