@@ -67,7 +67,7 @@ class _NodeJobs:
             self._known = {job["uid"]: ([job], now) for job in every if job["node"] == self._node}
         else:
             # Between two steps, a job may have no process on this node.
-            running = {id for id, (rows, _) in self._known.items() if any(not row["end"] for row in rows)}
+            running = {id for id, (rows, _) in self._known.items() if any(map(_may_change, rows))}
             here = here or set()
             self._known = {id: self._job(id, now, id in here) for id in sorted(here | running)}
         jobs = (job for rows, _ in self._known.values() for job in rows)
@@ -107,6 +107,10 @@ class _NodeJobs:
             return slurm.read(TextFile(Path(command[0]), lambda: whole, time.time_ns(), self._settings))
         except InputError as error:
             raise OSError(str(error)) from error
+
+
+def _may_change(job: Row) -> bool:
+    return not job["end"] or job["state"] == "completing"
 
 
 def _local_ids(root: str) -> set[str] | None:

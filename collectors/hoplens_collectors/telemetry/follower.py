@@ -2,9 +2,9 @@
 
 import itertools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
+from time import monotonic, time_ns
 
 from hoplens_collectors.sampling.rows import Row, merge, to_table
 from hoplens_collectors.telemetry.nodes import NodeNames
@@ -38,12 +38,12 @@ class Follower:
     def reports(self, stop: threading.Event, count: int | None = None) -> Iterator[Report]:
         """Samples keep the times of their scrapes. The watermark falls only if the clock was set back."""
         for number in itertools.count(1):
-            yield self._poll(time.time_ns() - self._delay_ns)
+            yield self._poll(time_ns() - self._delay_ns)
             if number == count or stop.wait(self._interval_s):
                 return
 
     def _poll(self, end_ns: int) -> Report:
-        began, start_ns = time.monotonic(), self._done_ns
+        began, start_ns = monotonic(), self._done_ns
         if start_ns > end_ns + PATIENCE_S * SECOND or not start_ns:
             start_ns = self._done_ns = end_ns
             self._names_ns = 0
@@ -59,10 +59,10 @@ class Follower:
                 for r in self._reader.rows(self._names, start_ns - lead_ns, end_ns)
                 if r[1]["time"] >= start_ns
             ]
-            outcome = Outcome("ok", rows, None, time.monotonic() - began)
+            outcome = Outcome("ok", rows, None, monotonic() - began)
             self._done_ns = max(end_ns, start_ns)
         except OSError as error:
-            outcome = Outcome("failed", [], str(error)[:300], time.monotonic() - began)
+            outcome = Outcome("failed", [], str(error)[:300], monotonic() - began)
             self._done_ns = max(start_ns, end_ns - PATIENCE_S * SECOND)
         gathered: dict[Record, list[Row]] = defaultdict(list)
         for record, row in outcome.rows:
