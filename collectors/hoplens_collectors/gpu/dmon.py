@@ -59,6 +59,9 @@ class _Dmon(Layout):
         return bool(_UNITS.search(line))
 
     def cells(self, rows: Lines, header: Header) -> pa.ListArray:
+        # Captures are slow, and usually not needed.
+        if matches(rows.texts, rf"^GPU(-C?I)?\s+\d{{1,4}}(\s+\S+){{{len(header) - 3}}}$").all():
+            return pc.ascii_split_whitespace(pc.binary_join_element_wise("-", rows.texts, " "))
         *start, values = pc.extract_regex(rows.texts, _ROW).flatten()
         words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(values))
         joined = pc.binary_join(words, "\n")

@@ -31,6 +31,9 @@ class GpuExporter(Exporter):
     def __init__(self) -> None:
         self._counters = Counters(wrap=False)
         self._pods_renamed = False
+        self._labels: dict[int, Labels] = {}
+        """Those of the last scrape, by id. The parser gives the same objects again."""
+        self._identities: dict[int, tuple[Row, str]] = {}
 
     @abstractmethod
     def reading(self, metric: str, labels: Labels, value: float) -> tuple[str, float] | None:
@@ -55,13 +58,18 @@ class GpuExporter(Exporter):
     def _gather(self, scrape: Scrape) -> list[tuple[tuple[str, str], tuple[Row, Values]]]:
         metrics = [(name, series) for name, series in scrape.metrics.items() if name in self.names]
         distinct = {id(labels): labels for _, series in metrics for labels, _ in series}
-        self._pods_renamed |= any("exported_pod" in labels for labels in distinct.values())
+        if distinct.keys() != self._labels.keys():
+            self._pods_renamed |= any("exported_pod" in labels for labels in distinct.values())
+            self._labels = distinct
+            self._identities = {key: self._identity(labels) for key, labels in distinct.items()}
         gpus: dict[tuple[str, str], tuple[Row, Values]] = {}
         values_of: dict[int, Values] = {}
-        for key, labels in distinct.items():
-            named, job = self._identity(labels)
-            row, values_of[key] = gpus.setdefault((named["uuid"], named["mig_instance"]), (named, {}))
-            row["jobs"].update(filter(None, [job]))
+        for key, (named, job) in self._identities.items():
+            if (gpu := (named["uuid"], named["mig_instance"])) not in gpus:
+                gpus[gpu] = named | {"jobs": set()}, {}
+            row, values_of[key] = gpus[gpu]
+            if job:
+                row["jobs"].add(job)
         for metric, series in metrics:
             for labels, value in series:
                 if value is not None and (reading := self.reading(metric, labels, value)):
@@ -80,7 +88,6 @@ class GpuExporter(Exporter):
             "model": texts["model"] or None,
             "pci_address": pci_address(texts["pci_address"]),
             "source": self.source,
-            "jobs": set(),
         }
         return row, ("" if self._names_own_pod(labels) else pod_of(labels)) or texts["job"]
 
