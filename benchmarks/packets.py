@@ -1,6 +1,6 @@
 """`hoplens collect packets` beside its peers on the same files; the memory and start-up of `hoplens analyze`.
 
-It needs tcptrace, tcpdump, tshark, NFStream and 4 GB in the temporary folder.
+It needs tcptrace, tcpdump, tshark, NFStream, ../shared/engines and 4 GB in the temporary folder.
 
 Run: python -m benchmarks.packets [--scale X] [--rounds N] [--only WORD] [--all-peers]
 """
@@ -18,11 +18,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.support.captures import SERVER, write_capture, write_short
+from benchmarks.support.captures import write_capture, write_joined, write_repeated, write_short
 
 CONNECTIONS = 5000
 TSHARK_PACKETS = 300_000
-_SITE = ("--server", SERVER, "--link-rate", "100Gbit")
+ENGINES = Path(__file__).resolve().parents[2] / "shared" / "engines"
+_SITE = ("--link-rate", "100Gbit")
 # Each of its meters reads the whole file, so one costs the least.
 _NFSTREAM = "import sys, nfstream; assert sum(1 for _ in nfstream.NFStreamer(sys.argv[1], n_meters=1, {}))"
 
@@ -80,6 +81,12 @@ SLOW: dict[str, Callable[[Path], Cost]] = {
 }
 WORKLOADS: dict[str, Callable[[Path, float], int]] = {
     "5,000 TLS streams": lambda path, scale: write_capture(path, CONNECTIONS, int(6e6 * scale), tls=True),
+    "5,000 TLS connections joined mid-stream": lambda path, scale: write_joined(
+        path, CONNECTIONS, int(6e6 * scale)
+    ),
+    "Real engines behind gateways": lambda path, scale: write_repeated(
+        path, sorted(ENGINES.glob("*/*.pcap.xz")), int(6e6 * scale)
+    ),
     "5,000 clear-text SSE streams": lambda path, scale: write_capture(
         path, CONNECTIONS, int(4e6 * scale), False
     ),

@@ -1,6 +1,8 @@
-"""Writes large captures of many connections. They are synthetic, and share no code with hoplens."""
+"""Writes large captures of many connections. They share no code with hoplens."""
 
+import itertools
 import json
+import lzma
 import random
 import struct
 from collections.abc import Iterable, Iterator
@@ -16,6 +18,8 @@ _SYN, _ACK, _FIN, _PUSH = 0x02, 0x10, 0x01, 0x08
 # Where the client's address and port stand in a record, by whether it sends.
 _ADDRESS_AT, _PORT_AT = {True: 42, False: 46}, {True: 50, False: 52}
 _FIRST_CLIENT = (10 << 24) + 256
+_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1)
+_BATCH = 50_000
 
 Packet = tuple[bool, int, bytes]
 """Whether the client sends it, its flags and its payload."""
@@ -41,12 +45,88 @@ def write_short(path: Path, connections: int, at_once: int, close: bool = True) 
     return _write(path, ((_FIRST_CLIENT + wave % 5000, 32768 + wave // 5000, steps) for wave in waves))
 
 
+def write_joined(path: Path, connections: int, packets: int) -> int:
+    """TLS connections that began before the capture. Each record is on a random one, and is acknowledged.
+
+    Records have 230 to 250 bytes, and one in a hundred is a new request. A connection has one every 20 ms.
+    """
+    rng, sent = np.random.default_rng(1), np.tile([5000, 1000], (connections, 1))
+    head = len(_record(True, _ACK, b"", {True: 0, False: 0}, 0))
+    heads = np.array(
+        [list(_record(side, _ACK, b"", {True: 0, False: 0}, 0)) for side in (False, True)], np.uint8
+    )
+    with path.open("wb") as file:
+        file.write(_FILE_HEADER)
+        for first in range(0, packets // 2, _BATCH):
+            who, asks = rng.integers(connections, size=_BATCH), (rng.random(_BATCH) < 0.01).astype(int)
+            sizes, numbers = rng.integers(230, 251, _BATCH), np.empty((_BATCH, 2), int)
+            for row, (number, side, size) in enumerate(
+                zip(who.tolist(), asks.tolist(), sizes.tolist(), strict=True)
+            ):
+                numbers[row] = sent[number, side], sent[number, 1 - side]
+                sent[number, side] += size
+            times = _START_NS + (first + np.arange(_BATCH)) * (_STEP_NS // connections)
+            data = _heads(heads, asks, who, times, sizes, numbers[:, 0], numbers[:, 1])
+            acks = _heads(heads, 1 - asks, who, times + 1000, 0 * sizes, numbers[:, 1], numbers[:, 0] + sizes)
+            body = rng.integers(256, size=(_BATCH, 250), dtype=np.uint8)
+            body[:, :4], body[:, 4] = (23, 3, 3, 0), sizes - 5
+            kept = np.ones((_BATCH, 2 * head + 250), bool)
+            kept[:, head : head + 250] = np.arange(250) < sizes[:, None]
+            file.write(np.hstack([data, body, acks])[kept].data)
+    return 2 * (first + _BATCH)
+
+
+def _heads(heads: np.ndarray, from_client: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    who, times, sizes, seq, ack = columns
+    rows, places = heads[from_client], np.where(from_client, _ADDRESS_AT[True], _ADDRESS_AT[False])
+    length = sizes + rows.shape[1] - 16
+    rows[:, :16] = (
+        np.column_stack([times // 10**9, times % 10**9 // 1000, length, length]).astype("<u4").view("u1")
+    )
+    rows[:, 32:36] = np.column_stack([length - 14, times // 4000 & 0xFFFF]).astype(">u2").view("u1")
+    rows[:, 54:62] = np.column_stack([seq, ack]).astype(">u4").view("u1")
+    clients = (_FIRST_CLIENT + who)[:, None].astype(">u4").view("u1")
+    np.put_along_axis(rows, places[:, None] + np.arange(4), clients, axis=1)
+    return rows
+
+
+def write_repeated(path: Path, recordings: Iterable[Path], packets: int) -> int:
+    """Real captures of IPv4, one after another, and again until there are so many packets.
+
+    Each keeps its own pace, and gets addresses of its own.
+    """
+    pieces = [_indexed(lzma.decompress(recording.read_bytes())) for recording in recordings]
+    written, second = 0, _START_NS // 10**9
+    with path.open("wb") as file:
+        file.write(struct.pack("<I", 0xA1B23C4D) + _FILE_HEADER[4:16] + struct.pack("<II", 262_144, 1))
+        for number, (data, starts) in enumerate(itertools.cycle(pieces)):
+            if written >= packets and number % len(pieces) == 0:
+                break
+            seconds = data[starts[:, None] + np.arange(4)].view("<u4").astype(np.int64)
+            seconds += second - seconds.min()
+            data[starts[:, None] + np.arange(4)] = seconds.astype("<u4").view("u1")
+            ipv4 = starts[(data[starts + 28] == 8) & (data[starts + 29] == 0)]
+            for place in _ADDRESS_AT.values():
+                data[ipv4 + place], data[ipv4 + place + 1] = 10 + number // 256, number % 256
+            file.write(data[len(_FILE_HEADER) :].data)
+            written, second = written + len(starts), int(seconds.max()) + 1
+    return written
+
+
+def _indexed(capture: bytes) -> tuple[np.ndarray, np.ndarray]:
+    starts, at = [], len(_FILE_HEADER)
+    while at < len(capture):
+        starts.append(at)
+        at += 16 + struct.unpack_from("<I", capture, at + 8)[0]
+    return np.frombuffer(capture, np.uint8).copy(), np.array(starts)
+
+
 def _write(path: Path, waves: Iterable[tuple[np.ndarray, np.ndarray, Iterable[list[Packet]]]]) -> int:
     """A wave is clients' addresses and ports, and the steps that each of them takes."""
     rng = np.random.default_rng(1)
     written = number = 0
     with path.open("wb") as file:
-        file.write(struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1))
+        file.write(_FILE_HEADER)
         for addresses, ports, steps in waves:
             sent, count = {True: 1000, False: 5000}, len(addresses)
             for step in steps:

@@ -87,19 +87,19 @@ def _among(values: pa.Array, choices: list[str]) -> NDArray[np.bool_]:
 def _models(rows: Rows, listed: NDArray[np.bool_], models: names.Bounded) -> pa.Array:
     """A name that a successful answer gave, or one in a request that an earlier such answer gave."""
     raw, at = text.distinct(rows["model"])
+    spelt = [*map(names.model, raw), None]
+    places = {name: place for place, name in enumerate(spelt)}
+    at = np.array([places[name] for name in spelt])[at]
     succeeded = (rows["status"] < _FIRST_FAILURE) & ~(rows["error_in_body"] & (rows["chunks"] == 0))
-    confirmed = np.flatnonzero(rows["model_confirmed"] & succeeded & listed)
-    first = np.full(len(raw) + 1, len(rows))
-    np.minimum.at(first, at[confirmed], confirmed)
-    since, labels = np.full(len(first), len(rows)), [None] * len(first)
-    for index in np.argsort(first[:-1], kind="stable").tolist():
-        name = names.model(raw[index])
-        since[index] = 0 if name in models.known else first[index]
-        if since[index] < len(rows):
-            labels[index] = models(name)
-    named = (np.arange(len(rows)) >= since[at]) & np.array([label != names.OTHER for label in labels])[at]
-    named[confirmed] = True
-    return text.names(np.where(named, at, len(raw)), labels)
+    confirmed = rows["model_confirmed"] & succeeded & listed
+    known_from = np.array([0 if name in models.known else len(rows) for name in spelt])
+    new, first = np.unique(at[confirmed], return_index=True)
+    for place, row in sorted(zip(new, np.flatnonzero(confirmed)[first], strict=True), key=lambda it: it[1]):
+        spelt[place] = models(spelt[place])
+        if spelt[place] != names.OTHER:
+            known_from[place] = min(known_from[place], row)
+    named = confirmed | (np.arange(len(rows)) >= known_from[at])
+    return text.names(np.where(named, at, len(raw)), spelt)
 
 
 def _chunks(rows: Rows) -> Columns:

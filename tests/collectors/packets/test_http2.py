@@ -28,8 +28,8 @@ INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class Talk(Connection):
-    def __init__(self, mss=1400, upgrade=False):
-        super().__init__()
+    def __init__(self, mss=1400, upgrade=False, **options):
+        super().__init__(**options)
         self.mss = mss
         self.ends = [
             h2.connection.H2Connection(h2.config.H2Configuration(side == CLIENT)) for side in (CLIENT, SERVER)

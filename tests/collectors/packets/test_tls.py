@@ -176,6 +176,72 @@ def test_pause_after_the_first_token_does_not_move_it(opening):
     assert pick(row, "first_content", "inter_chunk_max_ms") == (40, 360)
 
 
+HELD_BACK = {
+    "reasoning after a pause": ([(2, 140), (200, 264)], 250),
+    "reasoning one step after the role": ([(2, 140), (280, 264)], 250),
+    "a tool call, with its name first": ([(2, 140), (60, 264), (300, 360)], 305),
+    "a tool call held for seconds": ([(-4998, 140), (-4900, 264), (300, 360)], 305),
+    "gzip's header": ([(150, 140), (150.1, 15)], 250),
+}
+
+
+@pytest.mark.parametrize("envelope", [-60, 0, 170])
+@pytest.mark.parametrize("name", HELD_BACK)
+def test_opening_event_before_output_that_is_held_back_is_no_content(name, envelope):
+    opening, size = HELD_BACK[name]
+    shift = 5000 if opening[0][0] < 0 else 0
+    c = Secure("1.2").request()
+    for place, (ms, length) in enumerate(opening):
+        c.down(ms + shift, length + (envelope if place and length > 99 else 0))
+    c.tokens(shift + (400 if opening[-1][0] == 300 else 300), 15, size=size + envelope).ending()
+    assert first_content(c) == [("stream", 0, shift + 300)]
+
+
+@pytest.mark.parametrize("pause", [20, 150])
+def test_role_that_comes_with_the_first_token_is_content(pause):
+    c = Secure("1.2").request().down(2, 140).down(300, 269).tokens(300 + pause).ending()
+    assert first_content(c) == [("stream", 0, 300)]
+
+
+def served(count, opening):
+    """Plain chats with one server, each on a connection of its own."""
+    talks = [Secure("1.2", ports=(50000 + number, 8000)).request(number * 1000) for number in range(count)]
+    for number, c in enumerate(talks):
+        for ms, size in opening:
+            c.down(number * 1000 + ms, size)
+        c.tokens(number * 1000 + 100).ending()
+    return in_order(*talks)
+
+
+def test_role_event_of_a_tokens_size_is_known_from_the_servers_other_answers():
+    reasoning = Secure("1.2").request(9000).down(9002, 140).down(9100, 251).tokens(9120).ending()
+    assert first_content(reasoning)[-1] == ("stream", 9000, 9100)
+    assert first_content(served(4, [(2, 140), (99.8, 251)]), reasoning)[-1] == ("stream", 9000, 9120)
+
+
+def test_quick_error_is_whole_and_bare_headers_are_not_once_the_server_is_known():
+    c = Secure("1.2").request(9000).down(9002, 96).request(20_000).down(20_002, 140).close(40_000)
+    rows = exchanges(served(8, [(2, 140)]), c)[-2:]
+    assert [pick(row, "kind", "ending", "response_payload_bytes") for row in rows] == [
+        ("unary", "quiet", 96),
+        ("unknown", "client_left", 140),
+    ]
+
+
+def test_session_ticket_that_follows_the_request_is_known_by_its_size_on_other_connections():
+    early = Secure(ports=(1, 8000)).down(-0.5, 162)
+    late = Secure(rtt=(0.01, 0.01)).up(0, 600).down(0.5, 162).down(40, 170).tokens(80, size=170).ending()
+    assert exchanges(early, late)[0]["first_byte"] == 40
+
+
+def test_first_writes_have_their_times_in_clear_text_and_under_tls():
+    secure = Secure("1.2", ports=(1, 8000)).request().down(2, 160).tokens(299.9, 30).ending()
+    for row in exchanges(secure, chat(Connection().open(), tokens=30)):
+        assert row["chunk_times_us"][:2] == [2000, 299_900]
+        assert row["chunk_times_us"][2:] == pytest.approx([320_000 + n * 20_000 for n in range(14)], abs=100)
+    assert pick(exchanges(secure)[0], "request_payload_bytes", "end_marked") == (630, True)
+
+
 def test_large_chunks_of_one_size_at_a_steady_pace_are_a_stream():
     c = Secure("1.2").request().down(2, 140)
     for number in range(30):
@@ -225,6 +291,38 @@ def test_short_answer_on_a_connection_that_then_idles_is_whole():
 def test_health_check_is_a_probe():
     c = Secure().down(-0.5, 265, 265).up(0, 86).down(1, 215).up(5000, 86).down(5001, 215)
     assert [row["kind"] for row in exchanges(c, LATER)] == ["probe", "probe"]
+
+
+def test_quick_error_to_a_small_post_is_no_probe():
+    c = Secure("1.2").up(0, 310).down(1, 96).up(1000, 310).down(1001, 96).close(1002)
+    assert [row["kind"] for row in exchanges(c)] == ["unary", "unary"]
+
+
+def test_request_no_larger_than_the_headers_of_the_connections_posts_is_a_probe():
+    c = Secure("1.2").up(0, 440, 300).down(500, 900).up(1000, 390).down(1002, 106).close(1003)
+    assert [row["kind"] for row in exchanges(c)] == ["unary", "probe"]
+
+
+def test_scrapes_are_probes_from_the_second_on():
+    c = Secure("1.2")
+    for ms in (0, 15_002, 30_001):
+        c.up(ms, 330).down(ms + 20, 6000)
+    assert [row["kind"] for row in exchanges(c, LATER)] == ["unary", "probe", "probe"]
+
+
+def test_hoplens_probe_makes_itself_known_in_its_hello():
+    c = Secure(alpn=b"\x08http/1.1\x0dhoplens-probe").request().down(2, 160).tokens(300, 40).ending()
+    rows = collect(c)
+    assert [row["kind"] for row in rows["exchanges"] + rows["request_progress"]] == ["probe", "probe"]
+
+
+@pytest.mark.parametrize("version", ["1.2", "1.3"])
+@pytest.mark.parametrize(("side", "ending"), [(CLIENT, "client_left"), (SERVER, "server_closed")])
+def test_side_that_sent_the_first_alert_hung_up(version, side, ending):
+    c = Secure(version).request().down(2, 160).tokens(300)
+    alert = record(21, bytes(26)) if version == "1.2" else c.data(2)
+    c.send(530, side, alert).send(545, 1 - side, alert).close(560, 1 - side)
+    assert [row["ending"] for row in exchanges(c)] == [ending]
 
 
 def test_long_upload_is_one_request():
@@ -298,6 +396,44 @@ def test_multiplexed_request_keeps_only_the_first_content_that_came_before_the_o
     assert [pick(row, "kind", "first_content", "ending") for row in exchanges(c, LATER)] == [
         ("stream", 300, "multiplexed") if second > 300 else ("unknown", None, "multiplexed"),
         ("unknown", None, "multiplexed"),
+    ]
+
+
+CLIENTS = {
+    "headers and body in one record": lambda head, body: [head + body],
+    "in a record each": lambda head, body: [head, body],
+    "and an empty frame to end": lambda head, body: [head, body, 9],
+    "headers that shrink to a control frame's size": lambda head, body: [head if head > 99 else 22, body],
+    "a long token in every request": lambda head, body: [head + 900, body],
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_every_request_of_a_multiplexed_connection_is_counted(client):
+    rng, c, starts, ms = random.Random(client), h2(), [], 20
+    script = [(100 + n * 7, SERVER, rng.randint(245, 255)) for n in range(1500)]
+    for number in range(150):
+        body = int(rng.lognormvariate(7.5, 1.3)) + 170
+        sizes = CLIENTS[client](250 if number == 0 else rng.randint(60, 63), body)
+        records = [min(size - done, 16384) for size in sizes for done in range(0, size, 16384)]
+        script += [(ms + place * 0.1, CLIENT, size) for place, size in enumerate(records)]
+        starts.append(ms)
+        ms += 3 + rng.expovariate(1 / 60)
+    for ms, side, size in sorted(script):
+        c.send(ms, side, c.data(size), mss=20_000)
+    found = [row["start"] for row in exchanges(c)]
+    assert len(found) == pytest.approx(len(starts), rel=0.015)
+    assert sum(any(abs(start - other) < 0.3 for other in found) for start in starts) >= 0.985 * len(starts)
+
+
+def test_connection_has_first_content_again_once_its_streams_have_ended():
+    c = h2().request(20).request(100).tokens(300).ending(9).tokens(540).ending(9)
+    c.request(800).down(1100, 590).tokens(1120).ending(9)
+    rows = exchanges(c)
+    assert [pick(row, "multiplexed", "first_content") for row in rows] == [
+        (True, None),
+        (True, None),
+        (False, 1100),
     ]
 
 

@@ -94,7 +94,8 @@ def request_step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: 
         return _parts(engine, flow, direction, data, span, True)
     want = 2 if reader.phase == AT_START else reader.remaining
     unit = gather(engine, side, data, span, want)
-    add_request_bytes(engine, _exchange(engine, reader), reader.used, reader.used)
+    if reader.phase > _PATH:
+        add_request_bytes(engine, _exchange(engine, reader), reader.used, reader.used)
     if reader.whole and unit.size < want:
         _lose(engine, reader)
     elif reader.whole and reader.phase == AT_START:

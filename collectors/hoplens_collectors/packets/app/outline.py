@@ -60,7 +60,9 @@ def _pass_string(outline: Outline, data: Bytes, start: int) -> int:
 @kernel
 def _between_strings(exchange: Exchange, byte: int, is_answer: bool) -> None:
     outline = exchange.outline
-    if byte == QUOTE:
+    if outline.at_error and byte > SPACE:
+        outline.at_error, outline.has_error = False, byte in (QUOTE, _OPEN_OBJECT)
+    if byte == QUOTE and outline.depth > 0:
         outline.state = outline.value if outline.value != _BETWEEN else _IN_STRING
         outline.key, outline.value = 0, _BETWEEN
         if outline.state == _IN_MODEL:
@@ -81,7 +83,7 @@ def _end_key(exchange: Exchange, is_answer: bool) -> None:
     outline = exchange.outline
     if outline.depth == 1:
         outline.wrapped = is_answer and outline.key in _WRAPPERS
-        outline.has_error |= outline.key == _ERROR
+        outline.at_error = outline.key == _ERROR
     elif outline.depth != 2 or not outline.wrapped:
         return
     if outline.key in _MODEL_KEYS:

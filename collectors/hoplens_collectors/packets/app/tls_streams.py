@@ -67,16 +67,28 @@ def _continues(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
     round_trip = flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least
     if pause > max(_UPLOAD_PAUSE_NS, 2 * round_trip):
         return last >= _FULL_RECORD and pause < SECOND
-    if last >= _FULL_RECORD or exchange.request_payload_bytes >= _FIRST_WINDOW:
+    if exchange.request_payload_bytes >= _FIRST_WINDOW and pause <= 2 * round_trip + _BODY_PAUSE_NS:
         return True
-    # HEADERS that repeat the last request's are so small that they pass for a control frame.
-    after_headers = flow.tls.ignored_time > requests.sent_at and flow.tls.ignored_size >= _LEAST_HEADERS
+    return last >= _FULL_RECORD or _is_body(flow, exchange, size, pause)
+
+
+@kernel
+def _is_body(flow: Flow, exchange: Exchange, size: int, pause: int) -> bool:
+    """Whether a record that soon follows a short one is DATA, and not the next request."""
+    requests = flow.requests
+    sends_apart = requests.header_size != 0
     alike = abs(size - exchange.first_request_piece) <= _HEADERS_SPREAD and requests.size_before != 0
-    if size < _LEAST_BODY or alike:
+    if size < _LEAST_BODY or (alike and (size <= _MOST_HEADERS or not sends_apart)):
         return False
     if requests.bodies_due > 0:
-        return requests.header_size != 0 or pause <= _BODY_PAUSE_NS
-    return exchange.request_pieces > 1 and last >= _LEAST_SLICE and not after_headers
+        return sends_apart or pause <= _BODY_PAUSE_NS
+    # HEADERS that repeat the last request's are so small that they pass for a control frame.
+    after_headers = flow.tls.ignored_time > requests.sent_at and flow.tls.ignored_size >= _LEAST_HEADERS
+    if not sends_apart or alike or after_headers:
+        return False
+    if requests.header_size <= _MOST_HEADERS:
+        return size > _MOST_HEADERS
+    return exchange.last_request_piece >= _LEAST_SLICE
 
 
 @kernel

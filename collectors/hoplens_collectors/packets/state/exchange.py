@@ -50,7 +50,9 @@ class Outline(Struct):
     value: Int8
     """The state in which the next string is to be read."""
     wrapped: bool
+    at_error: bool
     has_error: bool
+    """The outermost object has a string or an object under "error"."""
 
 
 class Scan(Struct):
