@@ -66,7 +66,8 @@ def build_report(
         draw(subject) for draw in (hops_over_time, timeline, objectives, tenants, sessions, load, bursts)
     ]
     listed = subject.models[:MOST_LISTED]
-    advice_notes = []
+    names = words.told_apart([one.name for one in listed], [one.whole.start_ns for one in listed])
+    advice_notes: list[str] = []
     if advice is None:
         advice, advice_notes = _advice(subject, scope)
     drawn = any(view.figure for section in sections for view in section.views)
@@ -78,13 +79,7 @@ def build_report(
         simulated=[period.simulated for period in extent.periods],
         verdict=verdict(subject, advice),
         incidents=incidents,
-        models=[
-            *zip(
-                words.told_apart([m.name for m in listed], [m.whole.start_ns for m in listed]),
-                listed,
-                strict=True,
-            )
-        ],
+        models=list(zip(names, listed, strict=True)),
         other_models=len(subject.models) - len(listed),
         objectives_of=subject.objectives_of,
         links=Links(subject, sections),

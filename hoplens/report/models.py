@@ -92,16 +92,21 @@ class Model:
     @property
     def timed(self) -> str:
         """The condition for the requests whose times it is judged by."""
-        return f"{self.own} AND {ANSWERED}" + " AND kind = 'stream'" * self.streams
+        return f"{self.own} AND {self._counts_as_latency}"
+
+    @property
+    def _counts_as_latency(self) -> str:
+        return ANSWERED + " AND kind = 'stream'" * self.streams
 
     @cached_property
     def seen(self) -> Row:
-        """How many of its timed requests show each hop, or a GPU; and the times of the first and last."""
-        known = ", ".join(f"count({hop}_ms) AS {hop}" for hop in words.HOPS)
+        """How many of its timed requests show each hop, or a GPU; and when its first and last began."""
+        known = ", ".join(f"countIf({hop}_ms, timed) AS {hop}" for hop in words.HOPS)
         return self.extent.rows(
-            f"SELECT {known}, countIf(gpu_utilization, kind = 'stream') AS with_gpu, "
+            f"WITH {self._counts_as_latency} AS timed "
+            f"SELECT {known}, countIf(gpu_utilization, timed AND kind = 'stream') AS with_gpu, "
             "toUnixTimestamp64Nano(min(start)) AS first_ns, toUnixTimestamp64Nano(max(start)) AS last_ns "
-            f"FROM requests WHERE {self.timed if self.health['answered'] else self.own}",
+            f"FROM requests WHERE {self.own}",
             **self.names,
         )[0]
 

@@ -36,10 +36,8 @@ _NOTE = "Attempts are tries at a replica, so a failure counts here even if a ret
 
 
 def replicas(subject: Subject) -> Section:
-    extent, models = (
-        subject.extent,
-        [model for model in subject.models if model.health["replicas"]][:MOST_DRAWN],
-    )
+    extent = subject.extent
+    models = [model for model in subject.models if model.health["replicas"]][:MOST_DRAWN]
     ranked = {
         period: rows_of(
             extent.store, "replica_health", *period.times_ns, service=extent.service, top=_MOST_READ
@@ -98,11 +96,9 @@ def _of_model(subject: Subject, model: Model, ranked: list[Row]) -> View | None:
     focus, total = own[: len(_COLOURS)], len(own)
     overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])
     # A failed attempt may show no model.
-    where = f"{model.whole.holds('start')} AND replica IN {{own:Array(String)}}"
-    where += " AND ifNull(model = {model:String}, true)" * bool(model.health["model"])
-    where += f" AND {subject.extent.of_service}"
-    names = {"own": own, "model": model.health["model"] or "", "service": subject.extent.service or ""}
-    peers = beside_peers(subject.extent.store, focus, where, names, period.step_of("start"))
+    unnamed = f"{model.whole.holds('start')} AND model IS NULL AND replica IN {{focus:Array(String)}}"
+    where = f"(({model.own}) OR ({unnamed}))"
+    peers = beside_peers(subject.extent.store, focus, where, model.names, period.step_of("start"))
     figure, legend = _chart(period, peers, overlay.shapes)
     cut = f" The {len(focus)} that fail most or are slowest have their own lines." * (total > len(focus))
     return View(

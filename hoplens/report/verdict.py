@@ -30,12 +30,10 @@ class Verdict:
 def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
     """What goes on now comes before what is over."""
     lead = next(iter(subject.incidents.listed), None)
-    if not (lead and lead.row["unsettled"] and lead.row["scope"] == "cluster"):
-        for model in subject.models:
-            if model.health["verdict"] == "not served" and (
-                not lead or lead.row["simulated"] >= model.simulated
-            ):
-                return _failures(model)
+    explained = lead and lead.row["unsettled"] and lead.row["scope"] == "cluster"
+    down = next((model for model in subject.models if model.health["verdict"] == "not served"), None)
+    if down and not explained and not (lead and down.simulated):
+        return _failures(down)
     if lead:
         row = lead.row
         tone, state = "bad" if row["unsettled"] else "warn", f"Incident #1, {lead.status}"
@@ -70,7 +68,7 @@ def _failures(model: Model) -> Verdict:
         headline = f"{model.failed} of the requests to {model.name} failed"
     step = "hoplens sql failed_requests says how and where."
     return Verdict(
-        model.tone, "Failures", headline, f"{text} No incident gives the cause.", step, model.simulated
+        model.tone, "Failures", headline, f"{text} No open incident gives the cause.", step, model.simulated
     )
 
 
@@ -87,7 +85,9 @@ def _quiet(subject: Subject, model: Model) -> Verdict:
         return Verdict(
             "unknown", "Cannot tell", "Part of the time was not watched", text, "", model.simulated
         )
-    if unsure := next((one for one in subject.models if one.health["verdict"] == "cannot tell"), None):
+    if unsure := next(
+        (one for one in subject.models if one.tone == "unknown" and one.health["unknown"]), None
+    ):
         unknown, total = unsure.health["unknown"], counted(unsure.health["requests"], "request")
         text += f" No incident was found, but of {total} to {unsure.name}, {unknown:,} have no known outcome."
         step = "A tap on a leg in clear text shows outcomes. hoplens sql failed_requests lists the unknown."

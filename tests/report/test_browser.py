@@ -19,6 +19,9 @@ SECTIONS = ["replicas", "request", "hops", "layers", "objectives", "tenants", "w
 NAMES = {
     "sim-gpu-3": '</script><img src="x" onerror="alert(1)">',
     "sim-llm": "'; DROP TABLE requests; -- {service:String} %(x)s \\",
+    "vllm-1": "<img src=x onerror=alert(3)> %{x} '); --",
+    "atlas-8b": "<b>model</b> {model:String}",
+    "support": "=1+1 <script>",
     "finetune": '=HYPERLINK("x") {{ 7 * 7 }} <!--',
     "/v1/chat/completions": "/<script>alert(2)</script>",
     "10.34.": '<a href="x">%{y}</a> &lt; $x$ ',
@@ -141,7 +144,15 @@ def test_names_like_html_sql_formulas_and_chart_markup_stay_text_on_a_phone_and_
     with browse(whole, 360, has_touch=True, color_scheme="dark") as page:
         page.click("#layers button:has-text('onerror')")
         text = page.text_content("main")
-        for name in ("sim-gpu-3", "sim-llm", "finetune", "/v1/chat/completions"):
+        for name in (
+            "sim-gpu-3",
+            "sim-llm",
+            "vllm-1",
+            "atlas-8b",
+            "support",
+            "finetune",
+            "/v1/chat/completions",
+        ):
             assert NAMES[name] in text
         assert "<b>port</b>\\u202e" in page.inner_text("#bursts")
         page.evaluate(

@@ -296,6 +296,13 @@ def test_slow_starts_tells_network_reads_from_local_ones(case):
     ]
 
 
+def test_slow_start_of_a_pod_is_not_hidden_by_its_neighbours_answers(case):
+    case.put("jobs", [(0, {"node": "a", "id": "llm/new"})])
+    case.put("endpoints", [(0, {"name": "llm/new", "role": "engine"})])
+    case.put("requests", [case.request(1, replica="llm/old"), case.request(100, replica="llm/new")])
+    assert case.ask("slow_starts", "job", "startup_s") == [("llm/new", 100)]
+
+
 def test_workload_mix_finds_every_simulated_type_and_counts_each_request_once(demo):
     rows = ask(demo, "workload_mix", during(0, 900)).rows
     assert {row["workload"] for row in rows} >= set(scenario().mix)

@@ -1,8 +1,8 @@
 -- Is a slow start caused by reading weights over the network?
 --
--- For the latest jobs and pods: the time until their node next answered a request, and what it read meanwhile.
--- `share_reading` is the part of that time in which it read 10 MB/s or more from network storage. A node that
--- serves another model meanwhile hides the start.
+-- For the latest jobs and pods: the time until they next answered a request, and what their node read meanwhile.
+-- A job that is not known as a replica is judged by its node's answers. `share_reading` is the part of that time in
+-- which the node read 10 MB/s or more from network storage.
 -- Needs: jobs
 -- Empty: No job or pod started.
 WITH
@@ -13,7 +13,9 @@ WITH
     50 AS _top,
     started AS
     (
-        SELECT node, id, name, start, end FROM hoplens.jobs
+        SELECT node, id, name, start, end,
+            if(id IN (SELECT name FROM hoplens.endpoints WHERE role = 'engine'), toString(id), toString(node)) AS place
+        FROM hoplens.jobs
         WHERE start BETWEEN _since AND _until AND (_node = '' OR node = _node)
         ORDER BY start DESC, node, id LIMIT _top
     ),
@@ -24,9 +26,10 @@ WITH
         FROM started
         ASOF LEFT JOIN
         (
-            SELECT node, start, toNullable(start) AS served FROM hoplens.answered_requests
+            SELECT arrayJoin([toString(node), ifNull(toString(replica), '')]) AS place, start, toNullable(start) AS served
+            FROM hoplens.answered_requests
             WHERE start BETWEEN _since AND _until
-        ) AS answers ON started.node = answers.node AND started.start <= answers.start
+        ) AS answers ON started.place = answers.place AND started.start <= answers.start
     ),
     reads AS
     (
