@@ -11,10 +11,15 @@ from hoplens_schemas.records.incidents import HOPS
 from hoplens_sql.store import Store
 from hoplens_sql.terms import ANSWERED, PARTS, between
 
-INCIDENTS = (
-    "SELECT *, toUnixTimestamp64Nano(start) AS start_ns, "
-    "toUnixTimestamp64Nano(coalesce(end, time)) AS end_ns FROM incidents"
-)
+INCIDENTS = """(
+    SELECT *, toUnixTimestamp64Nano(start) AS start_ns, toUnixTimestamp64Nano(coalesce(end, time)) AS end_ns
+    FROM incidents LEFT JOIN (
+        SELECT id, toUnixTimestamp64Nano(min(start)) AS kept_from_ns,
+            toUnixTimestamp64Nano(max(end)) AS kept_to_ns
+        FROM packet_slices_data WHERE packets > 0 GROUP BY id
+    ) AS slices USING id
+) AS known"""
+"""Incidents with their times as numbers, and the span of the packets that are kept for them, or 0 and 0."""
 BEFORE_NS = 900 * SECOND
 """How far back what is usual is looked for."""
 _MOST_REPLICAS = 5
@@ -208,10 +213,14 @@ def pod_event(event: Row) -> str:
     return f"{subject or event['replica']} {event['event'].replace('_', ' ')}{detail}"
 
 
+def packets_of(row: Row, db_option: str = "") -> Iterator[tuple[str, str]]:
+    if row["kept_to_ns"]:
+        yield "The incident's packets", f"hoplens packets {db_option}{row['id']} --out incident.pcapng"
+
+
 def commands(row: Row, db_option: str) -> Iterator[tuple[str, str]]:
     """Each as its purpose and its text. Only a running worker has open incidents, and takes controls."""
-    if row["scope"] == "cluster" and row["service"]:
-        yield "Its packets", f"hoplens packets {db_option}{row['id']} --out incident.pcapng"
+    yield from packets_of(row, db_option)
     if row["end"] is not None:
         return
     if not row["acknowledged_by"]:

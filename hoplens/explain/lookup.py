@@ -96,7 +96,7 @@ def _incidents_around(store: Store, rows: list[Row], attempts: list[list[Row]]) 
     found = store.rows(
         f"SELECT *, end_ns + isNull(end) * {60 * SECOND} AS last_ns, "
         f"arrayFilter(at -> at BETWEEN start_ns - {SECOND} AND last_ns, {{times:Array(Int64)}}) AS covers "
-        f"FROM ({INCIDENTS}) AS known "
+        f"FROM {INCIDENTS} "
         "WHERE scope != 'objective' AND notEmpty(covers) ORDER BY start",
         {"times": [row["start_ns"] for row in rows]},
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hoplens.explain.incident import packets_of
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, milliseconds
 from hoplens_schemas.clock import MILLISECOND
@@ -95,6 +96,14 @@ class Request:
             yield f"A microburst at {row['microburst']:%H:%M:%S} held up one of its packets."
         if row["jobs"]:
             yield f"Jobs on its node: {', '.join(row['jobs'])}"
+
+    def packets(self, db_option: str = "") -> Iterator[tuple[str, str]]:
+        """The command for its packets, or else for those of its incident, if any are kept."""
+        if any(one["kept_from_ns"] <= self.row["start_ns"] < one["kept_to_ns"] for one in self.incidents):
+            yield "Its packets", f"hoplens packets {db_option}{self.row['id']} --out request.pcapng"
+        else:
+            for one in self.incidents:
+                yield from packets_of(one, db_option)
 
     def attempts_table(self) -> Table | None:
         cells = [

@@ -44,13 +44,17 @@ def explain(store: Store, wanted: str | None, db: str | None = None) -> str:
 
 def _story(store: Store, wanted: str | None, db_option: str) -> Iterator[str]:
     if wanted is None:
-        rows = store.rows(f"{incident.INCIDENTS} ORDER BY scope = 'objective', start DESC, id LIMIT 1")
+        rows = store.rows(
+            f"SELECT * FROM {incident.INCIDENTS} ORDER BY scope = 'objective', start DESC, id LIMIT 1"
+        )
         yield from _incident(store, rows[0], db_option) if rows else ["There are no incidents."]
         return
     # It may be pasted with the quotes that JSON and CSV put around it.
     text = wanted.strip().strip("\"'")
     number = as_id(text)
-    if number is not None and (rows := store.rows(f"{incident.INCIDENTS} WHERE id = {number:d}")):
+    if number is not None and (
+        rows := store.rows(f"SELECT * FROM {incident.INCIDENTS} WHERE id = {number:d}")
+    ):
         yield from _incident(store, rows[0], db_option)
     elif found := find_requests(store, text):
         yield from _request(load_requests(store, found[:1], _TELEMETRY)[0], db_option)
@@ -105,5 +109,4 @@ def _request(request: Request, db_option: str) -> Iterator[str]:
         yield from ("", "Its node when it began", *(f"  {n} {row[n]:.3g}: {meanings[n]}" for n in known))
     for one in request.incidents:
         yield from ("", f"It fell into the incident at {headline(one)}", f"  {one['summary']}")
-    if request.incidents:
-        yield f"Its packets: hoplens packets {db_option}{row['id']} --out request.pcapng"
+    yield from (f"{purpose}: {command}" for purpose, command in request.packets(db_option))

@@ -118,12 +118,11 @@ def find_incidents(extent: Extent) -> Incidents:
         touches = f"({extent.of_service} OR hasAny(nodes, {served}) OR (service IS NULL AND empty(nodes)))"
     rows = extent.rows(
         f"""
-        SELECT *, toUnixTimestamp64Nano(start) AS start_ns,
-            toUnixTimestamp64Nano(coalesce(end, time)) AS end_ns,
+        SELECT *,
             ifNull(resolution, '') NOT IN ('recovered', 'accepted') AS unsettled,
             match(ifNull(service, nodes[1]), {{pattern:String}}) AS simulated,
             count() OVER () AS total, sum(unsettled) OVER () AS all_unsettled
-        FROM incidents
+        FROM {story.INCIDENTS}
         WHERE start_ns < {extent.end_ns:d} AND (end IS NULL OR end_ns >= {extent.start_ns:d}) AND {touches}
         ORDER BY simulated, resolution IS NULL DESC, unsettled DESC, scope = 'cluster' DESC,
             affected_requests DESC, start DESC, id

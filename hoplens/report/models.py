@@ -131,8 +131,10 @@ class Model:
 
     @property
     def failed(self) -> str:
-        counts = (self.health[name] for name in ("failed", "unknown", "requests"))
-        return failed_share(*counts, inferred=self.health["share_of_outcomes_inferred"] > 0.5)
+        row = self.health
+        return failed_share(
+            row["failed"], row["unknown"], row["requests"], row["share_of_outcomes_inferred"] > 0.5
+        )
 
     def wait(self, percentile: int) -> str:
         return words.ms(self.health[f"{'ttft' if self.streams else 'wait'}_p{percentile}_ms"], self.estimated)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from hoplens.explain.incident import packets_of
 from hoplens.explain.peers import PEERS, Peers, beside_peers
 from hoplens.explain.table import Row
 from hoplens.prose import counted
@@ -68,7 +69,7 @@ def _of_incident(subject: Subject, incident: Incident) -> View | None:
         marks=overlay.caption,
         legend=legend,
         links=[Link("The request that it hit hardest", "request", incident.key)],
-        commands=incident.commands[:1] if row["service"] else [],
+        commands=list(packets_of(row)),
     )
 
 

@@ -55,8 +55,7 @@ def _view(subject: Subject, label: str, key: str, request: Request) -> View:
         table = replace(table, rows=[(_keyed(str(name)), *rest) for name, *rest in table.rows])
     ids = {one["id"] for one in request.incidents}
     own = [one for one in subject.incidents.listed if one.row["id"] in ids]
-    commands = [("Its whole story", f"hoplens explain {row['id']}")]
-    commands += [("Its packets", f"hoplens packets {row['id']} --out request.pcapng")] * bool(ids)
+    commands = [("Its whole story", f"hoplens explain {row['id']}"), *request.packets()]
     return View(
         label,
         request.wait() if failed else f"{request.outcome()} {request.wait()}",

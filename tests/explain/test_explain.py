@@ -79,6 +79,14 @@ def test_controls_are_suggested_only_for_an_open_incident(told):
     assert "hoplens incident" not in " ".join(lines(told, story.DOWN))
 
 
+def test_packets_are_offered_only_where_some_are_kept(told):
+    def offered(wanted):
+        return re.findall(r"hoplens packets --db 'my db' (\d+)", " ".join(lines(told, wanted)))
+
+    found = [offered(one) for one in (story.SLOW, story.SLOWEST, 1399, story.DOWN, story.FAILED)]
+    assert found == [[str(story.SLOW)], [str(story.SLOWEST)], [str(story.SLOW)], [], []]
+
+
 def test_inferred_and_unknown_outcomes_say_so_and_a_trace_lists_its_requests(told):
     trace = {"trace_id": "ab" * 16, "status": None}
     guessed = story.ERROR | trace | {"estimated": ["outcome"]}

@@ -116,6 +116,7 @@ def tell(store, start_ns=T0):
         "incidents": [(300, incident | slow), (400, incident | down)],
         "incident_controls": [(420, silence | {"until": at(7620)}), (450, silence | {"until": at(480)})],
         "pod_events": [(290, rollout | {"node": "gpu-1"})],
+        "packet_slices": [(270, {"id": SLOW, "end": at(340), "packets": 9})],
         "gaps": [(130, {"cause": "unwatched", "tap": "edge", "start": at(100), "end": at(130)})],
         "burn_rates": [(s, objective | one) for s in range(360, 601, 60) for one in (burning, blind)],
     }
