@@ -41,6 +41,7 @@ _FAILING = (
 )
 """Causes that may show as failures rather than as long waits."""
 _NO_NEW_NORMAL = ("replica_down", "hung_replica", "xid", "link_down", "rdma_security")
+"""Accepting one of these would only mute it."""
 
 
 def figures(row: Row) -> Iterator[tuple[str, str]]:

@@ -6,13 +6,15 @@ const MOST_SPAN_MS = 1e12;
 const LEAST_PINCH = 0.03;
 /** For each key: the new span over the old, and the move of the middle as a share of the old. */
 const MOVES = { "+": [0.5, 0], "=": [0.5, 0], "-": [2, 0], ArrowLeft: [1, -0.25], ArrowRight: [1, 0.25] };
-const config = { responsive: true, displayModeBar: false, showTips: false };
+const touchScreen = matchMedia("(pointer: coarse)").matches;
+// Plotly takes a pinch's two fingers for a double click, which would undo the zoom.
+const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: !touchScreen && "reset" };
 const shownCharts = () => document.querySelectorAll(".view:not([hidden]) .chart");
 
 function draw(chart, overrides = {}) {
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
   // On a touch screen a drag must scroll the page.
-  if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
+  if (touchScreen) layout.dragmode = false;
   Plotly.newPlot(chart, data, { ...layout, ...overrides }, config);
 }
 
