@@ -39,7 +39,7 @@ class Score:
 
 def incidents_of(scenario: Scenario, cache: Path) -> list[Row]:
     rows = detected(*stored_rows(scenario, cache))
-    return [row | {"at_s": (row["opened_ns"] - scenario.start_ns) / SECOND} for row in rows]
+    return [row | {"at_s": (row["opened"] - scenario.start_ns) / SECOND} for row in rows]
 
 
 def _wait_ratio(scenario: Scenario, cache: Path) -> float:

@@ -16,29 +16,29 @@ import pyarrow as pa
 from benchmarks.support.incident_cases import detected, stored_from
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.records.requests import ATTEMPTS
 from hoplens_schemas.site import Site, load_site
-from hoplens_streams.columns import equals, floats, integers, with_columns
+from hoplens_streams.columns import floats, integers, with_columns
 
 DELAYS_MS = (0, 200, 300, 450, 900)
 PHASES_S = (0, 1.7, 3.4)
 """Where the steps of 5 seconds fall is chance, so each recording is also moved in time."""
 
 
-def delayed(requests: pa.Table, delay_ms: float, phase_s: float) -> Batch:
-    """The second half of the requests take longer inside the node. They come one at a time, so later too."""
-    requests = requests.sort_by("start")
-    added = delay_ms * (np.arange(len(requests)) >= len(requests) // 2) * ~equals(requests, "kind", "probe")
+def delayed(attempts: pa.Table, delay_ms: float, phase_s: float) -> Batch:
+    """The second half of the attempts take longer inside the node. They come one at a time, so later too."""
+    attempts = attempts.sort_by("start")
+    added = delay_ms * (np.arange(len(attempts)) >= len(attempts) // 2)
     after = (added.cumsum() * MILLISECOND + phase_s * SECOND).astype(np.int64)
-    columns: dict[str, Any] = {name: floats(requests, name) + added for name in ("cluster_ms", "wait_ms")}
-    columns |= {name: integers(requests, name) + after for name in ("time", "end")}
-    columns["start"] = integers(requests, "start") + after - (added * MILLISECOND).astype(np.int64)
-    return Batch(REQUESTS, with_columns(requests, **columns))
+    columns: dict[str, Any] = {name: floats(attempts, name) + added for name in ("duration_ms", "wait_ms")}
+    columns["time"] = integers(attempts, "time") + after
+    columns["start"] = integers(attempts, "start") + after - (added * MILLISECOND).astype(np.int64)
+    return Batch(ATTEMPTS, with_columns(attempts, **columns))
 
 
-def found_inside(site: Site, requests: pa.Table, delay_ms: float) -> int:
+def found_inside(site: Site, attempts: pa.Table, delay_ms: float) -> int:
     """In how many of the phases the cluster hop has an incident."""
-    runs = (detected(site, [delayed(requests, delay_ms, phase_s)]) for phase_s in PHASES_S)
+    runs = (detected(site, [delayed(attempts, delay_ms, phase_s)]) for phase_s in PHASES_S)
     return sum(any(row["hop"] == "cluster" for row in rows) for rows in runs)
 
 
@@ -53,11 +53,11 @@ def main() -> None:
         batches = stored_from({tap: next(file.parent.glob(f"{tap}.pcap*")) for tap in truth["tcpdump"]}, site)
         rows = detected(site, batches)
         verdicts = ", ".join(f"{row['hop']}: {row['cause']}" for row in rows) or "none"
-        seconds = f"{(rows[0]['opened_ns'] - fault['start_ns']) / SECOND:.0f}" if rows and fault else ""
+        seconds = f"{(rows[0]['opened'] - fault['start_ns']) / SECOND:.0f}" if rows and fault else ""
         print(f"| {file.parent.name} | {fault['hop'] if fault else 'none'} | {verdicts} | {seconds} |")
-        if not fault or fault["hop"] != "cluster":
-            requests = pa.concat_tables(batch.table for batch in batches if batch.record is REQUESTS)
-            found = {ms: count + found_inside(site, requests, ms) for ms, count in found.items()}
+        if not fault or fault["hop"] not in ("cluster", "storage"):
+            attempts = pa.concat_tables(batch.table for batch in batches if batch.record is ATTEMPTS)
+            found = {ms: count + found_inside(site, attempts, ms) for ms, count in found.items()}
             runs += len(PHASES_S)
     print(f"\n| Added inside the node | Found, of {runs} |\n|---|---|")
     for ms, count in found.items():

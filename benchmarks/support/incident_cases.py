@@ -19,11 +19,9 @@ from hoplens_schemas.clock import END
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.incidents import INCIDENTS
-from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site, load_site
-from hoplens_streams.detect.stage import DetectStage
-from hoplens_streams.pipeline import Pipeline
-from hoplens_streams.sessions.stage import SessionStage
+from hoplens_streams.detect.windows.stages import NodeWindows
+from hoplens_streams.pipeline import STAGES, Pipeline, next_stage
 
 STRENGTHS = (0.3, 2.0)
 FAULT_S = 90
@@ -47,7 +45,7 @@ def healthy(seed: int) -> Scenario:
 
 
 def stored_rows(scenario: Scenario, cache: Path) -> tuple[Site, list[Batch]]:
-    """What the stages store of a simulation's files, kept in the cache so that detection can run again."""
+    """What detection gets of a simulation's files, kept in the cache so that detection can run again."""
     folder = cache / f"{'fault' if scenario.faults else 'healthy'}-{scenario.seed}"
     if not (folder / "site.toml").exists():
         _fill(folder, scenario)
@@ -57,31 +55,43 @@ def stored_rows(scenario: Scenario, cache: Path) -> tuple[Site, list[Batch]]:
 
 
 def stored_from(taps: Mapping[str, Path], site: Site, telemetry: Sequence[str] = ()) -> list[Batch]:
-    """One batch for each record."""
+    """What the stages before detection make of the files, as one batch for each record."""
     tables: dict[Record, list[pa.Table]] = {}
     sources = read_telemetry(telemetry, site)
     sources += [collect_frames(tap, read_capture(str(path)), site) for tap, path in taps.items()]
-    pipeline = Pipeline(site)
-    for report in merge(sources):
-        for batch in pipeline.step(report.batches, report.watermark_ns):
+    stages = [stage(site) for stage in STAGES[: STAGES.index(NodeWindows)]]
+
+    def route(batch: Batch, after: int) -> None:
+        if (index := next_stage(batch.record, after)) is not None and index < len(stages):
+            stages[index].feed(batch)
+        elif index is not None:
             tables.setdefault(batch.record, []).append(batch.table)
+
+    for report in merge(sources):
+        for batch in report.batches:
+            route(batch, -1)
+        for index, stage in enumerate(stages):
+            for batch in stage.advance(report.watermark_ns):
+                route(batch, index)
     return [Batch(record, pa.concat_tables(parts).combine_chunks()) for record, parts in tables.items()]
 
 
 def detected(site: Site, stored: list[Batch]) -> list[dict[str, Any]]:
-    """Each incident as it last stood, when the last two stages run again over stored rows."""
-    sessions, stage = SessionStage(site), DetectStage(site)
-    for batch in stored:
-        if batch.record is REQUESTS:
-            sessions.feed(batch)
-    for batch in stored + sessions.advance(END):
-        if batch.record in stage.inputs:
-            stage.feed(batch)
-    results = (batch.table for batch in stage.advance(END) if batch.record is INCIDENTS)
+    """Each incident as it last stood, when detection runs again over what the stages before it gave."""
+    return list({row["id"]: row for row in revisions(site, stored)}.values())
+
+
+def revisions(site: Site, given: list[Batch]) -> list[dict[str, Any]]:
+    """Times are integers of nanoseconds."""
+    pipeline = Pipeline(site)
+    for batch in given:
+        if (index := next_stage(batch.record, STAGES.index(NodeWindows) - 1)) is not None:
+            pipeline.stages[index].feed(batch)
+    results = (batch.table for batch in pipeline.step([], END) if batch.record is INCIDENTS)
     table = pa.concat_tables([INCIDENTS.empty(), *results])
-    table = table.append_column("opened_ns", table["opened"].cast(pa.int64()))
-    rows = table.drop_columns(["start", "end", "opened", "time"]).to_pylist()
-    return list({row["id"]: row for row in rows}.values())
+    plain = pa.schema(f.with_type(pa.int64()) if pa.types.is_timestamp(f.type) else f for f in table.schema)
+    rows: list[dict[str, Any]] = table.cast(plain).to_pylist()
+    return rows
 
 
 def _fill(folder: Path, scenario: Scenario) -> None:

@@ -10,20 +10,38 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hoplens_schemas.record import Batch, Record
+from hoplens_schemas.records.windows import ACCEPTANCES, MOVED_BASELINES
 from hoplens_schemas.site import Site
+from hoplens_streams.detect.incidents.stage import IncidentStage
 from hoplens_streams.detect.stage import DetectStage
+from hoplens_streams.detect.upgrade import FORMER_INPUTS
+from hoplens_streams.detect.windows.stages import NodeWindows, RequestWindows
 from hoplens_streams.enrich.stage import EnrichStage
 from hoplens_streams.match.gateway_stage import GatewayStage
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.sessions.stage import SessionStage
 from hoplens_streams.stage import Stage
 
-STAGES: tuple[type[Stage], ...] = (MatchStage, GatewayStage, EnrichStage, SessionStage, DetectStage)
+STAGES: tuple[type[Stage], ...] = (
+    MatchStage,
+    GatewayStage,
+    EnrichStage,
+    NodeWindows,
+    SessionStage,
+    RequestWindows,
+    DetectStage,
+    IncidentStage,
+)
+_BACKWARD = (ACCEPTANCES, MOVED_BASELINES)
+"""Rare records that go to the detect stage from itself or the next stage. No watermark covers them."""
 
 
 def next_stage(record: Record, after: int = -1) -> int | None:
     """The index of the first stage beyond `after` that takes this record."""
-    return next((i for i in range(after + 1, len(STAGES)) if record in STAGES[i].inputs), None)
+    after = -1 if record in _BACKWARD else after
+    index = next((i for i in range(after + 1, len(STAGES)) if record in STAGES[i].inputs), None)
+    # It takes those only from messages that an earlier release left in its log.
+    return None if index is not None and STAGES[index] is DetectStage and record in FORMER_INPUTS else index
 
 
 class Pipeline:

@@ -7,7 +7,7 @@ from benchmarks.recorded_incidents import PHASES_S, found_inside
 from benchmarks.support.incident_cases import faulty, stored_from
 from hoplens import demo
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.records.requests import ATTEMPTS
 from hoplens_schemas.site import load_site
 from tests.support.cli import hoplens, query
 from tests.support.corpus import SCENARIOS, folder_of, recording, run_stages
@@ -16,7 +16,7 @@ CAUSES = {
     "slow-switch": "switch_delay",
     "slow-client": "client_network",
     "slow-storage": "slow_storage",
-    "slow-cluster": "unknown",
+    "slow-cluster": "slow_replica",
     "lossy": "switch_loss",
     "incast": "incast",
 }
@@ -37,8 +37,8 @@ def test_a_faulty_recording_gives_one_incident_on_its_hop_and_a_healthy_one_none
 @pytest.mark.parametrize("scenario", ["stream-tls", "slow-client"])
 def test_real_timings_give_a_cluster_incident_only_with_a_delay_added(scenario):
     _, taps, site = recording(folder_of(scenario))
-    requests = next(batch.table for batch in stored_from(taps, site) if batch.record is REQUESTS)
-    assert [found_inside(site, requests, ms) for ms in (0, 900)] == [0, len(PHASES_S)]
+    attempts = next(batch.table for batch in stored_from(taps, site) if batch.record is ATTEMPTS)
+    assert [found_inside(site, attempts, ms) for ms in (0, 900)] == [0, len(PHASES_S)]
 
 
 @pytest.mark.parametrize("seed", [4, 20, 24])
@@ -62,7 +62,8 @@ def test_analyze_prints_the_incident_and_explain_tells_its_story_and_a_request_s
     assert row["baselines"] == 2
     story = hoplens("explain", "--db", tmp_path, row["id"]).stdout
     assert all(
-        part in story for part in (row["summary"], row["slowest"], "Evidence", "Affected: 15", "Next: ")
+        part in story
+        for part in (row["summary"], row["slowest"], "Evidence", "15 requests affected", "Next: ")
     )
     request = hoplens("explain", "--db", tmp_path, row["slowest"]).stdout
     assert all(part in request for part in ("storage added 30", row["id"]))

@@ -1,13 +1,14 @@
-"""Made-up rows for the detect stage. Times are seconds from a midnight."""
+"""Made-up rows for detection. Times are seconds from a midnight."""
 
 import random
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.fields import TIME
+from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.site import Site
-from hoplens_streams.detect.stage import DetectStage
+from hoplens_streams.pipeline import Pipeline
 from hoplens_streams.worker import snapshot
 from tests.support.corpus import plain_rows
 
@@ -54,7 +55,10 @@ def requests(until_s, change=lambda t, node: {}, nodes=("a",), every_s=1, since_
             } | change(t, node)
             hops = (row.get(f"{hop}_ms") or 0 for hop in ("client_network", "switch", "gateway", "cluster"))
             wait = None if row["cluster_ms"] is None else sum(hops)
-            rows.append(row | {"wait_ms": wait, "ttft_ms": wait})
+            outcome = row.get("outcome", "ok")
+            rows.append(
+                row | {"wait_ms": wait, "ttft_ms": wait, "outcome": outcome, "failed": FAILED[outcome]}
+            )
     return batch(REQUEST_TIMINGS, rows)
 
 
@@ -76,10 +80,7 @@ def rows_of(name, batches):
 
 
 def detect(*batches, site=None):
-    stage = DetectStage(site or Site())
-    for one in batches:
-        stage.feed(one)
-    return stage.advance(END)
+    return Pipeline(site or Site()).step(batches, END)
 
 
 def incidents(*batches, site=None):
@@ -87,7 +88,8 @@ def incidents(*batches, site=None):
     return list({row["id"]: row for row in rows_of("incidents", detect(*batches, site=site))}.values())
 
 
-def restarted(stage, site):
-    again = DetectStage(site)
-    again.restore(snapshot.unpack(snapshot.pack({}, stage.save()))[1])
+def restarted(pipeline, site):
+    again = Pipeline(site)
+    for before, after in zip(pipeline.stages, again.stages, strict=True):
+        after.restore(snapshot.unpack(snapshot.pack({}, before.save()))[1])
     return again

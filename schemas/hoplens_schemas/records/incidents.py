@@ -103,7 +103,7 @@ INCIDENTS = Record(
 
 BASELINES = Record(
     "baselines",
-    "What is usual for one signal in one place. It is written every 15 minutes, and when the input ends.",
+    "What is usual for one signal in one place. It is written as it changes, at most every 15 minutes.",
     (
         Field("time", f.TIME, "When it was written"),
         Field("signal", f.LABEL, "What is measured"),
@@ -114,7 +114,7 @@ BASELINES = Record(
         Field(
             "workload",
             f.LABEL,
-            "U1 to A4 or a type of the site; the kind stream, unary or unknown; empty for all",
+            "U1 to A4 or a type of the site; the kind stream, unary or unknown; a version; or empty",
         ),
         optional("hop", f.LABEL, "The hop that it speaks for"),
         Field("unit", f.LABEL, "The unit of the next three"),
@@ -137,8 +137,8 @@ BURN_RATES = Record(
         Field("objective", f.LABEL, "ttft_ms, chunk_gap_ms or error_ratio"),
         Field("requests", f.UINT64, "The minute's requests that could be judged"),
         Field("missed", f.UINT64, "Those that missed it"),
-        Field("burn_5m", f.FLOAT32, "The share that missed it in 5 minutes, over the share that may"),
-        Field("burn_1h", f.FLOAT32, "The same over an hour"),
+        optional("burn_5m", f.FLOAT32, "The share that missed it in 5 minutes, over the share that may"),
+        optional("burn_1h", f.FLOAT32, "The same over an hour. Both are NULL if none could be judged"),
         optional("breaks_in_s", f.FLOAT32, "When the trend will reach the limit, if it is steady", "s"),
         Field("model", f.LABEL, "The model, if the objective is a model's; else empty"),
         Field("tenant", f.LABEL, "The tenant, if the objective is a tenant's; else empty"),

@@ -17,6 +17,9 @@ def _ids(texts: tuple[str, ...]) -> tuple[str, ...]:
 class Detect(Section):
     """When something is an incident."""
 
+    false_alarms_per_day: float = Field(default=0.5, ge=1e-6, le=1000)
+    """The one sensitivity: how often the test may fire on healthy traffic, for each service, each group of
+    peers and each node. A tenth of it costs about a sixth more time to find a fault."""
     accept: Annotated[Names, AfterValidator(_ids)] = ()
     """Ids of open incidents that are the new normal. They are resolved, and their baselines learned anew."""
     accept_after_minutes: float | None = Field(default=None, ge=1, le=1e6)
@@ -29,5 +32,7 @@ class Detect(Section):
     """The burn rate, over both 5 minutes and an hour, that opens an incident."""
     warning_minutes: float = Field(default=30, ge=0, le=1440)
     """Warn when a trend would break an objective within this time. 0 turns the warning off."""
+    budget_days: int = Field(default=30, ge=1, le=366)
+    """The days over which an objective's budget is counted."""
     max_series: int = Field(default=200_000, ge=100, le=10**7)
-    """The most baselines, of about 2 KB each, and the most nodes. Readings beyond are counted and dropped."""
+    """The most baselines (2 KB each) and series of a partition, and the most nodes and replicas."""

@@ -12,5 +12,9 @@ ALTER TABLE hoplens.burn_rates_data
     ADD COLUMN IF NOT EXISTS `unwatched_s` Nullable(Float32) CODEC(ZSTD(1)) AFTER `budget_left`,
     ADD COLUMN IF NOT EXISTS `verdict` LowCardinality(Nullable(String)) CODEC(ZSTD(1)) AFTER `unwatched_s`;
 
+ALTER TABLE hoplens.burn_rates_data
+    MODIFY COLUMN `burn_5m` Nullable(Float32) CODEC(ZSTD(1)),
+    MODIFY COLUMN `burn_1h` Nullable(Float32) CODEC(ZSTD(1));
+
 ALTER TABLE hoplens.incidents_data
     ADD COLUMN IF NOT EXISTS `estimated` Array(LowCardinality(String)) CODEC(ZSTD(1)) AFTER `silenced_until`;

@@ -1,49 +1,36 @@
-"""The detector's knowledge as tables of a checkpoint."""
+"""Plain dataclasses and NumPy rows as tables of a checkpoint."""
 
-import json
 from functools import cache
-from typing import Any, Final
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from hoplens_streams.detect.baseline import Baselines
-from hoplens_streams.detect.causes import MISPLACED
-from hoplens_streams.detect.detector import Knowledge
-from hoplens_streams.stage import State
-
-FORMAT: Final = 2
+T = TypeVar("T")
 
 
 @cache
-def _codec() -> TypeAdapter[Knowledge]:
-    return TypeAdapter(Knowledge)
+def codec(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
-def pack(known: Knowledge, baselines: Baselines, judged_ns: int) -> dict[str, pa.Table]:
-    text = pa.array([_codec().dump_json(known)], pa.large_binary())
-    head = pa.table({"format": [FORMAT], "judged_ns": [judged_ns], "json": text})
-    return {"known": head, "baselines": baselines.save()}
+def json_table(value: object) -> pa.Table:
+    return pa.table({"json": pa.array([codec(type(value)).dump_json(value)], pa.large_binary())})
 
 
-def unpack(state: State) -> tuple[Knowledge, Baselines, int]:
-    (head,) = state["known"].to_pylist()
-    if head["format"] == FORMAT:
-        return _codec().validate_json(head["json"]), Baselines.restore(state["baselines"]), head["judged_ns"]
-    if head["format"] == 1:
-        return *_from_first_format(json.loads(head["json"])), head["judged_ns"]
-    raise ValueError(f"detect's state has format {head['format']}; this release reads 1 and {FORMAT}")
+def from_json_table(kind: type[T], table: pa.Table) -> T:
+    value: T = codec(kind).validate_json(table["json"][0].as_py())
+    return value
 
 
-def _from_first_format(known: dict[str, Any]) -> tuple[Knowledge, Baselines]:
-    """It had baselines among the JSON, no workloads, and a watch on every series."""
-    memory = known["memory"]
-    baselines = Baselines.from_objects(memory.pop("baselines"))
-    watches = memory["watches"].items()
-    memory["watches"] = {k: w for k, w in watches if w["score"] or w["events"] or w["name"] == "wait"}
-    for watch in memory["watches"].values():
-        watch["pending"] = [(*sample, "") for sample in watch["pending"]]
-    for incident in known["incidents"]:
-        if "numa_bottleneck" in incident["steps"]:
-            incident["steps"][MISPLACED] = incident["steps"].pop("numa_bottleneck")
-    return _codec().validate_python(known), baselines
+def rows_table(rows: NDArray[Any]) -> pa.Table:
+    return pa.table({name: np.ascontiguousarray(rows[name]) for name in rows.dtype.names or ()})
+
+
+def from_rows_table(dtype: np.dtype[Any], table: pa.Table) -> NDArray[Any]:
+    rows = np.zeros(len(table), dtype)
+    for name in dtype.names or ():
+        rows[name] = table[name].to_numpy()
+    return rows

@@ -1,110 +1,164 @@
-"""Holds rows until their step is complete, and hands their readings to the detector."""
-
-from typing import NamedTuple
+"""Merges windows and judges them. Its key is the group: a service, peers, a node, a store or a tap."""
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hoplens_schemas.clock import BEGINNING, END
+from hoplens_schemas.clock import END
 from hoplens_schemas.record import Batch, Record
-from hoplens_schemas.records.gpu import GPU_EVENTS
-from hoplens_schemas.records.host import PCIE_LINKS
-from hoplens_schemas.records.ports import SWITCH_SAMPLES
+from hoplens_schemas.records.gaps import GAPS
+from hoplens_schemas.records.incidents import BURN_RATES, HOPS
+from hoplens_schemas.records.windows import (
+    ACCEPTANCES,
+    ALARMS,
+    JUDGED_REQUESTS,
+    MOVED_BASELINES,
+    OBJECTIVE_WINDOWS,
+    REPLICA_WINDOWS,
+    REQUEST_WINDOWS,
+    SIGNAL_WINDOWS,
+    WORK_WINDOWS,
+)
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers, with_columns
-from hoplens_streams.detect import saved
-from hoplens_streams.detect.baseline import Baselines
-from hoplens_streams.detect.detector import Detector, Knowledge
-from hoplens_streams.detect.extract import EXTRACTORS
-from hoplens_streams.detect.readings import Readings, by_tick
-from hoplens_streams.detect.rows import Rows
-from hoplens_streams.detect.signals import TICK_NS
+from hoplens_streams.columns import equals, floats, with_columns
+from hoplens_streams.detect import saved, upgrade
+from hoplens_streams.detect.causes import SIGNALS, read
+from hoplens_streams.detect.expect.block import by_rank
+from hoplens_streams.detect.expect.history import YARDSTICK
+from hoplens_streams.detect.held import Held
+from hoplens_streams.detect.judge import Judge, Judged
+from hoplens_streams.detect.objectives import Budgets
+from hoplens_streams.detect.signals import HOUR, STEP_NS, Floats
+from hoplens_streams.detect.windows import requests
+from hoplens_streams.detect.windows.lists import has_label
+from hoplens_streams.detect.windows.rows import Context, Labels, Rows, Samples, joined
+from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import Stage, State
 
-_FROM_COLLECTORS = (GPU_EVENTS, PCIE_LINKS, SWITCH_SAMPLES)
-"""No earlier stage takes these, so this one passes them on to the store."""
-_LATEST_NS = END - 1000 * TICK_NS
-
-
-class _Held(NamedTuple):
-    table: pa.Table
-    times: NDArray[np.int64]
-
-    def where(self, chosen: NDArray[np.bool_]) -> "_Held":
-        return self if chosen.all() else _Held(self.table.take(np.flatnonzero(chosen)), self.times[chosen])
+_WINDOWS = (SIGNAL_WINDOWS, REQUEST_WINDOWS, REPLICA_WINDOWS, WORK_WINDOWS, OBJECTIVE_WINDOWS)
+_KEYS = {REQUEST_WINDOWS: "service", OBJECTIVE_WINDOWS: "name"}
+_HOP_BITS = by_rank(lambda s: 1 << HOPS.index(s.hop) if s.hop else 0)
 
 
 class DetectStage(Stage):
-    """One fault can show on any node and in any record, so all rows have one key.
-
-    Only a step with rows is judged. The watermark alone moves nothing, so its pace does not show.
-    """
-
     name = "detect"
-    inputs = tuple(EXTRACTORS)
+    inputs = (*_WINDOWS, ACCEPTANCES, MOVED_BASELINES, *upgrade.FORMER_INPUTS)
+    broadcast = (GAPS,)
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._detector = Detector(site, self.counters, Knowledge(), Baselines())
-        self._judged_ns = BEGINNING
-        self._waiting: dict[Record, list[_Held]] = {}
-        self._unsent: dict[Record, list[pa.Table]] = {}
+        self._start()
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
-        return np.zeros(len(batch.table), np.uint64)
+        if batch.record in upgrade.FORMER_INPUTS:
+            return np.zeros(len(batch.table), np.uint64)
+        return hash_text(batch.table[_KEYS.get(batch.record, "group")])
 
     def feed(self, batch: Batch) -> None:
-        table, time = batch.table, integers(batch.table, "time")
-        if not len(table):
-            return
-        if batch.record in _FROM_COLLECTORS:
-            self._unsent.setdefault(batch.record, []).append(table)
-        if time.min() < self._judged_ns or time.max() > _LATEST_NS:
-            # They are stored as they are, and judged with the next step.
-            self.counters["judged_late"] += int((time < self._judged_ns).sum())
-            time = np.clip(time, self._judged_ns, _LATEST_NS)
-            table = with_columns(table, time=time)
-        self._waiting.setdefault(batch.record, []).append(_Held(table, time))
+        if batch.record in _WINDOWS:
+            self._held.feed(batch)
+        elif batch.record is GAPS:
+            self._budgets.note_gaps(batch.table)
+        elif batch.record is ACCEPTANCES:
+            self._judge.accept(batch.table)
+        elif batch.record is MOVED_BASELINES:
+            upgrade.take_over(batch.table, self._judge.baselines, self._budgets, self.site)
+        else:
+            self._former.feed(batch)
 
     def advance(self, watermark_ns: int) -> list[Batch]:
-        if (complete_ns := watermark_ns // TICK_NS * TICK_NS) > self._judged_ns:
-            self._judged_ns = complete_ns
-            for tick, readings in by_tick(self._take(complete_ns)):
-                self._detector.step(tick, readings)
+        results, hour = [], self._held.until_ns // (HOUR * STEP_NS)
+        for batch in self._former.advance(watermark_ns):
+            if batch.record in _WINDOWS:
+                self._held.feed(batch)
+            else:
+                results.append(batch)
+        if (tables := self._held.take(watermark_ns)) is not None:
+            results += self._objectives(tables.pop(OBJECTIVE_WINDOWS, None))
+            results += self._judge_windows(tables) if tables else []
         if watermark_ns == END:
-            self._detector.finish()
-        unsent, self._unsent = self._unsent, {}
-        results = [Batch(r, pa.concat_tables(unsent[r])) for r in _FROM_COLLECTORS if r in unsent]
-        results += self._detector.take()
+            self._judge.finish()
+        elif self._held.until_ns // (HOUR * STEP_NS) != hour:
+            self._judge.tidy(self._held.until_ns // STEP_NS)
+        results += self._judge.take()
         if watermark_ns == END:
-            self._detector = Detector(self.site, self.counters, Knowledge(), Baselines())
-            self._judged_ns = BEGINNING
+            self._start()
         return results
 
     def save(self) -> State:
-        state = saved.pack(self._detector.known, self._detector.baselines, self._judged_ns)
-        waiting = {record: [held.table for held in own] for record, own in self._waiting.items()}
-        for name, held in (("waiting", waiting), ("unsent", self._unsent)):
-            state |= {f"{name}.{record.name}": pa.concat_tables(tables) for record, tables in held.items()}
-        return state
+        budgets = {"budgets": saved.json_table(self._budgets)}
+        return {**self._held.save(), **self._judge.save(), **budgets, **self._former.save()}
 
     def restore(self, state: State) -> None:
-        known, baselines, self._judged_ns = saved.unpack(state)
-        self._detector = Detector(self.site, self.counters, known, baselines)
-        waiting, self._unsent = (
-            {r: [r.conform(state[key])] for r in self.inputs if (key := f"{name}.{r.name}") in state}
-            for name in ("waiting", "unsent")
-        )
-        self._waiting = {r: [_Held(t, integers(t, "time")) for t in tables] for r, tables in waiting.items()}
+        self._start()
+        if upgrade.is_former(state):
+            self._held.until_ns, moved = self._former.restore_former(state)
+            self.feed(moved)
+            return
+        self._held.restore(state, _WINDOWS)
+        self._judge.restore(state)
+        self._budgets = saved.from_json_table(Budgets, state["budgets"])
+        self._former.restore(state)
 
-    def _take(self, complete_ns: int) -> list[Readings]:
-        readings: list[Readings] = []
-        for record, own in list(self._waiting.items()):
-            parts = [(held, held.times < complete_ns) for held in own]
-            if tables := [held.where(ready).table for held, ready in parts if ready.any()]:
-                readings += EXTRACTORS[record](Rows(pa.concat_tables(tables)), self.site)
-            self._waiting[record] = [held.where(~ready) for held, ready in parts if not ready.all()]
-            if not self._waiting[record]:
-                del self._waiting[record]
-        return readings
+    def _start(self) -> None:
+        self._held, self._budgets = Held(self.counters), Budgets()
+        self._judge, self._former = Judge(self.site.detect, self.counters), upgrade.Former(self.site)
+
+    def _objectives(self, windows: pa.Table | None) -> list[Batch]:
+        if windows is None and not self._budgets.all:
+            return []
+        rates, alarms = self._budgets.advance(windows, self._held.until_ns, self.site)
+        return [Batch(r, r.from_rows(rows)) for r, rows in ((BURN_RATES, rates), (ALARMS, alarms)) if rows]
+
+    def _judge_windows(self, tables: dict[Record, pa.Table]) -> list[Batch]:
+        context, results = Context(self.site, SIGNALS, Labels(SIGNALS), self.counters), []
+        if REPLICA_WINDOWS in tables:
+            results.append(Batch(REPLICA_WINDOWS, tables[REPLICA_WINDOWS]))
+        sampled, weights = None, np.zeros(0)
+        if REQUEST_WINDOWS in tables:
+            sampled, weights = requests.sample(tables.pop(REQUEST_WINDOWS))
+        parts = [read({} if sampled is None else {REQUEST_WINDOWS: sampled}, context), read(tables, context)]
+        if SIGNAL_WINDOWS in tables:
+            parts += _merged(Rows(tables[SIGNAL_WINDOWS], context))
+        if len(samples := joined(parts)):
+            judged = self._judge.judge(samples, context.labels)
+            if sampled is not None:
+                results.append(
+                    Batch(JUDGED_REQUESTS, _judged(sampled, weights, parts[0], judged, context.labels))
+                )
+        return results
+
+
+def _merged(rows: Rows) -> list[Samples]:
+    table = rows.table
+    coded = table["signal"].combine_chunks().dictionary_encode()
+    codes, values, sizes = coded.indices.to_numpy(), floats(table, "value"), floats(table, "size")
+    return [
+        rows.read(
+            name, values, codes == code, subject="subject", group="group", note="note", at="at", size=sizes
+        )
+        for code, name in enumerate(coded.dictionary.to_pylist())
+        if name in SIGNALS
+    ]
+
+
+def _judged(table: pa.Table, weights: Floats, samples: Samples, judged: Judged, labels: Labels) -> pa.Table:
+    """`samples` were read from `table`, and are the first of those that were judged."""
+    rows, signal = samples["row"], samples["signal"]
+    waits, slow = (
+        np.flatnonzero(signal == labels.ranks[YARDSTICK]),
+        np.flatnonzero(judged.abnormal[: len(rows)]),
+    )
+    (wait_ms, usual_ms), hops = np.full((2, len(table)), np.nan), np.zeros(len(table), np.int64)
+    wait_ms[rows[waits]], usual_ms[rows[waits]] = samples["value"][waits], judged.usual[waits]
+    np.bitwise_or.at(hops, rows[slow], _HOP_BITS[signal[slow]])
+    columns = {"wait_ms": wait_ms, "usual_ms": usual_ms, "slow_hops": hops, "weight": weights}
+    columns |= {
+        f"{own.removesuffix('_ms')}_inferred": has_label(table, "estimated", own)
+        for own in ("wait_ms", "outcome")
+    }
+    columns = {
+        name: pa.array(own, from_pandas=True).cast(JUDGED_REQUESTS.arrow.field(name).type, safe=False)
+        for name, own in columns.items()
+    }
+    return JUDGED_REQUESTS.conform(with_columns(table, stream=equals(table, "kind", "stream"), **columns))

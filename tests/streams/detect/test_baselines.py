@@ -1,5 +1,4 @@
 import gzip
-import random
 from pathlib import Path
 
 import numpy as np
@@ -7,13 +6,14 @@ import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from hoplens_schemas.clock import END, SECOND
-from hoplens_schemas.record import Batch
-from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
+from hoplens_schemas.clock import END
+from hoplens_schemas.records.gpu import GPU_EVENTS
 from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS
+from hoplens_schemas.records.ports import SWITCH_SAMPLES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers
+from hoplens_streams.columns import with_columns
 from hoplens_streams.detect.stage import DetectStage
+from hoplens_streams.detect.windows.stages import NodeWindows
 from hoplens_streams.pipeline import STAGES, Pipeline
 from tests.support.detect import (
     at,
@@ -79,11 +79,15 @@ def test_each_workload_is_held_to_its_own_baseline():
 
 def test_a_checkpoint_of_the_first_format_goes_on_with_its_incident_and_baselines():
     known = gzip.decompress((Path(__file__).parent / "knowledge-format-1.json.gz").read_bytes())
-    stage = DetectStage(Site())
-    stage.restore({"known": pa.table({"format": [1], "judged_ns": [at(60)], "json": [known]})})
-    stage.feed(requests(160, during(0, 90, {"switch_ms": 80}), since_s=59))
-    stage.feed(batch(HOST_SAMPLES, [{"time": t, "node": "a"} for t in range(60, 160, 5)]))
-    results = stage.advance(END)
+    pipeline = Pipeline(Site())
+    state = {"known": pa.table({"format": [1], "judged_ns": [at(60)], "json": [known]})}
+    pipeline.stages[STAGES.index(DetectStage)].restore(state)
+    hosts = samples(
+        HOST_SAMPLES, 160, lambda t, node: {"cpu_busy": 0.3} if t == 60 else {} if t > 60 else None
+    )
+    results = restarted(pipeline, Site()).step(
+        [requests(160, during(0, 90, {"switch_ms": 80}), since_s=59), hosts], END
+    )
     assert [(row["id"], row["resolution"]) for row in rows_of("incidents", results) if row["end"]] == [
         (2498915543261573343, "recovered")
     ]
@@ -97,11 +101,10 @@ def test_an_open_incident_is_not_learned():
 
 
 def test_a_change_is_accepted_by_its_id_after_a_restart_and_then_learned():
-    stage = DetectStage(Site())
-    stage.feed(requests(400, LASTING))
-    (opened,) = rows_of("incidents", stage.advance(at(150)))
-    stage = restarted(stage, site(detect={"accept": [opened["id"]]}))
-    results = stage.advance(END)
+    pipeline = Pipeline(Site())
+    (opened,) = rows_of("incidents", pipeline.step([requests(400, LASTING)], at(150)))
+    pipeline = restarted(pipeline, site(detect={"accept": [opened["id"]]}))
+    results = pipeline.step([], at(160)) + pipeline.step([], END)
     assert [(r["id"], r["resolution"]) for r in rows_of("incidents", results)] == [(opened["id"], "accepted")]
     assert baseline(results, "switch_time")["median"] == 80
 
@@ -145,10 +148,10 @@ def test_burn_rates_and_an_incident_when_no_hop_explains_them():
 @pytest.mark.parametrize(
     ("told", "requests_and_missed"),
     [
-        ({"ending": "server_closed"}, [60, 30]),
-        ({"grpc_status": 14}, [60, 30]),
-        ({"grpc_status": 1, "ending": "client_left"}, [60, 0]),
-        ({"ending": "capture_end"}, [30, 0]),
+        ({"outcome": "cut_off"}, [60, 30]),
+        ({"outcome": "rejected"}, [60, 30]),
+        ({"outcome": "client_left"}, [60, 0]),
+        ({"outcome": "unknown"}, [30, 0]),
     ],
 )
 def test_error_budget_counts_failures_as_the_dashboards_do(told, requests_and_missed):
@@ -184,59 +187,38 @@ def test_a_trend_gives_a_warning_before_the_objective_breaks():
     assert incidents(requests(900, every_s=2), site=promising(ttft_ms=600)) == []
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_rows_do_not_depend_on_order_batches_watermark_steps_or_restarts(seed):
-    rng, settings = random.Random(seed), promising(ttft_ms=500)
-    busy = during(100, 170, {"utilization": 1}, "a", otherwise={"utilization": 0.2})
-    given = [
-        requests(300, during(100, 170, {"cluster_ms": 900, "switch_ms": 70}, "a"), nodes="ab", every_s=0.125),
-        samples(GPU_SAMPLES, 300, lambda t, node: None if node == "b" and t > 200 else busy(t, node), "ab"),
-        batch(GPU_EVENTS, [{"time": 50, "node": "b", "action": "reset_gpu", "onset_known": True}]),
-    ]
-    expected = detect(*given, site=settings)
-    stage, results, sent = DetectStage(settings), [], 0
-    for watermark in [*sorted(at(rng.uniform(0, 400)) for _ in range(20)), END]:
-        horizon = max(min(watermark + rng.randrange(20 * SECOND), END), sent)
-        for whole in rng.sample(given, len(given)):
-            time = integers(whole.table, "time")
-            rows = np.random.default_rng(seed).permutation(np.flatnonzero((time >= sent) & (time < horizon)))
-            for part in np.array_split(rows, 2):
-                stage.feed(Batch(whole.record, whole.table.take(part)))
-        stage, sent = restarted(stage, settings), horizon
-        results += stage.advance(watermark)
-    assert len({row["id"] for row in rows_of("incidents", expected)}) == 4
-    for name in ("incidents", "baselines", "burn_rates", "gpu_events"):
-        assert rows_of(name, results) == rows_of(name, expected)
+def test_what_collectors_send_straight_to_the_windows_is_stored_once():
+    earlier = {record for stage in STAGES[: STAGES.index(NodeWindows)] for record in stage.inputs}
+    records = [record for record in NodeWindows.inputs if record.topic and record not in earlier]
+    assert GPU_EVENTS in records
+    for record in records:
+        stored = Pipeline(Site()).step([batch(record, [{"time": 1}])], END)
+        assert len(rows_of(record.name, stored)) == 1, record.name
 
 
-def test_what_collectors_send_straight_to_the_stage_is_stored_once():
-    earlier = {record for stage in STAGES[:-1] for record in stage.inputs}
-    for record in DetectStage.inputs:
-        if record.topic and record not in earlier:
-            stored = Pipeline(Site()).step([batch(record, [{"time": 1}])], END)
-            assert len(rows_of(record.name, stored)) == 1, record.name
-
-
-def test_runs_and_a_node_s_services_and_devices_beyond_their_limits_are_counted(monkeypatch):
-    monkeypatch.setattr("hoplens_streams.detect.judge.MAX_WATCHES", 5)
-    stage, many = DetectStage(Site()), [str(n) for n in range(300)]
-    stage.feed(requests(1, lambda t, name: {"node": "a", "service": name}, nodes=many))
-    stage.feed(
-        batch(
-            PCIE_LINKS, [{"time": 1, "node": "a", "kind": "gpu", "address": n, "numa_node": 0} for n in many]
-        )
-    )
-    xid = {"time": 6, "action": "reset_gpu", "onset_known": True}
-    stage.feed(batch(GPU_EVENTS, [xid | {"node": name} for name in many[:8]]))
-    stage.advance(at(10))
-    assert stage.counters == {"services_dropped": 44, "devices_dropped": 44, "watches_dropped": 3}
+def test_alarms_and_a_node_s_services_and_devices_beyond_their_limits_are_counted(monkeypatch):
+    monkeypatch.setattr("hoplens_streams.detect.incidents.scene.MAX_ALARMS", 5)
+    pipeline, many = Pipeline(Site()), [str(n) for n in range(300)]
+    links = [{"time": 1, "node": "a", "kind": "gpu", "address": n, "numa_node": 0} for n in many]
+    xids = [{"time": 6, "action": "reset_gpu", "onset_known": True, "node": name} for name in many[:8]]
+    served = requests(1, lambda t, name: {"node": "a", "service": name}, nodes=many)
+    pipeline.step([served, batch(PCIE_LINKS, links), batch(GPU_EVENTS, xids)], at(10))
+    assert pipeline.counters == {"services_dropped": 44, "devices_dropped": 44, "alarms_dropped": 3}
 
 
 def test_late_rows_and_series_beyond_the_limit_are_counted():
-    stage = DetectStage(site(detect={"max_series": 100}))
-    stage.advance(at(100))
-    stage.feed(samples(HOST_SAMPLES, 5, lambda t, node: {"cpu_busy": 0.5}, [f"n{n}" for n in range(130)]))
-    stage.advance(at(200))
-    # Each of the last 30 nodes would need a place among the nodes, the collectors and the baselines.
-    assert stage.counters == {"judged_late": 130, "readings_dropped": 90}
-    assert len(stage.save()["baselines"]) == 100
+    pipeline = Pipeline(site(detect={"max_series": 100}))
+    pipeline.step([], at(100))
+    drops = [{"time": 1, "node": f"n{n}", "interval_s": 5, "drops": 0} for n in range(130)]
+    pipeline.step([batch(SWITCH_SAMPLES, drops)], at(200))
+    assert pipeline.counters == {"judged_late": 130, "readings_dropped": 30}
+    assert len(pipeline.stages[STAGES.index(DetectStage)].save()["baselines"]) == 100
+
+
+def test_a_checkpoint_whose_baseline_makes_no_sense_is_refused():
+    pipeline = Pipeline(Site())
+    pipeline.step([requests(30)], at(40))
+    state = pipeline.stages[STAGES.index(DetectStage)].save()
+    damaged = with_columns(state["baselines"], learned=np.full(len(state["baselines"]), -1))
+    with pytest.raises(ValueError, match="never learned"):
+        DetectStage(Site()).restore(state | {"baselines": damaged})

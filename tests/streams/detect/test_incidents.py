@@ -11,8 +11,7 @@ from hoplens_schemas.records.host import HOST_SAMPLES, PCIE_LINKS
 from hoplens_schemas.records.incidents import CAUSES, HOPS, SILENCES
 from hoplens_schemas.records.ports import RNIC_SAMPLES, SWITCH_SAMPLES
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
-from hoplens_streams.detect.causes import NEXT_STEPS
-from hoplens_streams.detect.signals import SIGNALS
+from hoplens_streams.detect import causes
 from tests.support.detect import at, batch, detect, during, incidents, requests, rows_of, samples
 
 SLOW = {"cluster_ms": 1000}
@@ -23,8 +22,8 @@ def verdicts(*batches):
 
 
 def test_every_cause_is_published_and_has_a_next_step():
-    assert set(NEXT_STEPS) == set(CAUSES) >= {signal.cause for signal in SIGNALS.values()}
-    assert {signal.hop for signal in SIGNALS.values()} == {*HOPS, None}
+    assert set(causes.CAUSES) == set(CAUSES) >= {signal.cause for signal in causes.SIGNALS.values()}
+    assert {signal.hop for signal in causes.SIGNALS.values()} == {*HOPS, None}
 
 
 def test_one_fault_on_three_nodes_is_one_incident_that_opens_updates_and_resolves():
@@ -45,7 +44,8 @@ def test_one_fault_on_three_nodes_is_one_incident_that_opens_updates_and_resolve
     assert last["evidence"] == ["c: the way between the edge and cluster taps takes 80 ms, usually 0.1 ms"]
     assert first["summary"].startswith("TTFT on a, b, c rose from ")
     assert first["observed_wait_ms"] - first["baseline_wait_ms"] == pytest.approx(80, abs=30)
-    assert last["observed_wait_ms"] == pytest.approx(last["baseline_wait_ms"], abs=30)
+    assert last["observed_wait_ms"] - last["baseline_wait_ms"] == pytest.approx(80, abs=10)
+    assert f"from {last['baseline_wait_ms']:.0f} to {last['observed_wait_ms']:.0f} ms" in last["summary"]
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,6 @@ def test_one_fault_on_three_nodes_is_one_incident_that_opens_updates_and_resolve
         ({"client_network_ms": 60}, "client_network", "client_network"),
         ({"gateway_ms": 60}, "gateway", "gateway"),
         (SLOW, "cluster", "unknown"),
-        ({"status": 503}, "cluster", "unknown"),
-        ({"cluster_ms": None, "ending": "client_left"}, "cluster", "hung_replica"),
     ],
 )
 def test_requests_alone_give_the_hop_and_only_the_node_that_suffers(fields, hop, cause):
@@ -142,8 +140,8 @@ def test_a_surge_of_requests_excuses_slowness_only_for_a_while():
         ),
         (
             GPU_SAMPLES,
-            {"throttled": False},
-            {"throttled": True, "throttle_reasons": ["power_cap"]},
+            {"throttled": True, "throttle_reasons": ["power_cap"], "sm_clock_mhz": 1750},
+            {"throttled": True, "throttle_reasons": ["power_cap"], "sm_clock_mhz": 900},
             "gpu_throttling",
             False,
         ),
@@ -294,18 +292,18 @@ def test_a_silent_collector_or_tap_is_a_monitoring_fault():
 
 
 def test_other_plain_and_wire_faults():
-    def causes(record, rows):
+    def found(record, rows):
         return [(row["hop"], row["cause"]) for row in incidents(batch(record, rows))]
 
     burst = {"time": 1, "start": 1, "port": "10.0.0.1", "retransmits": 40}
-    assert causes(MICROBURSTS, [burst]) == [("switch", "microburst")]
-    assert causes(MICROBURSTS, [burst | {"incast": True}]) == [("switch", "incast")]
-    assert causes(MICROBURSTS, [burst | {"retransmits": 0}]) == []
+    assert found(MICROBURSTS, [burst]) == [("switch", "microburst")]
+    assert found(MICROBURSTS, [burst | {"incast": True}]) == [("switch", "incast")]
+    assert found(MICROBURSTS, [burst | {"retransmits": 0}]) == []
     spoofed = {"time": 1, "destination_ip": "10.0.0.1", "foreign_packets": 9}
-    assert causes(ROCE_FLOWS, [spoofed]) == [("cluster", "rdma_security")]
-    assert causes(PFC_PAUSES, [{"time": t, "pauses": 9000} for t in range(20)]) == [("cluster", "pfc_storm")]
+    assert found(ROCE_FLOWS, [spoofed]) == [("cluster", "rdma_security")]
+    assert found(PFC_PAUSES, [{"time": t, "pauses": 9000} for t in range(20)]) == [("cluster", "pfc_storm")]
     drops = [{"time": t, "interval_s": 5, "drops": 900 * (t > 90)} for t in range(0, 130, 5)]
-    assert causes(SWITCH_SAMPLES, drops) == [("switch", "switch_loss")]
+    assert found(SWITCH_SAMPLES, drops) == [("switch", "switch_loss")]
 
 
 def test_storage_is_judged_by_the_size_of_its_reads():

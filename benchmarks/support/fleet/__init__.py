@@ -1,0 +1,1 @@
+"""A simulated fleet under real arrivals. It shares no logic with detection."""

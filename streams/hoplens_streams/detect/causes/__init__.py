@@ -1,0 +1,59 @@
+"""Step 4: the causes. Each file is one family, with its signals, how they are read, its rules and its advice.
+
+To add a cause, add it to its family's file, and give its name to the record `incidents` and the runbook.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Final
+
+import numpy as np
+import pyarrow as pa
+
+from hoplens_schemas.record import Record
+from hoplens_streams.detect.causes import (
+    deploy,
+    engine,
+    fabric,
+    failures,
+    gpu,
+    host,
+    load,
+    monitoring,
+    network,
+    objective,
+    speed,
+    storage,
+)
+from hoplens_streams.detect.causes.family import Reader
+from hoplens_streams.detect.signals import Mask, Mode
+from hoplens_streams.detect.windows.rows import Context, Rows, Samples, joined
+
+_FILES = (network, storage, gpu, host, fabric, engine, failures, speed, load, deploy, monitoring, objective)
+FAMILIES: Final = tuple(file.FAMILY for file in _FILES)
+CAUSES: Final = {cause.name: cause for family in FAMILIES for cause in family.causes}
+SIGNALS: Final = {signal.name: signal for family in FAMILIES for signal in family.signals}
+READERS: Final[dict[Record, list[Reader]]] = {}
+for _family in FAMILIES:
+    for _record, _reader in _family.readers.items():
+        READERS.setdefault(_record, []).append(_reader)
+
+
+def read(tables: Mapping[Record, pa.Table], context: Context) -> Samples:
+    """Every family's signals in these tables. Records are read in the order in which families list them."""
+    parts: list[Samples] = []
+    for record, readers in READERS.items():
+        if record in tables:
+            rows = Rows(tables[record], context)
+            parts += [samples for reader in readers for samples in reader(rows)]
+    return joined(parts)
+
+
+def of_mode(samples: Any, *modes: Mode) -> Mask:
+    chosen: Mask = _has_mode(modes)[samples["signal"]]
+    return chosen
+
+
+@cache
+def _has_mode(modes: tuple[Mode, ...]) -> Mask:
+    return np.array([signal.mode in modes for signal in SIGNALS.values()])

@@ -1,0 +1,184 @@
+"""More work than healthy replicas can do: more demand, or fewer prompts served from the cache."""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hoplens_schemas.records.incidents import REQUEST_TIMINGS
+from hoplens_schemas.records.windows import REPLICA_WINDOWS, REQUEST_WINDOWS, WORK_WINDOWS
+from hoplens_streams.columns import equals, floats
+from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request
+from hoplens_streams.detect.causes.monitoring import sees_both_ways
+from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
+from hoplens_streams.detect.signals import Signal
+from hoplens_streams.detect.windows.peers import called
+from hoplens_streams.detect.windows.rows import Rows, Samples
+
+_BYTES_PER_REQUEST = 32_000
+"""In demand, a prompt of this size counts as one more request."""
+_PINNED_S = 45
+"""After this long, a surge no longer excuses a full GPU or queue."""
+_REJECTING_S = 30
+_SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
+
+_CAUSES = (
+    Cause(
+        "cache_misses",
+        410,
+        "Check that routing keeps a conversation on one replica, and that prompts still share prefixes.",
+    ),
+    Cause("overload", 420, "Add replicas or shed load. Taking a replica out would make it worse."),
+)
+
+_SIGNALS = (
+    latency(
+        "queue",
+        "cluster",
+        "overload",
+        "requests queue behind others for",
+        place="group",
+        floor_ms=1000,
+        tails=2,
+        steps=9,
+        chance=0.2,
+    ),
+    Signal(
+        "rejected",
+        "share",
+        "cluster",
+        "overload",
+        "{now} of requests are rejected, usually {usual}",
+        "ratio",
+        place="group",
+        chance=0.001,
+        faulty=(0.1, 0.4),
+        steps=8,
+        lasts_s=35,
+    ),
+    Signal(
+        "savings",
+        "savings",
+        "cluster",
+        "cache_misses",
+        "far fewer prompts than the usual {usual} are mostly served from the cache",
+        "ratio",
+        place="group",
+        steps=12,
+    ),
+    Signal("demand", "surge", power="informs", steps=1),
+    Signal("group_demand", "surge", power="informs", place="group", steps=1),
+)
+
+
+def _attempts(rows: Rows) -> Iterator[Samples]:
+    place: dict[str, Any] = {"node": "", "group": "group", "at": "at", "sampled": True}
+    yield rows.read("queue", floats(rows.table, "queue_ms"), subject="group", **place)
+    yield rows.read("savings", floats(rows.table, "prefill_ms"), **place)
+
+
+def _replicas(rows: Rows) -> Iterator[Samples]:
+    demand = (
+        floats(rows.table, "arrivals") + (floats(rows.table, "prompt_bytes") / _BYTES_PER_REQUEST).round()
+    )
+    yield rows.read("group_demand", demand, node="", group="group")
+
+
+def _windows(rows: Rows) -> Iterator[Samples]:
+    demand = (
+        floats(rows.table, "requests") + (floats(rows.table, "prompt_bytes") / _BYTES_PER_REQUEST).round()
+    )
+    yield per_request(rows, "demand", demand, demand > 0, sampled=False, note="", at="time")
+
+
+def _requests(rows: Rows) -> Iterator[Samples]:
+    rejected, known = equals(rows.table, "outcome", "rejected"), pc.is_valid(rows.table["failed"]).to_numpy()
+    rows.name("called", called(rows.table))
+    yield rows.read(
+        "rejected",
+        rejected,
+        known,
+        node="",
+        subject="model",
+        group="called",
+        at="start",
+        size=np.ones(len(known)),
+    )
+
+
+def is_surging(node: str, scene: Scene) -> bool:
+    return bool(scene.on(node, "demand")) or any(
+        scene.of(group, "group_demand") for group in scene.groups_on(node)
+    )
+
+
+def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
+    """A surge of requests fills a healthy GPU and its queue. Where all peers queue, that is an overload."""
+    if not is_surging(alarm.node, scene):
+        return not scene.groups_on(alarm.node) & scene.overloaded
+    crowded = any(len(scene.members(g)) > 1 and scene.of(g, "queue") for g in scene.groups_on(alarm.node))
+    return alarm.lasted_s >= _PINNED_S and not crowded
+
+
+def _same_demand(alarm: Alarm, scene: Scene) -> bool:
+    """New conversations have nothing in the cache, whatever the routing."""
+    return not scene.of(alarm.group, "group_demand") and alarm.group not in scene.overloaded
+
+
+def _refine(finding: Finding, scene: Scene) -> bool:
+    """Under overload many peers are slow or fail, and none of them is at fault."""
+    alarms = {alarm.name: alarm for alarm in finding.alarms if alarm.firing}
+    if "rejected" in alarms:
+        _blame_rate_limit(finding, scene)
+    if (
+        finding.whole_node
+        or scene.blamed.intersection(finding.replicas)
+        or alarms.keys() & {"refused", "silent"}
+    ):
+        return True
+    groups = {finding.group, *(scene.replica(name).group for name in scene.members(finding.group))}
+    surges = [own for group in groups for own in scene.of(group, "group_demand")]
+    if not alarms.keys() & {*_SLOW, *_FAILING} or not (surges or groups & scene.overloaded):
+        return True
+    members = len(scene.members(finding.group))
+    suspects = {own.subject for group in groups for own in scene.of(group, *_SLOW, *_FAILING) if own.node}
+    widespread = len(suspects) >= min(max(members / 3, 2), members)
+    if not (failing := [own for name, own in alarms.items() if name in _FAILING]):
+        # A replica is blamed for slowness under a surge only once its peers have had time to show the same.
+        patient = max(own.lasted_s for own in alarms.values()) >= _PINNED_S or not any(
+            own.firing for own in surges
+        )
+        return not widespread and patient and not groups & scene.overloaded
+    if not widespread:
+        return (not finding.wide or failing[0].lasted_s >= _PINNED_S) and not groups & scene.overloaded
+    finding.evidence = {
+        "shed": Evidence("overload", "many replicas fail attempts while demand is far above the usual")
+    }
+    finding.node, finding.replicas, finding.wide = "", [], True
+    return failing[0].lasted_s >= _REJECTING_S
+
+
+def _blame_rate_limit(finding: Finding, scene: Scene) -> None:
+    """Rejections of one tenant among several are its limit's doing, and more replicas would not help."""
+    tenants = scene.of(finding.group, "tenant_failures")
+    if len(tenants) == 1 and any(
+        len(scene.service(name).tenants) > 1 for name in scene.services_in(finding.group)
+    ):
+        finding.evidence = {
+            key: Evidence("errors", own.words, own.power) for key, own in finding.evidence.items()
+        }
+
+
+FAMILY: Final = Family(
+    _CAUSES,
+    _SIGNALS,
+    {
+        WORK_WINDOWS: _attempts,
+        REPLICA_WINDOWS: _replicas,
+        REQUEST_WINDOWS: _windows,
+        REQUEST_TIMINGS: _requests,
+    },
+    {"savings": _same_demand, "queue": sees_both_ways},
+    refine=_refine,
+)

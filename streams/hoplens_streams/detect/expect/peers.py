@@ -1,0 +1,151 @@
+"""A replica's own work against its peers' and its own history.
+
+Peers share a `Shape`, and each replica has an offset from it. A replica is expected to keep its own offset,
+which finds what slows down or creeps up, but no offset far above all of its peers', which finds what was slow
+from the start. Offsets are logarithms of a factor.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hoplens_streams.detect.expect.baselines import LEAST_SAMPLES, MAX_SAMPLES, Baselines, Sorted
+from hoplens_streams.detect.expect.shape import HIGH, TOP, Shape
+from hoplens_streams.detect.signals import HOUR, Floats, Ints
+
+MAX_POOLED: Final = 1536
+"""Samples that a group of peers remembers of one kind of work."""
+
+POOLED: Final = np.dtype(
+    [("owner", np.uint64), ("value", np.float32), ("size", np.float32), ("shared", np.bool_)]
+)
+
+_ESTABLISHED = 100
+"""Samples after which an offset can rise only by `_CREEP` in an hour."""
+_CREEP = 0.1
+_ERRORS = 1.5
+"""Standard errors, by which an offset is in doubt."""
+_MOST_DOUBT = 0.3
+_UNLIKE = 0.22
+"""By which a replica may be slower than all its peers while their GPUs are not known to be alike."""
+_ALIKE = 0.08
+_REMEMBERED = 24 * HOUR
+
+
+def _no_samples() -> NDArray[Any]:
+    return np.zeros(0, POOLED)
+
+
+@dataclass
+class Facts:
+    group: int
+    born: int
+    gpu_known: bool
+    model_known: bool
+    seen: int = 0
+    refreshed: int = 0
+    unfitted: int = 0
+    offered: int = 0
+    recent: float = 0
+    """Samples of this block, and a fading count of those of earlier ones."""
+    slowest: float = 0
+    """The offset of the slowest peers."""
+    leeway: float = _UNLIKE
+    version: str = ""
+    """That of its oldest replica."""
+
+
+@dataclass
+class Profile:
+    """One kind of work of one group of peers on one kind of GPU."""
+
+    facts: Facts
+    pooled: NDArray[Any] = field(default_factory=_no_samples)
+    basis: NDArray[Any] = field(default_factory=_no_samples)
+    """What the shape was fitted to: the samples of that time, without their replicas' offsets."""
+    shape: Shape | None = None
+
+    def learn(self, samples: NDArray[Any]) -> None:
+        self.pooled = np.concatenate([self.pooled, samples])[-MAX_POOLED:]
+        self.facts.unfitted += len(samples)
+
+    def fit(self) -> None:
+        values, sizes = (self.basis[name].astype(np.float64) for name in ("value", "size"))
+        self.shape = Shape(values, sizes, self.basis["shared"]) if len(values) else None
+
+    def allowed(self, versions: NDArray[Any]) -> Floats:
+        """The highest offset for replicas of these versions. A new version has no excuse."""
+        facts = self.facts
+        return facts.slowest + np.where(versions == facts.version, facts.leeway, _ALIKE)
+
+    def refresh(self, baselines: Baselines, slots: Ints, step: int, frozen: bool) -> None:
+        """`slots` are its replicas' baselines. While all peers are in trouble, it is `frozen`."""
+        facts, hours = self.facts, (step - self.facts.refreshed) / HOUR
+        facts.recent, facts.offered, facts.refreshed = facts.recent / 2 + facts.offered, 0, step
+        if len(self.pooled) < LEAST_SAMPLES or (frozen and self.shape):
+            return
+        if self.shape is None:
+            self.basis = self.pooled
+            self.fit()
+        slots = slots[baselines["seen"][slots] > step - _REMEMBERED]
+        slots = slots[np.argsort(baselines["key"][slots])]
+        if len(known := slots[baselines["learned"][slots] >= LEAST_SAMPLES]):
+            self._place(baselines, known, hours)
+        if 6 * facts.unfitted >= len(self.basis):
+            owners, facts.unfitted = baselines.find(self.pooled["owner"]), 0
+            usual = np.median(baselines["offset"][known]) if len(known) else 0
+            self.basis = self.pooled.copy()
+            self.basis["value"] /= np.exp(
+                np.where(baselines["placed"][owners], baselines["offset"][owners], usual)
+            )
+            self.fit()
+
+    def _place(self, baselines: Baselines, slots: Ints, hours: float) -> None:
+        """Move each offset only as far as its replica's samples demand."""
+        assert self.shape is not None
+        learned, placed = baselines["learned"][slots], baselines["placed"][slots]
+        count = np.minimum(learned, MAX_SAMPLES)
+        values, sizes = (baselines[name][slots].astype(np.float64) for name in ("values", "sizes"))
+        filled = np.arange(MAX_SAMPLES) < count[:, None]
+        residuals = Sorted(np.log(np.maximum(values, 1e-3) / self.shape.usual(sizes)), filled)
+        # A difference in speed moves both quantiles. A difference in cache hits may move just the lower one.
+        bounds = [
+            residuals.quantile(np.minimum(share + n * _ERRORS * np.sqrt(share * (1 - share) / count), 1))[
+                :, 0
+            ]
+            - usual
+            for share, usual in ((TOP, 0), (HIGH, self.shape.high))
+            for n in (-1, 0, 1)
+        ]
+        low, middle, high = np.min(bounds, axis=0), bounds[1], np.max(bounds, axis=0)
+        before = baselines["offset"][slots]
+        before = np.where(placed, before, np.median(before[placed]) if placed.any() else 0)
+        # What all have in common belongs to the shape.
+        common = np.median((middle - before)[placed] if placed.any() else middle)
+        offsets, established = before.clip(low - common, high - common), placed & (learned >= _ESTABLISHED)
+        offsets = np.where(
+            established, offsets.clip(before - 3 * _CREEP * hours, before + _CREEP * hours), offsets
+        )
+        doubt = np.where(
+            established, np.minimum((bounds[2] - bounds[0]) / 2, _MOST_DOUBT), high - common - offsets
+        )
+        baselines["offset"][slots], baselines["placed"][slots] = offsets, True
+        baselines["expected"][slots] = self._capped(baselines, slots, offsets + doubt)
+
+    def _capped(self, baselines: Baselines, slots: Ints, own: Floats) -> Floats:
+        facts, order = self.facts, np.argsort(-own, kind="stable")
+        facts.version = baselines["workload"][slots[baselines["born"][slots].argmin()]]
+        # Several that are equally slow have other hardware, unless that is known to be the same.
+        outliers = (len(own) - 1) // 2 if facts.gpu_known else min(1 + len(own) // 20, 3)
+        outliers *= len(own) >= 3
+        others = own[order[outliers:]]
+        # Replicas that only share a port may serve unlike models, and then differ among themselves.
+        spread = 0 if facts.model_known else others[0] - others[len(others) * 9 // 10]
+        facts.slowest, facts.leeway = (
+            float(others[0]),
+            float(spread) + (_ALIKE if facts.gpu_known else _UNLIKE),
+        )
+        capped = np.minimum(own, self.allowed(baselines["workload"][slots]))
+        return np.where(baselines["accepted"][slots], own, capped)

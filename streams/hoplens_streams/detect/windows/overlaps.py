@@ -1,0 +1,154 @@
+"""What else a replica was doing while an attempt waited or was answered.
+
+A wait inside a replica is mostly queueing behind other prompts, which says nothing of the replica's health.
+The wire shows every arrival and first token, so that part can be taken out. No engine's scheduler is assumed:
+where prompts overlapped, the measure is marked as shared and is only compared with others like it.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hoplens_streams.columns import ranges
+from hoplens_streams.detect.runs import heads, running_max
+from hoplens_streams.detect.signals import MINUTE, STEP_S, Floats, Ints, Keys, Mask
+
+KEPT: Final = 2 * MINUTE
+"""Steps for which an attempt that has ended still counts as another's neighbour."""
+MAX_NEIGHBOURS: Final = 4096
+"""Attempts that one is set against. Beyond it, the earliest are left out."""
+NEVER: Final = float((1 << 42) - 1)
+
+REPORT: Final = np.dtype(
+    [
+        *((name, np.uint64) for name in ("id", "replica")),
+        # It is the attempt's latest report from step `step` on, and until step `until`.
+        *((name, np.int64) for name in ("step", "until")),
+        # In ms since the epoch, or NEVER: its last request byte, first and last content, end, and the report.
+        *((name, np.float64) for name in ("arrival", "first", "last", "end", "reported", "bytes")),
+        *((name, np.bool_) for name in ("whole", "shown")),
+    ],
+    align=True,
+)
+"""One report of an attempt, open or ended. `shown` says that it or an earlier one showed output."""
+
+Reports = NDArray[Any]
+
+_SAME_STEP_MS = 3
+"""First tokens this close together came from one forward pass."""
+_UNSEEN_PREFILL_MS = 1000
+"""A whole answer hides its first token. Its prompt is taken to be computed within this time."""
+_CLOCKS_MS = 30_000
+_BYTES_PER_SEQUENCE = 16_000
+"""A context of this size adds about as much to a decode step as one more sequence does."""
+_MOST_STALLED = 0.6
+_PAIRS_AT_ONCE = 500_000
+
+
+class Pairs(NamedTuple):
+    """Some queries, each with its neighbours in the order of their arrivals."""
+
+    queries: slice
+    query: Ints
+    """For each pair, its query, counted from the first of these."""
+    other: dict[str, NDArray[Any]]
+
+    def total(self, values: NDArray[Any]) -> Floats:
+        sums: Floats = np.bincount(self.query, values, self.queries.stop - self.queries.start)
+        return sums
+
+    def most(self, values: Floats, where: Mask) -> Floats:
+        greatest = np.zeros(self.queries.stop - self.queries.start)
+        np.maximum.at(greatest, self.query[where], values[where])
+        return greatest
+
+
+class Overlaps:
+    def __init__(self, reports: Reports) -> None:
+        self._replicas, rank = np.unique(reports["replica"], return_inverse=True)
+        reports, rank = reports[valid := reports["step"] < reports["until"]], rank[valid]
+        order = np.lexsort((reports["id"], rank << 42 | reports["arrival"].astype(np.int64)))
+        self._columns = own = {name: reports[name][order] for name in REPORT.names or ()}
+        self._arrivals = rank[order] << 42 | own["arrival"].astype(np.int64)
+        open_until = np.minimum(own["until"] * (1000.0 * STEP_S) + _CLOCKS_MS, NEVER)
+        reach = np.where(own["end"] < NEVER, own["end"], open_until).astype(np.int64)
+        self._reaches = rank[order] << 42 | running_max(reach, rank[order])
+
+    def queue(self, own: Reports, steps: Ints) -> Floats:
+        """Each attempt's wait until the last of those that had come before it got its first token."""
+        begin = np.zeros(len(own))
+        for pairs in self._around(own["replica"], steps, own["arrival"], own["arrival"]):
+            other, first = pairs.other, own["first"][pairs.queries][pairs.query]
+            begin[pairs.queries] = pairs.most(
+                other["first"], ~other["whole"] & (other["first"] < first - _SAME_STEP_MS)
+            )
+        queued: Floats = (begin - own["arrival"]).clip(0)
+        return queued
+
+    def prefill(self, own: Reports, steps: Ints) -> dict[str, NDArray[Any]]:
+        """Each attempt's own work, from the last first token before its own, and that work's size."""
+        begin, size, shared, follows = (np.zeros(len(own)) for _ in range(4))
+        for pairs in self._around(own["replica"], steps, own["arrival"] - _UNSEEN_PREFILL_MS, own["first"]):
+            other, span = pairs.other, pairs.queries
+            arrival, first, name = (own[column][span][pairs.query] for column in ("arrival", "first", "id"))
+            stream = (other["id"] != name) & ~other["whole"] & (other["arrival"] < first)
+            mate = stream & (np.abs(other["first"] - first) <= _SAME_STEP_MS)
+            waits = stream & ~mate & (np.minimum(other["first"], other["end"]) > arrival)
+            unseen = other["whole"] & (other["arrival"] > arrival - _UNSEEN_PREFILL_MS)
+            earlier = (other["arrival"] < arrival) | ((other["arrival"] == arrival) & (other["id"] < name))
+            begin[span] = pairs.most(other["first"], waits & (other["first"] < first))
+            size[span] = pairs.total(other["bytes"] * mate)
+            shared[span] = pairs.total(waits | mate | (unseen & (other["arrival"] < first)))
+            follows[span] = pairs.total(mate & earlier)
+        begin = np.maximum(begin, own["arrival"])
+        # Of prompts that were computed in one pass, the first stands for all.
+        whole = (follows == 0) & (begin > _oldest_ms(steps))
+        return {
+            "prefill_ms": np.where(whole, own["first"] - begin, np.nan),
+            "prompt_bytes": size + own["bytes"],
+            "prefill_shared": shared > 0,
+        }
+
+    def decode(self, own: Reports, steps: Ints, gaps_ms: Floats) -> dict[str, NDArray[Any]]:
+        """Each stream's gap between chunks without the time in which prompts were computed, and the load."""
+        since = np.minimum(np.maximum(own["first"], _oldest_ms(steps)), own["last"])
+        stalled, load = np.zeros(len(own)), np.zeros(len(own))
+        for pairs in self._around(own["replica"], steps, since, own["last"]):
+            other, span = pairs.other, pairs.queries
+            begin, end = since[span][pairs.query], own["last"][span][pairs.query]
+            content = np.where(other["whole"], other["arrival"], np.minimum(other["first"], other["end"]))
+            # Waits overlap, so each counts only from where the earlier ones ended.
+            covered = np.roll(running_max(content.astype(np.int64), pairs.query), 1) * ~heads(pairs.query)
+            waited = np.minimum(content, end) - np.maximum(np.maximum(other["arrival"], covered), begin)
+            decoded = np.minimum(other["end"], end) - np.maximum(content, begin)
+            stalled[span] = pairs.total(waited.clip(0))
+            load[span] = pairs.total(decoded.clip(0) * (1 + other["bytes"] / _BYTES_PER_SEQUENCE))
+        length = np.maximum(own["last"] - since, 1)
+        return {
+            "decode_ms": gaps_ms * (1 - np.minimum(stalled / length, _MOST_STALLED)),
+            "decode_load": np.maximum(load / length, 1),
+            "decode_shared": stalled > _MOST_STALLED * length,
+        }
+
+    def _around(self, replicas: Keys, steps: Ints, since: Floats, until: Floats) -> Iterator[Pairs]:
+        """The latest reports, as of each step, of the replica's attempts that were open in each span."""
+        rank = np.searchsorted(self._replicas, replicas) << 42
+        ends = np.searchsorted(self._arrivals, rank | until.astype(np.int64), "right")
+        begins = np.searchsorted(self._reaches, rank | since.clip(0).astype(np.int64))
+        counts = (ends - begins).clip(0, MAX_NEIGHBOURS)
+        cuts = np.flatnonzero(heads(counts.cumsum() // _PAIRS_AT_ONCE)).tolist()
+        for span in map(slice, cuts, [*cuts[1:], len(counts)]):
+            query = np.repeat(np.arange(span.stop - span.start), counts[span])
+            rows, step = ranges((ends - counts)[span], counts[span]), steps[span][query]
+            known = (self._columns["step"][rows] <= step) & (step < self._columns["until"][rows])
+            known &= (self._columns["end"][rows] >= since[span][query]) & (
+                self._columns["arrival"][rows] <= until[span][query]
+            )
+            rows = rows[known]
+            yield Pairs(span, query[known], {name: column[rows] for name, column in self._columns.items()})
+
+
+def _oldest_ms(steps: Ints) -> Floats:
+    return (steps - KEPT + 1) * (1000.0 * STEP_S)
