@@ -32,7 +32,9 @@ _EPOCH = re.compile(r"\d{9,19}(?:\.\d+)?", re.ASCII)
 _SERIAL = re.compile(r"\d{5}[.,]\d{5,}", re.ASCII)
 _SERIAL_ZERO = datetime(1899, 12, 30)
 _SHORT_DATE = re.compile(r"(?<![\w/.-])(\d\d?)[-/ ](\d\d?)[-/ ]\d{2,4}[T_, ]+\d\d?:")
-_FOREIGN_DATE = re.compile(r"(?=.*\b\d{4}\b).{6,28}\d:\d\d:\d\d(?: [A-Z]{2,5})*(?: \d{4})?")
+_FOREIGN_DATE = re.compile(
+    r"(?=.*\d{4})(?:\d|[^\W\d]{1,3}[.,]? ).{6,24}\d:\d\d:\d\d(?: [A-Z]{2,5})*(?: \d{4})?"
+)
 # Hours east of UTC, for the names that `date` prints. CST and IST are missing, since each has three meanings.
 _ZONES = {
     name: timezone(timedelta(hours=hours))

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from hoplens_collectors.gpu import dmon, kernel_log, smi, smi_dmon
 from hoplens_collectors.jobs import files as jobs
 from hoplens_collectors.publish.recording import is_recording
+from hoplens_collectors.rnic import ethtool_log
 from hoplens_collectors.sampling.columns import untimed
 from hoplens_collectors.sampling.rows import Row, to_table
 from hoplens_collectors.sampling.text_file import LongLineError, TextFile
@@ -32,11 +33,11 @@ from hoplens_schemas.record import Record, Report
 from hoplens_schemas.records.discovery import ENDPOINTS
 from hoplens_schemas.site import Site
 
-_READERS = (jobs, smi_dmon, dmon, iostat, smi, kernel_log)
+_READERS = (jobs, smi_dmon, dmon, iostat, smi, ethtool_log, kernel_log)
 """Each has `recognises(file)` and `read(file)`. Jobs come first: their JSON may be one very long line."""
 _KINDS = (
     "what --out wrote, Prometheus text, nvidia-smi --query-gpu CSV, nvidia-smi dmon, dcgmi dmon, iostat -x, "
-    "sacct or squeue (each with its header), kubectl's JSON of pods, or a kernel log"
+    "sacct or squeue (each with its header), kubectl's JSON of pods, ethtool -S, or a kernel log"
 )
 _log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from hoplens_collectors.http_client import StatusError, TooLargeError, request
+from hoplens_collectors.sampling import text_file
 from hoplens_collectors.sampling.prometheus import parse_value
 from hoplens_collectors.sampling.rows import Row
 from hoplens_collectors.telemetry.exporters import Exporters, nothing_known
@@ -47,7 +48,7 @@ class PrometheusReader:
         self._wanted = exporters.wanted | {UNAME: UNAME}
         self._telling = {name for exporter in exporters.each for name in exporter.names}
         self._targets: dict[Origin, Target] = {}
-        self.samples = 0
+        self._samples = 0
 
     def known_names(self, start_ns: int, end_ns: int) -> list[str]:
         query = {"start": start_ns // SECOND, "end": end_ns // SECOND + 1}
@@ -58,6 +59,7 @@ class PrometheusReader:
 
     def rows(self, names: Sequence[str], start_ns: int, end_ns: int) -> Found:
         """Of the scrapes after `start_ns` and up to `end_ns`. A row's node is empty if no label tells it."""
+        self._samples = 0
         for low in range(start_ns, end_ns, _WINDOW_NS):
             found: dict[Origin, _Samples] = defaultdict(lambda: defaultdict(dict))
             self._gather(found, names, low // MILLISECOND, min(low + _WINDOW_NS, end_ns) // MILLISECOND)
@@ -98,6 +100,9 @@ class PrometheusReader:
                 self._add(found, one["metric"], one.get("values", ()), low_ms, high_ms)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise OSError(f"its answer is not a range vector: {error!r:.80}") from None
+        if self._samples > text_file.MAX_SAMPLES:
+            limit = f"over {text_file.MAX_SAMPLES:,} samples"
+            raise OSError(f"{limit}; shorten the span, or narrow it with telemetry.prometheus.select")
 
     def _add(
         self, found: dict[Origin, _Samples], labels: Row, values: Any, low_ms: int, high_ms: int
@@ -108,7 +113,7 @@ class PrometheusReader:
             # Versions differ in whether a range includes its start.
             if low_ms < (time_ms := round(seconds * 1000)) <= high_ms:
                 found[series.origin][time_ms][series] = parse_value(value)
-                self.samples += 1
+                self._samples += 1
 
     def _ask(self, path: str, query: dict[str, Any], *, post: bool = False) -> Any:
         text, path = urlencode(query), f"/api/v1/{path}"

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 from urllib.parse import parse_qsl, urlsplit
 
-from hoplens_collectors.sampling import text_file
 from hoplens_collectors.sampling.times import epoch_ns
 from hoplens_collectors.telemetry.local_time import CaptureSpan, Span, span_text
 from hoplens_collectors.telemetry.nodes import NodeNames
@@ -33,7 +32,7 @@ def _span(query: str, capture_span: CaptureSpan) -> Span:
     if given.keys() == {"start", "end"}:
         span = _time(given["start"]), _time(given["end"])
     elif not given and (captures := capture_span()):
-        span = captures[0] - LEAD_NS, captures[1] + round(15 * SECOND)
+        span = captures[0] - LEAD_NS, captures[1] + 15 * SECOND
     else:
         raise ValueError(
             "a URL needs a capture file beside it, or a span of its own and no other parameters, as in "
@@ -56,9 +55,6 @@ def _rows(reader: PrometheusReader, name: str, span: Span) -> Found:
     try:
         names = reader.known_names(*span)
         for row in reader.rows(names, *span):
-            if reader.samples > text_file.MAX_SAMPLES:
-                limit = f"over {text_file.MAX_SAMPLES:,} samples"
-                raise OSError(f"{limit}; shorten the span, or narrow it with telemetry.prometheus.select")
             found = True
             yield row
         if not found:

@@ -52,6 +52,11 @@ def test_a_date_line_that_cannot_be_read_is_never_ignored(tmp_path, line, messag
         read(saved(tmp_path / "log", f"{line}\n{UTILIZATION}"))
 
 
+def test_a_title_with_a_time_is_no_date_line(tmp_path):
+    path = saved(tmp_path / "log", f"# Collected on 2020-01-01 10:00:00\n{UTILIZATION}")
+    assert read(path)["gpu_samples"][0]["time"] == WRITTEN_S
+
+
 def test_date_may_come_after_curl(tmp_path):
     rows = read(saved(tmp_path / "log", "".join(f"{UTILIZATION}{WRITTEN_S + n}\n" for n in (0, 5)), 999))
     assert [row["time"] - WRITTEN_S for row in rows["gpu_samples"]] == [0, 5]

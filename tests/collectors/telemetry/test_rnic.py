@@ -10,8 +10,9 @@ import pytest
 from hoplens_collectors.rnic.pause import Pauses
 from hoplens_collectors.rnic.sysfs import Rnics
 from hoplens_collectors.sampling.rows import AbsentError
+from hoplens_schemas.errors import InputError
 from tests.support import machines, needs
-from tests.support.telemetry import check, public, take
+from tests.support.telemetry import WRITTEN_S, check, public, read, saved, take
 
 CLASS = "sys/class/infiniband"
 
@@ -181,3 +182,13 @@ def test_the_ethtool_interface_gives_what_ethtool_prints_without_privilege():
     printed = {name: int(value) for name, value in re.findall(r"(\w+): (\d+)", theirs) if "xdp" not in name}
     assert json.loads(ours) == printed
     assert printed["peer_ifindex"] == 71
+
+
+def test_saved_output_of_ethtool(tmp_path):
+    before = public("nic/ethtool-S-mlx5.txt").read_text()
+    after = re.sub(r"(rx_discards_phy: )(\d+)", lambda found: f"{found[1]}{int(found[2]) + 7}", before)
+    text = f"{WRITTEN_S}\n{before}{WRITTEN_S + 2}\n{after}"
+    [row] = read(saved(tmp_path / "ens1.txt", text))["rnic_samples"]
+    check(row, device="ens1", rx_discards=7, rx_bytes=0, interval_s=2.0)
+    with pytest.raises(InputError, match="a second interface under one date"):
+        read(saved(tmp_path / "all.txt", text + before))
