@@ -4,21 +4,22 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AdminClient
 from confluent_kafka.cimpl import NewTopic
 
 from hoplens_schemas import topics
-from hoplens_schemas.errors import InputError
+from hoplens_schemas.errors import InputError, UnreachableError
+from hoplens_schemas.oauth import Tokens
 from hoplens_schemas.secrets import file_named_by, secret
 from hoplens_schemas.site.worker import Worker
 
 _PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER")
 _BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?")
 _REACH_S = 10
 _ADMIN_S = 30
@@ -26,10 +27,6 @@ _ADMIN_S = 30
 # librdkafka logs every failed attempt. Its callers say once what is wrong.
 _QUIET = logging.getLogger("librdkafka")
 _QUIET.disabled = True
-
-
-class UnreachableError(InputError):
-    """No broker answers. Unlike a refused password, this may pass."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +41,26 @@ class Kafka:
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+    tokens: Tokens | None = None
 
     @classmethod
     def at(cls, address: str) -> "Kafka":
         """The brokers in `address`, with the HOPLENS_KAFKA_* variables."""
         username, password = secret("HOPLENS_KAFKA_USERNAME"), secret("HOPLENS_KAFKA_PASSWORD")
         files = [file_named_by(f"HOPLENS_KAFKA_{name}_FILE") for name in ("CA", "CERT", "KEY")]
-        implied = "SASL_SSL" if username or password else "SSL" if any(files) else "PLAINTEXT"
+        tokens = Tokens.from_environment(username, password)
+        implied = "SASL_SSL" if username or password or tokens else "SSL" if any(files) else "PLAINTEXT"
         protocol = _choice("HOPLENS_KAFKA_SECURITY_PROTOCOL", _PROTOCOLS, implied)
-        if protocol.startswith("SASL") and not (username and password):
+        mechanism = _choice("HOPLENS_KAFKA_SASL_MECHANISM", _MECHANISMS, "OAUTHBEARER" if tokens else "PLAIN")
+        if mechanism != "OAUTHBEARER" or not protocol.startswith("SASL"):
+            tokens = None
+        elif tokens is None:
+            raise InputError("OAUTHBEARER needs HOPLENS_KAFKA_TOKEN_FILE or HOPLENS_KAFKA_TOKEN_URL")
+        if protocol.startswith("SASL") and not (tokens or (username and password)):
             raise InputError(f"{protocol} needs HOPLENS_KAFKA_USERNAME and HOPLENS_KAFKA_PASSWORD")
-        mechanism = _choice("HOPLENS_KAFKA_SASL_MECHANISM", _MECHANISMS, "PLAIN")
-        return cls(_brokers(address), protocol, mechanism, username, password, *files)
+        ca_file, cert_file, key_file = files
+        brokers = _brokers(address)
+        return cls(brokers, protocol, mechanism, username, password, ca_file, cert_file, key_file, tokens)
 
     def settings(self) -> dict[str, Any]:
         """For any confluent-kafka client."""
@@ -71,7 +76,9 @@ class Kafka:
             "ssl.certificate.location": self.cert_file,
             "ssl.key.location": self.key_file,
         }
-        if self.protocol.startswith("SASL"):
+        if self.tokens:
+            settings |= {"sasl.mechanism": self.mechanism, "oauth_cb": self.tokens.for_librdkafka}
+        elif self.protocol.startswith("SASL"):
             settings["sasl.mechanism"] = self.mechanism
             settings |= {"sasl.username": self.username, "sasl.password": self.password}
         return {name: value for name, value in settings.items() if value is not None}
@@ -79,6 +86,8 @@ class Kafka:
     def reach(self, timeout_s: float = _REACH_S) -> AdminClient:
         """An admin client that has heard from a broker, or one message that says why none has."""
         errors: list[KafkaError] = []
+        if self.tokens:
+            self.tokens.current()
         try:
             admin = AdminClient(self.settings(), error_cb=errors.append)
         except KafkaException as error:
@@ -87,7 +96,7 @@ class Kafka:
         causes: list[KafkaError] = []
         while time.monotonic() < deadline:
             try:
-                admin.list_topics(timeout=1)
+                admin.describe_cluster(request_timeout=1).result()
                 return admin
             except KafkaException:
                 admin.poll(0)
@@ -101,6 +110,10 @@ class Kafka:
         )
 
     def _raise_if_refused(self, error: KafkaError) -> None:
+        if error.code() == KafkaError._AUTHENTICATION and self.tokens:
+            raise InputError(
+                f"Kafka at {self.address} refused the token from {self.tokens.origin}: {_plain(error)}"
+            )
         if error.code() == KafkaError._AUTHENTICATION:
             raise InputError(
                 f"Kafka at {self.address} refused the login of {self.username!r}: {_plain(error)}. "
@@ -115,17 +128,17 @@ class Kafka:
 
 def public_topics(settings: Worker) -> dict[str, int]:
     """The partitions that each public topic is made with."""
-    single = {topics.DEAD_LETTERS: 1, topics.INCIDENTS: 1}
+    single = dict.fromkeys((topics.DEAD_LETTERS, topics.INCIDENTS, topics.SLICE_REQUESTS), 1)
     return dict.fromkeys(topics.collector_topics(), settings.partitions) | single
 
 
 def create_topics(admin: AdminClient, partitions: Mapping[str, int], settings: Worker) -> None:
-    """Make those that are missing. Several processes may do so at once."""
+    """Make those that are missing, and ask about no others. Several processes may do so at once."""
     try:
-        cluster = admin.list_topics(timeout=_ADMIN_S)
+        brokers = admin.describe_cluster(request_timeout=_ADMIN_S).result().nodes
     except KafkaException as error:
-        raise UnreachableError(f"Kafka does not list its topics: {_plain(error.args[0])}") from error
-    copies = settings.replication or min(3, len(cluster.brokers))
+        raise UnreachableError(f"Kafka does not list its brokers: {_plain(error.args[0])}") from error
+    copies = settings.replication or min(3, len(brokers))
     config = {
         "cleanup.policy": "delete",
         "retention.ms": str(settings.retention_hours * 3_600_000),
@@ -134,9 +147,7 @@ def create_topics(admin: AdminClient, partitions: Mapping[str, int], settings: W
         "message.timestamp.type": "LogAppendTime",
     }
     missing = [
-        NewTopic(name, count, copies, config=config)
-        for name, count in partitions.items()
-        if name not in cluster.topics
+        NewTopic(name, partitions[name], copies, config=config) for name in _missing(admin, partitions)
     ]
     for name, made in (admin.create_topics(missing, request_timeout=_ADMIN_S) if missing else {}).items():
         try:
@@ -144,6 +155,19 @@ def create_topics(admin: AdminClient, partitions: Mapping[str, int], settings: W
         except KafkaException as error:
             if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 raise InputError(f"Kafka did not make the topic {name}: {_plain(error.args[0])}") from error
+
+
+def _missing(admin: AdminClient, names: Iterable[str]) -> Iterator[str]:
+    answers = admin.describe_topics(TopicCollection(list(names)), request_timeout=_ADMIN_S)
+    for name, answer in answers.items():
+        try:
+            answer.result()
+        except KafkaException as error:
+            if (code := error.args[0].code()) == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                raise InputError(f"Kafka's ACLs give this account no right to the topic {name}") from error
+            if code != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                raise UnreachableError(f"Kafka does not describe {name}: {_plain(error.args[0])}") from error
+            yield name
 
 
 def _plain(error: KafkaError) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -101,7 +102,12 @@ def open_publisher(
         outlet = Sender(kafka, settings or Worker(), stop or threading.Event(), spools=recording is None)
     else:
         raise InputError("give --kafka ADDR or --out FILE")
-    all_labels = {**(labels or {}), **({} if recording is None else {"recorded": "true"})}
+    all_labels = dict(labels or {})
+    if recording is not None:
+        all_labels["recorded"] = "true"
+    elif "taps" in all_labels:
+        # Workers tell by it which collector takes the place of one that has gone.
+        all_labels["host"] = socket.gethostname()
     publisher = Publisher(f"{source}@{recording or secrets.token_hex(8)}", outlet, all_labels)
     try:
         yield publisher

@@ -13,8 +13,8 @@ from hoplens_collectors.publish.outlet import Letter
 from hoplens_collectors.publish.spool import Spool
 from hoplens_schemas import topics
 from hoplens_schemas.clock import MILLISECOND, SECOND
-from hoplens_schemas.errors import InputError
-from hoplens_schemas.kafka import Kafka, UnreachableError, create_topics, public_topics
+from hoplens_schemas.errors import InputError, UnreachableError
+from hoplens_schemas.kafka import Kafka, create_topics
 from hoplens_schemas.site.worker import Worker
 
 _MEMORY_BYTES = 4 << 20
@@ -42,12 +42,13 @@ class Sender:
         self._waiting: list[Letter] = []
         self._waiting_bytes = 0
         self._rows_in_memory = 0
-        self._closing = self._abandoned = self._has_topics = False
+        self._closing = self._abandoned = False
+        self._topics: set[str] = set()
         self._unsent = False
         self._problem: str | None = None
         self._delivered_at = time.monotonic()
         try:
-            self._prepare()
+            self._prepare({topics.WATERMARKS})
         except InputError as error:
             # An address that has worked before is not a wrong one.
             if not (isinstance(error, UnreachableError) and self._spool.was_reached):
@@ -108,10 +109,12 @@ class Sender:
     def _gave_up(self) -> InputError:
         return InputError(f"{self._problem}. Run the same command again: nothing will be counted twice")
 
-    def _prepare(self, timeout_s: float = 10) -> None:
-        create_topics(self._kafka.reach(timeout_s), public_topics(self._settings), self._settings)
+    def _prepare(self, names: set[str], timeout_s: float = 10) -> None:
+        """Make topics as they are first used, since the account may have no right to any others."""
+        partitions = dict.fromkeys(sorted(names), self._settings.partitions)
+        create_topics(self._kafka.reach(timeout_s), partitions, self._settings)
         self._spool.note_reached()
-        self._has_topics = True
+        self._topics |= names
 
     def _take(self) -> list[Letter]:
         letters, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -171,8 +174,8 @@ class Sender:
         """Try once, and return what Kafka has not confirmed."""
         outcomes: dict[int, KafkaError | None] = {}
         try:
-            if not self._has_topics:
-                self._prepare(_ATTEMPT_S)
+            if new := {letter.topic for letter in letters} - self._topics:
+                self._prepare(new, _ATTEMPT_S)
             for index, letter in enumerate(letters):
                 age_ms = max(0, time.time_ns() - letter.created_ns) // MILLISECOND
                 self._producer.produce(
@@ -183,7 +186,7 @@ class Sender:
                     on_delivery=partial(_note_outcome, outcomes, index),
                 )
         except (InputError, KafkaException, BufferError) as error:
-            self._has_topics = False
+            self._topics.clear()
             self._note(str(error))
             time.sleep(0.5)
         while self._producer.flush(0.2) and not self._abandoned:
@@ -202,7 +205,8 @@ class Sender:
                 log.warning("%s refuses a message of %d bytes; dropped it", letter.topic, len(letter.value))
                 metrics.DROPPED.labels("oversized").inc(letter.rows)
             else:
-                self._has_topics &= error.code() not in _NO_TOPIC
+                if error.code() in _NO_TOPIC:
+                    self._topics.discard(letter.topic)
                 self._note(f"Kafka at {self._kafka.address} is not taking messages: {error.str()}")
                 left.append(letter)
         if left:
