@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 SCRATCH = Path(__file__).parent / "scratch/fuzz"
-TARGETS = ("telemetry", "host", "messages", "batches", "recordings", "incidents", "checkpoints")
+TARGETS = ("telemetry", "host", "messages", "recordings", "incidents", "checkpoints")
 _PACKAGES = ["hoplens", "hoplens_schemas", "hoplens_collectors", "hoplens_streams"]
 _HANG_S = 5
 

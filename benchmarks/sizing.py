@@ -16,7 +16,6 @@ from pathlib import Path
 from benchmarks.support.mix import CLIENTS_PER_NODE, GPUS_PER_NODE, NODES_PER_TAP, REQUESTS_PER_NODE_S
 from benchmarks.worker import BACKLOG, LARGER, PACED, Run, print_table
 from hoplens_schemas.site import Site
-from hoplens_streams.worker.effects import ROUTE
 from hoplens_streams.worker.timelines import MAX_SOURCES
 
 GPUS = (64, 1024, 16_384)
@@ -52,7 +51,7 @@ class Costs:
         seconds = (
             worker_s,
             # The router's worker reads the collectors' messages, so all that is no stage's is charged to it.
-            units[ROUTE] + worker_s - sum(units.values()),
+            units["route"] + worker_s - sum(units.values()),
             units["detect"],
             run.clickhouse_s,
             run.broker_s,

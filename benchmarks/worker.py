@@ -1,6 +1,6 @@
 """Workers with all stages on, from the real Kafka to ClickHouse, beside a Faust agent that decodes JSON.
 
-python -m benchmarks.worker [peer] [scale] [proxy] [two] [paced] [--nodes 32] [--save costs.json]
+python -m benchmarks.worker [peer] [scale] [proxy] [four] [paced] [--nodes 32] [--save costs.json]
 """
 
 import argparse
@@ -27,18 +27,17 @@ from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.kafka import Kafka, create_topics
 from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.site.worker import Worker
-from hoplens_streams.pipeline import STAGES
-from hoplens_streams.worker.effects import INTERNAL, ROUTE, Place
-from hoplens_streams.worker.layout import stage_topics
-from hoplens_streams.worker.logs import Logs
+from hoplens_streams.worker.messages import INTERNAL
+from hoplens_streams.worker.shuffle import groups
 from tests.support.stack import Command, Stack, wait_for
 
-PARTS = ("peer", "scale", "proxy", "two", "paced")
+PARTS = ("peer", "scale", "proxy", "four", "paced")
 BACKLOG, LARGER, PACED = "backlog", "backlog, ten times the cluster", "at the cluster's pace"
-UNITS = (ROUTE, *(stage.name for stage in STAGES))
+FOUR = "backlog, four workers"
+UNITS = ("coordinator", "route", *(group.name for group in groups()))
 
 _WARM_UP_S = 25
-_PACED_S = 20
+_PACED_S = 40
 _PEER_RECORDS = 30_000
 _PATIENCE_S = 3000
 _STORED = """SELECT sum(bytes_on_disk) AS n FROM system.parts
@@ -74,10 +73,16 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
     # The group must not give up on a frozen worker.
     site.write_text(mix.site + "[worker]\ntakeover_s = 300\n")
     started = [stack.run("worker", "--config", site) for _ in range(workers)]
-    wait_for(lambda: all(w.healthy().metric("hoplens_worker_partitions") for w in started), "a share each")
-    logs, turns = Logs(Kafka(stack.kafka), stack.admin()), iter(turns)
-    _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
-    wait_for(lambda: stack.count("sessions") and _drained(logs, started), "the warm-up", _PATIENCE_S)
+    everything = 1 + Worker().partitions * (len(UNITS) - 1)
+
+    def shared() -> bool:
+        counts = [worker.healthy().metric("hoplens_worker_partitions") for worker in started]
+        return all(counts) and sum(counts) == everything
+
+    wait_for(shared, "a share each")
+    turns = iter(turns)
+    rows, _ = _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
+    wait_for(lambda: _total(started, "rows_in", '"route"') == rows and stack.count("sessions"), "the warm-up")
     units_before, sizes_before = [_unit_s(worker) for worker in started], _disk_bytes(stack)
     if not paced:
         with _frozen(started):
@@ -88,7 +93,7 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
         rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S)))
     else:
         wait_for(
-            lambda: _drained(logs, started) and _stored(started) >= mix.requests, "the rows", _PATIENCE_S
+            lambda: _total(started, "rows_stored", '"requests"') >= mix.requests, "the rows", _PATIENCE_S
         )
     *worker_s, clickhouse_s, broker_s = (
         cpu_seconds(c.pid) - s for c, s in zip(measured, before, strict=True)
@@ -150,17 +155,9 @@ def _frozen(workers: list[Command]) -> Iterator[None]:
         worker.send(signal.SIGCONT)
 
 
-def _drained(logs: Logs, workers: list[Command]) -> bool:
-    """Whether every stage has committed all of its log."""
-    assert all(worker.alive() for worker in workers)
-    places = [Place(topic, number) for topic in stage_topics() for number in range(Worker().partitions)]
-    committed, ends = logs.committed(), logs.ends(places)
-    return all(committed.get(place, 0) == ends.get(place) for place in places)
-
-
-def _stored(workers: list[Command]) -> float:
+def _total(workers: list[Command], counter: str, label: str) -> float:
     time.sleep(1)  # Each look at the metrics costs the worker a little.
-    return sum(worker.metric("hoplens_worker_rows_stored_total", '"requests"') for worker in workers)
+    return sum(worker.metric(f"hoplens_worker_{counter}_total", label) for worker in workers)
 
 
 def _unit_s(worker: Command) -> dict[str, float]:
@@ -237,8 +234,8 @@ def main() -> None:
         if "proxy" in parts:
             proxied = Mix(mix.nodes, mix.seconds, proxied=True)
             runs["backlog, through a proxy"] = run(stack, proxied, proxied.letters())
-        if "two" in parts:
-            runs["backlog, two workers"] = run(stack, mix, turns, workers=2)
+        if "four" in parts:
+            runs[FOUR] = run(stack, mix, turns, workers=4)
         if "paced" in parts:
             runs[PACED] = run(stack, mix, turns, paced=True)
     _show(runs, peers)

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-from aiokafka.errors import CorruptRecordException
 
 from hoplens.mitigate.incident import Incident, MalformedError
 from hoplens.simulator import Scenario, simulate
@@ -33,12 +32,12 @@ from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site, load_site
 from hoplens_sql.store import Store
-from hoplens_streams.worker import batches, bundles, intake, snapshot
-from hoplens_streams.worker.effects import TICKS, Entry
+from hoplens_streams.worker import bulk, snapshot
+from hoplens_streams.worker.messages import COORDINATOR, Message, Output, Watermark
+from hoplens_streams.worker.shuffle import Envelope
 from hoplens_streams.worker.sink import Sink
 from tests.formats import sets
 from tests.streams.worker.chain import Chain
-from tests.support import kafka_batches
 from tests.support.needs import SHARED
 
 _PUBLIC = SHARED / "public/telemetry"
@@ -208,44 +207,19 @@ class Messages(Target):
             wire.encode(message)
             if batch := message.batch:
                 _check(batch)
-        small = bundles.peek(data)
+        small = bulk.peek(data)
         if small or batch:
             chain = Chain(self._site, partitions=1)
-            # From this many on, the router reads messages with code of its own.
-            for _ in range(intake.LEAST_BUNDLE if small else 1):
-                chain.append((small or batch).record.topic or topics.WATERMARKS, data)
-            chain.tick()
-            chain.router.save()
+            chain.append((small or batch).record.topic or topics.WATERMARKS, data)
+            chain.step()
+            chain.tasks[COORDINATOR].save()
         if small and batch:
             with suppress(ValueError):
-                assert repr(_plain(bundles.gather([small])[0])) == repr(_plain(batch.table))
+                assert repr(_plain(bulk.read([small]))) == repr(_plain(batch.table))
 
 
 def _plain(table: pa.Table) -> list[list[object]]:
     return [(c.cast(pa.int64()) if pa.types.is_timestamp(c.type) else c).to_pylist() for c in table.columns]
-
-
-class Batches(Target):
-    """A record batch from Kafka, with a right checksum."""
-
-    max_bytes = 2048
-    change = staticmethod(change_numbers)
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._unpacker = batches.Unpacker()
-
-    def seeds(self) -> Iterator[bytes]:
-        for codec in kafka_batches.CODECS:
-            yield kafka_batches.batch([b"ab" * 90, b"", b"c"], 5, codec, headers=[("age_ms", b"12")])
-
-    def run(self, data: bytes) -> None:
-        whole = kafka_batches.sealed(data.ljust(kafka_batches.HEAD_BYTES, b"\0"))
-        for batch in (*batches.split(data), *batches.split(whole)):
-            with suppress(CorruptRecordException):
-                entries, end = self._unpacker.unpack(TICKS, batch)
-                offsets = [*(entry.offset for entry in entries), end]
-                assert offsets == sorted(set(offsets))
 
 
 class Recordings(Target):
@@ -294,14 +268,14 @@ class Incidents(Target):
 
 
 class Checkpoints(Target):
-    """The first byte picks the router or a stage. It is restored, and then closes all its windows."""
+    """The first byte picks a task. It is restored, and then closes all its windows."""
 
     max_bytes = 1 << 18
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._chain = Chain(load_site(self.folder / "site.toml"))
-        self._places = [TICKS, *self._chain.units]
+        self._partitions = list(self._chain.tasks)
 
     @staticmethod
     def change(data: bytes, rng: random.Random) -> bytes:
@@ -312,37 +286,34 @@ class Checkpoints(Target):
 
     def seeds(self) -> Iterator[bytes]:
         with Store(self.folder / "database") as store:
-            sink = Sink(store, sets.PIPELINE)
-            saved = [sink.load(str(place)) for place in self._places]
-        for number, unit in enumerate([self._chain.router, *self._chain.units.values()]):
-            unit.restore(saved[number])
-            for data in (saved[number], unit.save()):
+            sink = Sink(store, sets.PIPELINE, print)
+            saved = [sink.load(str(partition)) for partition in self._partitions]
+        for number, task in enumerate(self._chain.tasks.values()):
+            task.restore(kept := saved[number] or task.save())
+            for data in (kept, task.save()):
                 # A checksum would stop every change before it reached the stages.
                 unchecked = data.replace(b', "crc32": true', b"", 1)
                 yield bytes([number]) + (data if unchecked == data else unchecked[:-4])
 
     def run(self, data: bytes) -> None:
-        place = self._places[sum(data[:1]) % len(self._places)]
+        partition = self._partitions[sum(data[:1]) % len(self._partitions)]
         try:
             saved, _ = snapshot.unpack(data[1:])
         except ValueError:
             return
-        unit = self._chain.new_router() if place == TICKS else self._chain.new_partition(place)
+        task = self._chain.new_task(partition)
         try:
-            unit.restore(data[1:])
+            task.restore(data[1:])
         except MemoryError:
             raise
         except Exception:  # The worker refuses the checkpoint, whatever the cause.
             return
-        if place == TICKS:
-            unit.step(Entry(TICKS, 1000, self._chain.now_ns, b""), [], last=True)
-        else:
-            for timeline in saved["lanes"]:
-                for sender in range(self._chain.partitions):
-                    labels = {"timeline": timeline, "sender": str(sender), "step": str(2**62), "taps": "[]"}
-                    mark = wire.encode(wire.Message(f"sender{sender}", 0, END, None, labels))
-                    unit.handle(Entry(place, 1000 + sender, self._chain.now_ns, mark))
-        unit.save()
+        if partition == COORDINATOR:
+            task.timelines.advance()
+        elif "lanes" in saved:
+            ending = Envelope("fuzzer", 0, None, [], dict.fromkeys(saved["lanes"], Watermark(2**62, END)))
+            task.handle(Message(partition, 1000, self._chain.now_ns, ending.encode()), Output())
+        task.save()
 
 
 TARGETS = {kind.__name__.lower(): kind for kind in Target.__subclasses__()}

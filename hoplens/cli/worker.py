@@ -29,10 +29,10 @@ def worker(
     cluster = Kafka.at(kafka)
     with run_service("worker", listen) as service:
         service.checks = [lambda: "starting"]
-        from hoplens_streams.worker.main import Worker, open_store
+        from hoplens_streams.worker.main import Process, open_store
 
         with open_store(db, site) as store:
-            running = Worker(site, cluster, store)
+            running = Process(site, cluster, store)
             service.checks = [running.problem]
             running.run(service.stop)
 

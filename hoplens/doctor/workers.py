@@ -12,9 +12,9 @@ from hoplens.doctor.logs import PATIENCE_S, Logs, appended_s, header, place_of
 from hoplens.prose import counted
 from hoplens_schemas import topics
 from hoplens_schemas.site import Site
-from hoplens_streams.worker.effects import INTERNAL, TICKS
-from hoplens_streams.worker.layout import stage_topics
-from hoplens_streams.worker.logs import GROUP
+from hoplens_streams.worker.cluster import GROUP
+from hoplens_streams.worker.layout import internal_topics
+from hoplens_streams.worker.messages import INTERNAL
 
 _found = partial(Finding, "workers")
 _DEAD_LETTERS = 100
@@ -63,7 +63,7 @@ def _backlog(logs: Logs) -> tuple[int, tuple[float, str] | None]:
     committed = {(at.topic, at.partition): at.offset for at in answer.topic_partitions}
     unread = {
         place: range(max(committed.get(place, 0), held.start), held.stop)
-        for place, held in logs.extents(logs.places([TICKS.topic, *stage_topics()])).items()
+        for place, held in logs.extents(logs.places(internal_topics())).items()
     }
     firsts = logs.read({place: offsets[:1] for place, offsets in unread.items()})
     ages = [(time.time() - appended_s(first), place_of(first)[0].removeprefix(INTERNAL)) for first in firsts]

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 # Field numbers in the flatbuffers of Arrow's format/Message.fbs.
-_MESSAGE_HEADER = 2
+_MESSAGE_HEADER, _MESSAGE_BODY_LENGTH = 2, 3
 _DICTIONARY_DATA = 1
 _BATCH_LENGTH, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = range(4)
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
@@ -43,6 +43,20 @@ def read_table(data: bytes, max_bytes: int) -> pa.Table:
     return table
 
 
+def uncompressed_rows(message: memoryview) -> int:
+    """The rows that these bytes declare if they are exactly one uncompressed batch of a stream, else 0."""
+    head = message[8:]
+    try:
+        root = _follow(head, 0)
+        batch = _follow(head, _field(head, root, _MESSAGE_HEADER))
+        body_bytes = struct.unpack_from("<Q", head, _field(head, root, _MESSAGE_BODY_LENGTH))[0]
+        whole = struct.unpack_from("<I", message, 4)[0] + body_bytes == len(head)
+        rows: int = struct.unpack_from("<Q", head, _field(head, batch, _BATCH_LENGTH))[0]
+        return rows if whole and not _field(head, batch, _BATCH_COMPRESSION) else 0
+    except struct.error:
+        return 0
+
+
 def _unpacked_size(message: pa.ipc.Message) -> int:
     """What a message declares. Arrow has no call for this, and allocates whatever is declared."""
     if message.type not in ("record batch", "dictionary"):
@@ -65,11 +79,11 @@ def _unpacked_size(message: pa.ipc.Message) -> int:
     return max(size, values, rows)
 
 
-def _follow(head: bytes, at: int) -> int:
+def _follow(head: bytes | memoryview, at: int) -> int:
     return at + int(struct.unpack_from("<I", head, at)[0])
 
 
-def _field(head: bytes, table: int, number: int) -> int:
+def _field(head: bytes | memoryview, table: int, number: int) -> int:
     """Where a field of a flatbuffer's table is, or 0 if it is absent."""
     slots = table - struct.unpack_from("<i", head, table)[0]
     slot = 4 + 2 * number

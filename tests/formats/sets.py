@@ -35,7 +35,7 @@ from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.records import all_records
 from hoplens_schemas.site import load_site
 from hoplens_sql.store import Store
-from hoplens_streams.worker.effects import TICKS, Place
+from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Partition
 from hoplens_streams.worker.sink import Checkpoint, Sink
 from tests.streams.worker.chain import Chain
 from tests.support.traffic import START_NS, in_steps
@@ -91,21 +91,21 @@ def identities(chain):
 
 def make(folder):
     chain = _half_run(folder)
-    units = {TICKS: chain.router} | chain.units
     with Store(folder / "database", retention_days=_RETENTION_DAYS) as store:
-        sink, records = Sink(store, PIPELINE), [record for record in all_records().values() if record.stored]
-        assert not sink.insert([*chain.batches, *(sample(r) for r in records if r not in chain.rows)])
-        sink.save([Checkpoint(str(place), unit.version, unit.save()) for place, unit in units.items()])
+        sink, records = (
+            Sink(store, PIPELINE, mock.Mock(side_effect=AssertionError)),
+            [record for record in all_records().values() if record.stored],
+        )
+        assert sink.write([*chain.batches, *(sample(r) for r in records if r not in chain.rows)], now=True)
+        assert sink.save([Checkpoint(str(at), task.offset, task.save()) for at, task in chain.tasks.items()])
         expected = {"database": {record.name: digests(stored(store, record.name)) for record in records}}
         expected["minutes"] = store.rows("SELECT sum(requests) AS n FROM request_minutes")[0]["n"]
 
-    for entry in chain.unread:
-        _write(folder / f"messages/{entry.place}/{entry.offset}", entry.value)
-    for place, unit in chain.units.items():
-        for offset in range(unit.offset, len(chain.logs[place])):
-            _write(folder / f"messages/{place}/{offset}", chain.logs[place][offset])
-    for offset, value in enumerate(chain.logs[Place(topics.INCIDENTS, 0)]):
-        _write(folder / f"incidents/{offset}", value)
+    read = chain.tasks[COORDINATOR].offsets | {at: task.offset for at, task in chain.tasks.items()}
+    for partition, log in chain.logs.items():
+        name = "incidents" if partition.topic == topics.INCIDENTS else f"messages/{partition}"
+        for message in log[read.get(partition, 0) :]:
+            _write(folder / name / str(message.offset), message.value)
     chain.batches.clear()
     chain.run()
     expected["resumed"] = identities(chain)
@@ -137,7 +137,9 @@ def _half_run(folder):
         source.publish(report)
         chain.run()
     source.publish(routed)
-    chain.tick()
+    chain.offer()
+    for partition in (COORDINATOR, *(Partition(ROUTERS, number) for number in range(chain.partitions))):
+        chain.read(partition)
     source.play([unread])
     return chain
 

@@ -14,7 +14,7 @@ from hoplens_collectors.telemetry import read_telemetry
 from hoplens_schemas import wire
 from hoplens_schemas.site import Site, load_site
 from hoplens_sql.store import Store
-from hoplens_streams.worker.effects import INTERNAL, TICKS, Entry, Place
+from hoplens_streams.worker.messages import COORDINATOR, Partition
 from hoplens_streams.worker.sink import Sink
 from tests.formats import sets
 from tests.streams.worker.chain import Chain
@@ -52,18 +52,19 @@ def test_database_is_migrated_with_every_value_kept(folder, expected):
 def test_workers_go_on_from_the_checkpoints_and_the_unread_messages(folder, expected):
     chain = Chain(load_site(folder / "site.toml"))
     with Store(folder / "database") as store:
-        sink = Sink(store, sets.PIPELINE)
-        for place, unit in ({TICKS: chain.router} | chain.units).items():
-            unit.restore(sink.load(str(place)))
-    chain.ticks = [None] * chain.router.offset
-    for place, unit in chain.units.items():
-        chain.logs[place] = [None] * unit.offset
+        sink = Sink(store, sets.PIPELINE, pytest.fail)
+        for partition, task in chain.tasks.items():
+            # A task that a later release added has none.
+            if checkpoint := sink.load(str(partition)):
+                task.restore(checkpoint)
+            chain.logs[partition] = [None] * task.offset
+    for partition, offset in chain.tasks[COORDINATOR].offsets.items():
+        chain.logs[partition] = [None] * offset
     for path in sorted(folder.glob("messages/*/*/*"), key=lambda path: int(path.name)):
-        place = Place(path.parent.parent.name, int(path.parent.name))
-        if place.topic.startswith(INTERNAL):
-            chain.logs[place].append(path.read_bytes())
-        else:
-            chain.unread.append(Entry(place, int(path.name), chain.now_ns, path.read_bytes()))
+        partition = Partition(path.parent.parent.name, int(path.parent.name))
+        assert len(chain.logs[partition]) == int(path.name)
+        chain.append(partition.topic, path.read_bytes(), number=partition.number)
+    chain.step()
     chain.run()
     assert chain.dead_letters == []
     assert all(expected["resumed"].values())

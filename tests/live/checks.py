@@ -15,8 +15,8 @@ from tests.support.traffic import latest_rows
 
 _BY_MINUTE = """SELECT toUInt32(toStartOfMinute(start)) AS m, service, node, kind, count() AS n,
     sum(response_bytes) AS size FROM requests GROUP BY ALL ORDER BY ALL"""
-_ROLLUP = """SELECT toUInt32(minute) AS m, service, node, kind, requests AS n, response_bytes AS size
-    FROM request_minutes ORDER BY ALL"""
+_ROLLUP = """SELECT toUInt32(minute) AS m, service, node, kind, sum(requests) AS n,
+    sum(response_bytes) AS size FROM request_minutes GROUP BY ALL ORDER BY ALL"""
 
 
 def tap_publisher(stack, tap, recording="a", kafka=None):

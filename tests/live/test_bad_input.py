@@ -1,6 +1,5 @@
 """Wrong messages, addresses and topics, against the real broker."""
 
-import asyncio
 import re
 import socket
 import subprocess
@@ -13,14 +12,13 @@ from confluent_kafka.admin import ConfigResource, NewPartitions
 
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END
-from hoplens_schemas.kafka import Kafka
+from hoplens_schemas.kafka import Kafka, create_topics
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import with_columns
-from hoplens_streams.worker import batches
-from hoplens_streams.worker.effects import Place
-from hoplens_streams.worker.reader import Reader
+from hoplens_streams.worker.messages import Partition
+from hoplens_streams.worker.reader import MAX_BATCH_BYTES, Reader
 from tests.live.checks import assert_same_rows, one_message, publish
 from tests.support import needs
 from tests.support.cli import query
@@ -78,6 +76,7 @@ def test_bad_messages_become_dead_letters_once_and_stop_nothing(stack):
 def test_any_producers_batches_are_read_in_order_and_a_bomb_is_a_dead_letter(stack):
     publish_both(stack)
     topic, sent = "hoplens.gpu", []
+    create_topics(stack.admin(), {topic: 1}, Site().worker)
     for codec in ("none", "gzip", "snappy", "lz4", "zstd"):
         producer = Producer(Kafka(stack.kafka).settings() | {"compression.type": codec, "linger.ms": 200})
         producer.list_topics(topic, PATIENCE_S)
@@ -85,16 +84,8 @@ def test_any_producers_batches_are_read_in_order_and_a_bomb_is_a_dead_letter(sta
             sent.append(f"{codec} {number} ".encode() * 5000)
             producer.produce(topic, sent[-1], partition=0)
         assert producer.flush(PATIENCE_S) == 0
-    stack.produce(topic, bytes(batches.MAX_UNPACKED_BYTES), b"after")
-
-    async def read(offsets):
-        reader = Reader(Kafka(stack.kafka))
-        try:
-            return [item async for item in reader.read({Place(topic, 0): offsets})]
-        finally:
-            await reader.close()
-
-    *entries, bomb, after = asyncio.run(read(range(1, 17)))
+    stack.produce(topic, bytes(MAX_BATCH_BYTES + 1), b"after")
+    *entries, bomb, after = Reader(Kafka(stack.kafka)).read({Partition(topic, 0): range(1, 17)})
     assert [(entry.offset, entry.value) for entry in entries] == list(enumerate(sent))[1:]
     assert (bomb.offset, after.value) == (15, b"after")
 
@@ -103,7 +94,7 @@ def test_any_producers_batches_are_read_in_order_and_a_bomb_is_a_dead_letter(sta
     letters = [dict(message.headers()) for message in stack.messages(topics.DEAD_LETTERS)]
     reasons = {letter["origin"].decode(): letter["reason"].decode() for letter in letters}
     assert len(reasons) == 17
-    assert "unpacks to over 16,777,216 bytes" in reasons[f"{topic}/0@15"]
+    assert "unpacks to over 33,554,432 bytes" in reasons[f"{topic}/0@15"]
 
 
 def test_messages_that_expired_unread_are_a_gap(stack):
@@ -130,7 +121,7 @@ def test_worker_refuses_other_partition_counts_and_its_advice_works(stack):
     worker = stack.run("worker", "--config", site).healthy()
     worker.stop()
     admin = stack.admin()
-    logs = [name for name in admin.list_topics().topics if re.match(r"hoplens\.internal\.(?!route)", name)]
+    logs = [name for name in admin.list_topics().topics if re.match(r"hoplens\.internal\.(?!route$)", name)]
     for grown in admin.create_partitions([NewPartitions(name, 3) for name in logs]).values():
         grown.result()
     wait_for(lambda: all(len(admin.list_topics().topics[n].partitions) == 3 for n in logs), "the partitions")
@@ -169,6 +160,9 @@ def test_proxy_is_not_used_for_a_database_on_loopback(stack, closed_port):
 
 def test_topics_are_made_as_documented_and_the_documented_consumer_reads_them(stack):
     publish(stack, "edge", TAPS["edge"])
+    used = {name for name in stack.admin().list_topics().topics if name.startswith("hoplens")}
+    assert used == {"hoplens.packets", topics.WATERMARKS}
+    stack.run("worker").healthy()
     admin, page = stack.admin(), (needs.ROOT / "docs/kafka.md").read_text()
     made = admin.list_topics().topics
     for name in topics.collector_topics():

@@ -1,6 +1,8 @@
 """Live capture of a real client and server, through Kafka to ClickHouse."""
 
+import signal
 import statistics
+import time
 
 import pytest
 
@@ -48,6 +50,25 @@ def test_injected_delay_shows_in_the_switch_hop(stack, network):
     closed = "(SELECT 1 FROM connections WHERE transport = 'tcp')"
     wait_for(lambda: stack.count(closed) == 14, "the connections")
     assert stack.store.rows("SELECT max(dropped) AS most FROM captures") == [{"most": 0}]
+
+
+def test_span_between_a_killed_collector_and_the_next_is_a_gap(stack, network):
+    network.relay(stack.broker.port)
+    worker, spans = stack.run("worker", "--config", stack.site(idle_s=5)).healthy(), []
+    for _ in range(2):
+        began_ns, taken = time.time_ns(), stack.count("captures")
+        collector = stack.run(*ARGUMENTS, prefix=network.prefix("switch"))
+        wait_for(lambda n=taken: worker.alive() and stack.count("captures") > n + 2, "its rows")
+        if not spans:
+            collector.stop(signal.SIGKILL)
+        spans.append((began_ns, time.time_ns()))
+    (first_began_ns, killed_ns), (restarted_ns, seen_ns) = spans
+    query = f"""SELECT toUnixTimestamp64Nano(min(start)) AS first, toUnixTimestamp64Nano(max(end)) AS last
+        FROM gaps WHERE cause = 'unwatched' GROUP BY tap HAVING last > {restarted_ns} ORDER BY tap"""
+    wait_for(lambda: len(stack.store.rows(query)) == 2, "the gaps")
+    for gap in stack.store.rows(query):
+        assert first_began_ns < gap["first"] < killed_ns
+        assert gap["last"] < seen_ns
 
 
 def test_missing_right_and_removed_interface_are_named(stack, network, tmp_path):

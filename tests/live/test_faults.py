@@ -104,7 +104,7 @@ def test_workers_join_leave_die_and_freeze(stack, work):
         share(third)
         before = third.metric("hoplens_worker_rows_in_total", "route")
         feed(10)
-        wait_for(lambda: third.metric("hoplens_worker_rows_in_total", "route") > before, "the router to move")
+        wait_for(lambda: third.metric("hoplens_worker_rows_in_total", "route") > before, "its routers")
         first.send(signal.SIGCONT)
         trickle(feed, 10, 2)
         share(first, third)
@@ -113,7 +113,6 @@ def test_workers_join_leave_die_and_freeze(stack, work):
 
 
 def test_broker_restarts(stack, work):
-    # One without the router asks Kafka for less, and must notice its return too.
     worker, other = start_worker(stack, work.site_text), start_worker(stack, work.site_text)
     with feeding(stack, *work.recordings) as feed:
         trickle(feed, 20, 2)
@@ -189,6 +188,8 @@ def test_clickhouse_is_away_for_30_s(stack, work):
         stack.database.wait_ready()
     assert_same_rows(stack, work.expected, worker)
     assert worker.metric("hoplens_worker_store_retries_total") > 0
+    tables = "SELECT engine_full FROM system.tables WHERE database = 'hoplens' AND engine LIKE '%MergeTree'"
+    assert {"fsync_after_insert = 1" in row["engine_full"] for row in stack.store.rows(tables)} == {True}
     worker.healthy()
 
 

@@ -115,7 +115,7 @@ def sources():
         chain.append(topics.WATERMARKS, wire.encode(wire.Message(f"host/{number}", 0, NOW_NS)))
     chain.run()
     assert router_events("source_forgotten") == 500
-    assert len(chain.router.timelines.save()["sources"]) == timelines.MAX_SOURCES
+    assert len(chain.timelines.save()["sources"]) == timelines.MAX_SOURCES
 
 
 def clocks_that_all_differ():
@@ -124,8 +124,8 @@ def clocks_that_all_differ():
         chain.append(
             topics.WATERMARKS, wire.encode(wire.Message(f"host/{day}", 0, (day + 1) * 86_400 * SECOND))
         )
-    chain.tick()
-    assert (len(chain.router.timelines.open), router_events("too_many_timelines")) == (
+    chain.step()
+    assert (len(chain.timelines.open), router_events("too_many_timelines")) == (
         timelines.MAX_TIMELINES,
         20,
     )
@@ -141,7 +141,9 @@ def tap_names():
     chain.run()
     assert router_events("too_many_taps") == 99
     assert (
-        0 < max(len(value) for log in chain.logs.values() for value in log) < 2 * timelines.MAX_TAP_CHARACTERS
+        0
+        < max(len(m.value) for at, log in chain.logs.items() if at.topic.endswith("match") for m in log)
+        < 2 * timelines.MAX_TAP_CHARACTERS
     )
 
 

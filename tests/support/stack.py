@@ -94,7 +94,7 @@ class Stack:
 
     def site(self, text="", **worker):
         """A site file with short waits, and whatever else `text` says."""
-        settings = {"partitions": 2, "takeover_s": 4, "checkpoint_s": 1} | worker
+        settings = {"partitions": 2, "takeover_s": 4, "checkpoint_s": 1, "step_s": 0.3} | worker
         path = self.folder / f"site-{time.time_ns()}.toml"
         path.write_text(text + "\n[worker]\n" + "".join(f"{k} = {v}\n" for k, v in settings.items()))
         return path
@@ -106,7 +106,7 @@ class Stack:
         return Kafka(self.kafka).reach(PATIENCE_S)
 
     def produce(self, topic, *values, partition=0):
-        settings = {"compression.type": "zstd", "message.max.bytes": 20_000_000}
+        settings = {"compression.type": "zstd", "message.max.bytes": 40_000_000}
         producer = Producer(Kafka(self.kafka).settings() | settings)
         errors = []
         for value in values:

@@ -20,6 +20,8 @@ class Worker(Section):
     """A collector whose clock is further than this from Kafka's is kept apart from the others."""
     max_held_rows: int = Field(default=2_000_000, ge=1)
     """Rows that may pile up while results wait for a collector. Past it they stop waiting."""
+    step_s: float = Field(default=2, ge=0.1, le=10)
+    """Time between steps, and so how long a row may wait to be read. Shorter ones take more CPU time."""
     step_mb: int = Field(default=96, ge=1, le=1000)
     """How much of a backlog is routed in one step. Less takes less memory and more CPU time."""
     checkpoint_s: float = Field(default=5, ge=0.1, le=3600)

@@ -1,1 +1,1 @@
-"""Running the stages over Kafka. docs/recovery.md explains why nothing is lost or doubled."""
+"""Running the stages over Kafka. Start at `loop.Worker.step`; docs/recovery.md has the reasons."""

@@ -1,30 +1,34 @@
-"""The Faust app: one agent for the router and one for each stage. Faust's private calls are all here.
+"""The Faust app: an agent for each internal topic. Faust's private calls are all here.
 
-Faust assigns partitions, rebalances them and delivers their messages. Its own commits are off, since
-they run ahead of what is stored.
+Faust assigns partitions, rebalances them and delivers their messages. Its own commits are off, since they
+run ahead of what is stored. It has the main thread, and the worker's loop has another.
 """
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+import queue
+import ssl
+from collections.abc import Mapping
 from typing import Any
 
 import faust
 from aiokafka import TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.abc import AbstractTokenProvider
 
 from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.errors import InputError
 from hoplens_schemas.kafka import Kafka
+from hoplens_schemas.oauth import Tokens
 from hoplens_schemas.site import Site
-from hoplens_streams.worker.effects import TICKS, Entry, Place
-from hoplens_streams.worker.layout import stage_topics
-from hoplens_streams.worker.leaders import tls_context
-from hoplens_streams.worker.logs import GROUP
-from hoplens_streams.worker.runner import Runner
-from hoplens_streams.worker.threads import wind_up
+from hoplens_streams.worker import metrics
+from hoplens_streams.worker.cluster import GROUP
+from hoplens_streams.worker.layout import internal_topics
+from hoplens_streams.worker.messages import Message, Partition
 
-_COMMIT_S = 5
+_INBOX_MESSAGES = 128
 _REJOIN_S = 2
+_LEAVE_S = 4
 
 log = logging.getLogger(__name__)
 
@@ -32,67 +36,92 @@ log = logging.getLogger(__name__)
 class Agents:
     """This worker's membership of the consumer group."""
 
-    def __init__(self, site: Site, kafka: Kafka, runner: Runner) -> None:
-        self._site, self._kafka, self._runner = site, kafka, runner
+    def __init__(self, site: Site, kafka: Kafka) -> None:
+        self._site, self._kafka = site, kafka
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._app: Any = None
-        self.joined = False
+        self._committing: Any = None
+        self.assigned: frozenset[Partition] = frozenset()
+        self.problem: str | None = "joining the consumer group"
         # They report each retry while a broker is away. The worker says so once.
         for name in ("aiokafka", "faust", "mode"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
 
+    def take(self, wait_s: float) -> list[Message]:
+        """What the agents have received since the last call."""
+        try:
+            first = self._inbox.get(timeout=max(wait_s, 0))
+        except queue.Empty:
+            return []
+        return [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]
+
+    def commit(self, offsets: Mapping[Partition, int]) -> None:
+        """Tasks start from their checkpoints, so a commit that fails is harmless. Faust's own would crash."""
+        own = {TopicPartition(*at): offset for at, offset in offsets.items() if at in self.assigned}
+        if own and not self.problem and (self._committing is None or self._committing.done()):
+            with contextlib.suppress(RuntimeError):
+                thread = self._app.consumer._thread
+                self._committing = asyncio.run_coroutine_threadsafe(
+                    thread._consumer.commit(own), thread.thread_loop
+                )
+
     async def serve(self) -> None:
-        """Raises what the runner raises. Faust holds no state of ours, so when it fails a new app joins."""
-        failed: asyncio.Future[None] = asyncio.Future()
+        """Faust holds no state of ours, so when it fails a new app joins."""
         while True:
             self._app = _build(self._site, self._kafka)
-            for topic in (TICKS.topic, *stage_topics()):
-                _add_agent(self._app, topic, self._runner.deliver, failed)
+            for topic in internal_topics():
+                self._app.agent(self._app.topic(topic, acks=False), name=topic)(self._agent)
             self._app.on_partitions_assigned.connect(self._on_assigned, weak=False)
-            ended = asyncio.create_task(_until_it_ends(self._app))
-            either: list[asyncio.Future[Any]] = [failed, ended]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if failed.done():
-                failed.result()
-            log.warning("left the consumer group (%r); joining again", ended.result())
-            self._runner.assign(set())
+            try:
+                await self._app.start()
+                await self._app.wait_until_stopped()
+                reason = self._app.crash_reason
+            except Exception as error:  # It passes on whatever its Kafka client raises.
+                reason = error
+            log.warning("left the consumer group (%r); joining again", reason)
             await self.leave()
             await asyncio.sleep(_REJOIN_S)
 
-    async def commit(self, offsets: Mapping[Place, int]) -> bool:
-        """A commit only shows progress, so one that fails is harmless. Faust's own would end the app."""
-        if not self.joined:
-            return False
-        thread = self._app.consumer._thread
-        positions = {TopicPartition(*place): offset for place, offset in offsets.items()}
-        try:
-            done = asyncio.run_coroutine_threadsafe(thread._consumer.commit(positions), thread.thread_loop)
-            await asyncio.wait_for(asyncio.wrap_future(done), _COMMIT_S)
-        except (KafkaError, TimeoutError, RuntimeError):
-            return False
-        return True
-
     async def leave(self) -> None:
-        self.joined = False
+        """With its broker away a client may hang as it closes, or raise CancelledError."""
+        if self._committing is not None:
+            await _briefly(asyncio.wrap_future(self._committing))
+        self.assigned, self.problem, self._committing = frozenset(), "joining the consumer group", None
         if self._app is not None:
-            await wind_up(self._app.stop())
+            await _briefly(self._app.stop())
+
+    async def _agent(self, stream: Any) -> None:
+        async for event in stream.events():
+            while self._inbox.qsize() >= _INBOX_MESSAGES:
+                await asyncio.sleep(0.02)
+            found = event.message
+            # Faust gives seconds as a float. The log has whole milliseconds.
+            appended_ns = round(found.timestamp * 1000) * MILLISECOND
+            partition = Partition(found.topic, found.partition)
+            self._inbox.put(Message(partition, found.offset, appended_ns, found.value or b""))
 
     async def _on_assigned(self, app: Any, assigned: set[Any], **_: Any) -> None:
         if app is self._app:
-            self.joined = True
-            self._runner.assign({Place(*partition) for partition in assigned})
+            partitions = frozenset(Partition(*partition) for partition in assigned)
+            if partitions != self.assigned:
+                log.info("working on %d partitions", len(partitions))
+            self.assigned, self.problem = partitions, None
+            metrics.PARTITIONS.set(len(partitions))
+
+
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    async def token(self) -> str:
+        return (await asyncio.to_thread(self._tokens.for_librdkafka, None))[0]
 
 
 def _build(site: Site, kafka: Kafka) -> Any:
-    context = tls_context(kafka)
-    credentials = context and faust.SSLCredentials(context)
-    if kafka.protocol.startswith("SASL"):
-        credentials = faust.SASLCredentials(
-            username=kafka.username, password=kafka.password, mechanism=kafka.mechanism, ssl_context=context
-        )
     app = faust.App(
         GROUP,
         broker=[f"kafka://{broker}" for broker in kafka.address.split(",")],
-        broker_credentials=credentials,
+        broker_credentials=_credentials(kafka),
         broker_client_id="hoplens",
         broker_session_timeout=site.worker.takeover_s,
         broker_heartbeat_interval=min(1.0, site.worker.takeover_s / 4),
@@ -117,32 +146,26 @@ def _build(site: Site, kafka: Kafka) -> Any:
     return app
 
 
-def _add_agent(
-    app: Any, topic: str, deliver: Callable[[Entry], Awaitable[None]], failed: asyncio.Future[None]
-) -> None:
-    async def agent(stream: Any) -> None:
-        async for event in stream.events():
-            message = event.message
-            # Faust gives seconds as a float. The log has whole milliseconds.
-            appended_ns = round(message.timestamp * 1000) * MILLISECOND
-            try:
-                await deliver(
-                    Entry(Place(topic, message.partition), message.offset, appended_ns, message.value or b"")
-                )
-            except Exception as error:
-                # Faust would restart the agent and go on with the next message.
-                if not failed.done():
-                    failed.set_exception(error)
-                await asyncio.Future()
-
-    app.agent(app.topic(topic, acks=False), name=topic)(agent)
+def _credentials(kafka: Kafka) -> Any:
+    context = _tls_context(kafka) if kafka.protocol.endswith("SSL") else None
+    if kafka.tokens:
+        return faust.OAuthCredentials(oauth_cb=_TokenProvider(kafka.tokens), ssl_context=context)
+    if kafka.protocol.startswith("SASL"):
+        return faust.SASLCredentials(
+            username=kafka.username, password=kafka.password, mechanism=kafka.mechanism, ssl_context=context
+        )
+    return context and faust.SSLCredentials(context)
 
 
-async def _until_it_ends(app: Any) -> BaseException | None:
+def _tls_context(kafka: Kafka) -> ssl.SSLContext:
     try:
-        await app.start()
-        await app.wait_until_stopped()
-    except Exception as error:  # It passes on whatever its Kafka client raises.
-        return error
-    reason: BaseException | None = app.crash_reason
-    return reason
+        context = ssl.create_default_context(cafile=kafka.ca_file)
+        if kafka.cert_file:
+            context.load_cert_chain(kafka.cert_file, kafka.key_file)
+    except ssl.SSLError as error:
+        raise InputError(f"HOPLENS_KAFKA_CA_FILE, _CERT_FILE or _KEY_FILE is not PEM: {error}") from error
+    return context
+
+
+async def _briefly(work: Any) -> None:
+    await asyncio.wait([asyncio.gather(work, return_exceptions=True)], timeout=_LEAVE_S)

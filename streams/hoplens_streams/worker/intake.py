@@ -1,5 +1,6 @@
-"""Checking what collectors send, before any stage sees it."""
+"""Decoding and checking what collectors send, before any stage sees it."""
 
+import contextlib
 import ipaddress
 import json
 from collections import defaultdict
@@ -12,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hoplens_schemas import topics, wire
-from hoplens_schemas.clock import BEGINNING, END, MILLISECOND
-from hoplens_schemas.fields import LABEL, LABELS, TIME
+from hoplens_schemas.clock import BEGINNING, END
+from hoplens_schemas.fields import LABEL, LABELS, TEXT, TIME, Field
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.wire import WireError
 from hoplens_streams.columns import integers
-from hoplens_streams.worker import bundles
-from hoplens_streams.worker.effects import Entry
-from hoplens_streams.worker.timelines import Sighting
+from hoplens_streams.pipeline import next_stage
+from hoplens_streams.worker import bulk
+from hoplens_streams.worker.messages import Message
+from hoplens_streams.worker.timelines import Labels
 
 MAX_LABEL_BYTES = 4096
 """Stages keep such texts for every node, session and job."""
@@ -29,8 +31,7 @@ _LATEST_NS = 2**62
 _MAX_NAME = 512
 _MAX_TAPS = 256
 _MAX_TAPS_TEXT = 32_768
-_LABELS = ("recorded", "taps", "expects", "begins_ns", "ends_ns")
-LEAST_BUNDLE = 8
+_LABELS = ("recorded", topics.COMMAND_LABEL, "host", "taps", "expects", "begins_ns", "ends_ns")
 _IPV4 = "^" + r"\.".join(["(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4) + "$"
 
 
@@ -44,20 +45,22 @@ class Rows(NamedTuple):
     latest_ns: int
 
 
-class Arrival(NamedTuple):
+class Decoded(NamedTuple):
     source: str
+    labels: Labels
     sequence: int
     watermark_ns: int
+    time_ns: int | None
+    """Of its latest row or its watermark, if it has either."""
     rows: Rows | None
-    sighting: Sighting | None
-    """None if the message holds no time."""
 
 
-def read_all(entries: Sequence[Entry]) -> Iterator[Arrival | Exception]:
-    """Decode collectors' messages. In place of one that cannot be used comes the reason."""
-    for entry, bundled in zip(entries, _bundled(entries), strict=True):
+def decode_all(messages: Sequence[Message]) -> Iterator[Decoded | Exception]:
+    """In place of a message that cannot be used comes the reason."""
+    together = _decode_together(messages)
+    for at, message in enumerate(messages):
         try:
-            yield _arrival(entry, *(bundled or _decode(entry)))
+            yield _checked(message, *(together.get(at) or _decode(message)))
         except Exception as error:  # Anyone may write to a public topic, and no message may stop the log.
             yield error
 
@@ -75,76 +78,67 @@ def joined(parts: Sequence[Rows]) -> Batch:
     return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks())
 
 
-def _bundled(entries: Sequence[Entry]) -> list[tuple[bundles.Peeked, Rows] | None]:
-    groups: dict[Record, dict[int, bundles.Peeked]] = defaultdict(dict)
-    for at, entry in enumerate(entries):
-        if not entry.problem and (peeked := bundles.peek(entry.value)):
+def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, Rows]]:
+    """By index, the messages that are laid out as this release's collectors write them."""
+    groups: dict[Record, dict[int, bulk.Peeked]] = defaultdict(dict)
+    for at, message in enumerate(messages):
+        if peeked := bulk.peek(message.value):
             groups[peeked.record][at] = peeked
-    found: list[tuple[bundles.Peeked, Rows] | None] = [None] * len(entries)
+    found = {}
     for record, group in groups.items():
-        if len(group) < LEAST_BUNDLE:
-            continue
-        try:
-            table, counts = bundles.gather(list(group.values()))
-        except ValueError:
-            continue
-        ends = counts.cumsum()
-        latest = np.maximum.reduceat(integers(table, "time"), ends - counts)
-        spans = zip((ends - counts).tolist(), ends.tolist(), latest.tolist(), strict=True)
-        for (at, peeked), (first, end, latest_ns) in zip(group.items(), spans, strict=True):
-            found[at] = peeked, Rows(record, table, first, end, latest_ns)
+        # If one is unsound, all are decoded singly.
+        with contextlib.suppress(ValueError):
+            table, counts = bulk.read(list(group.values())), np.array([one.rows for one in group.values()])
+            ends = counts.cumsum()
+            latest = np.maximum.reduceat(integers(table, "time"), ends - counts)
+            for (at, peeked), end, latest_ns in zip(
+                group.items(), ends.tolist(), latest.tolist(), strict=True
+            ):
+                found[at] = peeked, Rows(record, table, end - peeked.rows, end, latest_ns)
     return found
 
 
-def _decode(entry: Entry) -> tuple[wire.Message, Rows | None]:
-    if entry.problem:
-        raise WireError(entry.problem)
-    if len(entry.value) > topics.MAX_MESSAGE_BYTES:
-        raise WireError(f"oversized: {len(entry.value)} bytes, and the limit is {topics.MAX_MESSAGE_BYTES}")
-    message = wire.decode(entry.value)
-    if message.batch is None:
-        return message, None
-    record, table = message.batch.record, message.batch.table
+def _decode(message: Message) -> tuple[wire.Message, Rows | None]:
+    if message.problem:
+        raise WireError(message.problem)
+    if len(message.value) > topics.MAX_MESSAGE_BYTES:
+        raise WireError(f"oversized: {len(message.value)} bytes, and the limit is {topics.MAX_MESSAGE_BYTES}")
+    content = wire.decode(message.value)
+    if content.batch is None:
+        return content, None
+    record, table = content.batch.record, content.batch.table
     # The columns that it lacked have been added since `wire` weighed it.
     if table.get_total_buffer_size() > wire.MAX_UNPACKED_BYTES:
         raise WireError(f"oversized: its rows take {table.get_total_buffer_size()} bytes when unpacked")
     latest_ns = int(integers(table, "time").max(initial=0)) if record.topic else 0
-    return message, Rows(record, table, 0, len(table), latest_ns)
+    return content, Rows(record, table, 0, len(table), latest_ns)
 
 
-def _arrival(entry: Entry, header: wire.Message | bundles.Peeked, rows: Rows | None) -> Arrival:
-    source, sequence, watermark_ns, labels = (
-        header.source,
-        header.sequence,
-        header.watermark_ns,
-        header.labels,
-    )
+def _checked(message: Message, header: wire.Message | bulk.Peeked, rows: Rows | None) -> Decoded:
+    source, sequence, watermark_ns = header.source, header.sequence, header.watermark_ns
     if not (0 < len(source) <= _MAX_NAME and source.isprintable()):
         raise WireError(f"source: expected up to {_MAX_NAME} printable characters")
     if not (0 <= sequence < END and BEGINNING <= watermark_ns <= END):
         raise WireError("sequence and watermark_ns must be between 0 and 2^63 - 1")
     time_ns = watermark_ns if BEGINNING < watermark_ns < END else None
-    if rows is not None:
-        record, _, first, end, latest_ns = rows
-        if record.topic != entry.place.topic:
-            raise WireError(f"{record.name} does not belong in {entry.place.topic}")
-        if end > first:
-            time_ns = max(time_ns or 0, latest_ns)
-        else:
-            rows = None
-    told = _told(*map(labels.get, _LABELS)) if labels else ()
-    sent_ns = entry.appended_ns - entry.age_ms * MILLISECOND
-    sighting = None if time_ns is None else Sighting(time_ns, sent_ns, *told)
-    return Arrival(source, sequence, watermark_ns, rows, sighting)
+    if rows is not None and rows.record.topic != message.partition.topic:
+        raise WireError(f"{rows.record.name} does not belong in {message.partition.topic}")
+    if rows is not None and rows.end > rows.first:
+        time_ns = max(time_ns or 0, rows.latest_ns)
+    else:
+        rows = None
+    labels = _labels(*map(header.labels.get, _LABELS))
+    if labels.command and rows and next_stage(rows.record) is not None:
+        raise WireError(f"a command cannot send {rows.record.name}")
+    return Decoded(source, labels, sequence, watermark_ns, time_ns, rows)
 
 
-@lru_cache(maxsize=1024)
-def _told(
-    recorded: str | None, taps: str | None, expects: str | None, begins_ns: str | None, ends_ns: str | None
-) -> tuple[bool, tuple[str, ...], tuple[str, ...], int, int]:
-    """What a source's labels say of it."""
-    first, last = (END if ns is None else min(max(int(ns), BEGINNING), END) for ns in (begins_ns, ends_ns))
-    return recorded is not None, _names(taps), _names(expects), first, last
+@lru_cache(maxsize=4096)
+def _labels(*values: str | None) -> Labels:
+    recorded, command, host, taps, expects, *span = values
+    first, last = (END if ns is None else min(max(int(ns), BEGINNING), END) for ns in span)
+    host = ascii(host or "")[:_MAX_NAME]
+    return Labels(recorded is not None, command is not None, host, _names(taps), _names(expects), first, last)
 
 
 def check_values(batch: Batch) -> None:
@@ -155,15 +149,17 @@ def check_values(batch: Batch) -> None:
             least, most = (end.as_py() or 0 for end in pc.min_max(column.cast(pa.int64())).values())
             if least < 0 or most > _LATEST_NS:
                 raise WireError(f"{batch.record.name}.{field.name}: a time is before 1970 or after 2116")
-        elif (field.type in (LABEL, LABELS) or field.name in _HELD_TEXTS) and _longest(
-            batch.table[field.name]
-        ) > MAX_LABEL_BYTES:
+        elif _is_held(field) and _longest(batch.table[field.name]) > MAX_LABEL_BYTES:
             raise WireError(f"{batch.record.name}.{field.name}: a value has over {MAX_LABEL_BYTES} bytes")
         elif field.name.endswith("_ip") and field.type.arrow == pa.string():
             texts = batch.table[field.name].unique().drop_null()
             for text in texts.filter(pc.invert(pc.match_substring_regex(texts, _IPV4))).to_pylist():
                 if len(text) > _MAX_NAME or not _is_address(text):
                     raise WireError(f"{batch.record.name}.{field.name}: {text!r:.80} is not an IP address")
+
+
+def _is_held(field: Field) -> bool:
+    return field.type in (LABEL, LABELS) or (field.type is TEXT and field.name in _HELD_TEXTS)
 
 
 def _longest(column: pa.ChunkedArray) -> int:
@@ -184,6 +180,10 @@ def _names(label: str | None) -> tuple[str, ...]:
     if len(label or "") > _MAX_TAPS_TEXT:
         raise WireError(f"the labels taps and expects may each have {_MAX_TAPS_TEXT} characters")
     names = [] if label is None else json.loads(label)
-    if not (isinstance(names, list) and len(names) <= _MAX_TAPS and all(isinstance(n, str) for n in names)):
+    if not (isinstance(names, list) and len(names) <= _MAX_TAPS and all(map(_is_name, names))):
         raise WireError("the labels taps and expects must each be a JSON list of names")
     return tuple(names)
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()

@@ -11,9 +11,10 @@ from hoplens_schemas import topics
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.kafka import create_topics, public_topics
 from hoplens_schemas.site.worker import Worker
-from hoplens_streams import hashing, pipeline
+from hoplens_streams import hashing
 from hoplens_streams.worker import snapshot
-from hoplens_streams.worker.effects import INTERNAL, TICKS
+from hoplens_streams.worker.messages import COORDINATOR, INTERNAL, ROUTERS
+from hoplens_streams.worker.shuffle import groups
 from hoplens_streams.worker.sink import Checkpoint, Sink
 
 START_AFRESH = (
@@ -28,38 +29,35 @@ _APPEAR_S = 60
 class Layout:
     ids: dict[str, str]
     """Kafka's id of each topic that is read. A topic that was made again has another."""
-    counts: dict[str, int]
-    """The partitions of each stage's log."""
+    partitions: int
+    """Of the routers' topic and of each stage's."""
 
     @property
     def pipeline_id(self) -> str:
-        return self.ids[TICKS.topic]
-
-    @property
-    def partitions(self) -> int:
-        return max(self.counts.values())
+        return self.ids[COORDINATOR.topic]
 
 
-def stage_topics() -> list[str]:
-    return [INTERNAL + stage.name for stage in pipeline.STAGES]
+def internal_topics() -> list[str]:
+    return [COORDINATOR.topic, ROUTERS, *(group.topic for group in groups())]
 
 
 def prepare(admin: AdminClient, settings: Worker) -> Layout:
     """Make the topics that are missing, and describe them all."""
+    first, partitioned = groups()[0].topic, internal_topics()[1:]
     create_topics(
-        admin, public_topics(settings) | {TICKS.topic: 1, stage_topics()[0]: settings.partitions}, settings
+        admin, public_topics(settings) | {COORDINATOR.topic: 1, first: settings.partitions}, settings
     )
-    # A stage that a later release adds gets the partitions of the others, whatever the site file now says.
-    ((_, count),) = _describe(admin, stage_topics()[:1]).values()
-    create_topics(admin, dict.fromkeys(stage_topics(), count), settings)
-    found = _describe(admin, [*topics.collector_topics(), TICKS.topic, *stage_topics()])
-    counts = {name: found[name][1] for name in stage_topics()}
+    # A topic that a later release adds gets the partitions of the others, whatever the site file now says.
+    ((_, count),) = _describe(admin, [first]).values()
+    create_topics(admin, dict.fromkeys(partitioned, count), settings)
+    found = _describe(admin, [*topics.collector_topics(), *internal_topics()])
+    counts = {name: found[name][1] for name in partitioned}
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise InputError(
             f"the stages' topics must have equal numbers of partitions, but {listed}. {START_AFRESH}"
         )
-    return Layout({name: topic_id for name, (topic_id, _) in found.items()}, counts)
+    return Layout({name: topic_id for name, (topic_id, _) in found.items()}, count)
 
 
 def verify(layout: Layout, sink: Sink) -> None:
@@ -79,8 +77,9 @@ def verify(layout: Layout, sink: Sink) -> None:
     elif remade:
         problem = f"{remade[0]} was deleted and made again since the checkpoints were written"
     else:
-        if data is None or saved != current:
-            sink.save([Checkpoint(_NAME, time.time_ns(), snapshot.pack(current))])
+        checkpoint = Checkpoint(_NAME, time.time_ns(), snapshot.pack(current))
+        while (data is None or saved != current) and not sink.save([checkpoint]):
+            time.sleep(1)
         return
     raise InputError(f"{problem}. {START_AFRESH}")
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from prometheus_client import Counter, Gauge
 
-ROWS_IN = Counter("hoplens_worker_rows_in", "Rows that the router or a stage took", ["stage", "record"])
+ROWS_IN = Counter("hoplens_worker_rows_in", "Rows that a router or a stage took", ["stage", "record"])
 ROWS_OUT = Counter("hoplens_worker_rows_out", "Rows that a stage gave", ["stage", "record"])
 ROWS_STORED = Counter("hoplens_worker_rows_stored", "Rows that ClickHouse confirmed", ["record"])
 EVENTS = Counter("hoplens_worker_events", "Rows that were late or dropped, by cause", ["stage", "event"])
-SECONDS = Counter("hoplens_worker_stage_seconds", "CPU time of the router and of each stage", ["stage"])
+SECONDS = Counter("hoplens_worker_stage_seconds", "CPU time of each kind of task", ["stage"])
 REPEATS = Counter("hoplens_worker_repeated_messages", "Messages dropped as repeats", ["stage"])
 DEAD_LETTERS = Counter("hoplens_worker_dead_letters", "Messages sent to the dead-letter topic", ["stage"])
 GAPS = Counter("hoplens_worker_gap_messages", "Messages that never arrived", ["cause"])
@@ -22,7 +22,7 @@ LAG = Gauge("hoplens_worker_lag_messages", "Unread messages in this worker's par
 WATERMARK_LAG = Gauge("hoplens_worker_watermark_lag_seconds", "How far live results are behind Kafka's clock")
 SOURCES = Gauge("hoplens_worker_sources", "Collectors that results wait for", ["timeline"])
 PARTITIONS = Gauge("hoplens_worker_partitions", "Partitions that this worker holds")
-BUFFERED = Gauge("hoplens_worker_buffered_bytes", "Results that wait to be written", ["to"])
+BUFFERED = Gauge("hoplens_worker_buffered_bytes", "Results that wait to be written", ["to"]).labels("store")
 
 
 @contextmanager

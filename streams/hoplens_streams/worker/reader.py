@@ -1,121 +1,161 @@
-"""Reading given ranges of Kafka's logs, outside the consumer group."""
+"""Reading given ranges of Kafka's logs, outside the consumer group. Every call blocks."""
 
-import asyncio
 import heapq
 import logging
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from aiokafka.errors import CorruptRecordException, KafkaError
+import confluent_kafka
+from confluent_kafka import Consumer, KafkaError, TopicPartition
 
+from hoplens_schemas import topics
+from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.errors import InputError
 from hoplens_schemas.kafka import Kafka
-from hoplens_streams.worker import batches
-from hoplens_streams.worker.effects import Entry, Place, Skip
-from hoplens_streams.worker.leaders import Leaders
+from hoplens_streams.worker.cluster import GROUP, Outage
+from hoplens_streams.worker.messages import Message, Partition
 
-_RETRY_S = 0.5
+MAX_BATCH_BYTES = 32 << 20
+"""What a fetch may bring, and what a zstd batch may unpack to."""
+_AHEAD_BYTES = 8 << 20
+"""A partition that brings so much while others are waited for is no longer fetched."""
+_SILENCE_S = 10
+_SETTINGS = {
+    "group.id": GROUP,
+    "enable.auto.commit": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "earliest",
+    "isolation.level": "read_uncommitted",
+    "check.crcs": True,
+    "fetch.min.bytes": 1 << 16,
+    "fetch.wait.max.ms": 100,
+    "fetch.max.bytes": 4 << 20,
+    "fetch.queue.backoff.ms": 20,
+    "queued.max.messages.kbytes": 16 << 10,
+    "receive.message.max.bytes": MAX_BATCH_BYTES,
+}
 
 log = logging.getLogger(__name__)
 
 
-class _Cursor:
-    """A position in one partition, and what has been fetched from there on."""
+@dataclass
+class _Buffer:
+    """All that a partition holds from the offset `start` up to `end`."""
 
-    def __init__(self, place: Place, offset: int) -> None:
-        self.place = place
-        self.offset = self.end = offset
-        self.entries: deque[Entry] = deque()
-        self.unpacked_to = offset
-        self.packed: deque[memoryview] = deque()
-
-    def ready(self, unpacker: batches.Unpacker) -> bool:
-        """Whether the message at `offset` is at hand."""
-        while not self.entries and self.packed:
-            entries, end = unpacker.unpack(self.place, self.packed.popleft())
-            # A fetch starts with a whole batch.
-            if entries and entries[0].offset < self.offset:
-                entries = [entry for entry in entries if entry.offset >= self.offset]
-            self.entries += entries
-            self.unpacked_to = end
-        return bool(self.entries) and self.entries[0].offset == self.offset
-
-    @property
-    def dry(self) -> bool:
-        """Whether only another fetch can tell what is at `offset`."""
-        return not (self.entries or self.packed) and self.unpacked_to <= self.offset < self.end
-
-    @property
-    def hole_end(self) -> int:
-        """Offsets before this are known to have no message."""
-        return min(self.entries[0].offset if self.entries else self.unpacked_to, self.end)
+    partition: Partition
+    start: int
+    end: int
+    messages: deque[Message] = field(default_factory=deque)
+    fetching: bool = False
+    ahead_bytes: int = 0
 
 
 class Reader:
-    """Merges partitions by append time. Each is fetched only as fast as the merge takes it."""
+    """Keeps each message until a later call starts beyond it, so a range can be read again at no cost."""
 
     def __init__(self, kafka: Kafka) -> None:
-        self._leaders = Leaders(kafka)
-        self._unpacker = batches.Unpacker()
-        self._cursors: dict[Place, _Cursor] = {}
-        self._damage: tuple[object, ...] = ()
+        self._consumer = Consumer(kafka.settings() | _SETTINGS)
+        self._buffers: dict[tuple[str | None, int | None], _Buffer] = {}
+        self.outage = Outage(f"Kafka at {kafka.address}")
 
-    async def read(self, ranges: Mapping[Place, range]) -> AsyncIterator[Entry | Skip]:
-        """Everything in `ranges`, in an order that only the logs decide."""
-        cursors = [self._seek(place, offsets) for place, offsets in sorted(ranges.items()) if offsets]
-        heads: list[tuple[int, int]] = []
-        moved = list(range(len(cursors)))
-        while moved:
-            for rank in moved:
-                cursor = cursors[rank]
-                while cursor.offset < cursor.end:
-                    try:
-                        if cursor.ready(self._unpacker):
-                            heapq.heappush(heads, (cursor.entries[0].appended_ns, rank))
-                            break
-                        if skip := await self._move_on(cursor, cursors):
-                            yield skip
-                    except (KafkaError, TimeoutError) as error:
-                        await self._recover(cursor, error)
-            moved = [heapq.heappop(heads)[1]] if heads else []
-            for rank in moved:
-                cursors[rank].offset += 1
-                yield cursors[rank].entries.popleft()
+    def read(self, ranges: Mapping[Partition, range]) -> Iterator[Message]:
+        """Merged by append time. Each partition is fetched about as fast as the merge takes it."""
+        wanted = [
+            (self._seek(at, offsets), offsets.stop) for at, offsets in sorted(ranges.items()) if offsets
+        ]
+        return heapq.merge(*(self._messages(*one) for one in wanted), key=lambda message: message.appended_ns)
 
-    async def close(self) -> None:
-        self._cursors = {}
-        await self._leaders.close()
+    def forget(self, partition: Partition) -> None:
+        if buffer := self._buffers.pop(partition, None):
+            self._fetch(buffer, False)
 
-    def _seek(self, place: Place, offsets: range) -> _Cursor:
-        if place not in self._cursors or self._cursors[place].offset != offsets.start:
-            self._cursors[place] = _Cursor(place, offsets.start)
-        self._cursors[place].end = offsets.stop
-        return self._cursors[place]
-
-    async def _move_on(self, cursor: _Cursor, cursors: list[_Cursor]) -> Skip | None:
-        """Fetch more for a cursor that is not ready, or move it past offsets that have no message."""
-        first, hole_end = cursor.offset, cursor.hole_end
-        if cursor.dry:
-            starts = {other.place: other.offset for other in cursors if other.dry}
-            for place, fetched in (await self._leaders.fetch(cursor.place, starts)).items():
-                self._cursors[place].packed += batches.split(fetched)
-            if cursor.packed:
-                return None
-        oldest = await self._leaders.oldest(cursor.place)
-        if oldest > first:
-            cursor.offset = min(oldest, cursor.end if cursor.dry else hole_end)
-        elif cursor.dry:
-            # A partition's new leader may understate its end for a moment.
-            await asyncio.sleep(_RETRY_S)
-            return None
+    def _seek(self, partition: Partition, offsets: range) -> _Buffer:
+        buffer = self._buffers.get(partition)
+        if buffer and buffer.start <= offsets.start <= buffer.end:
+            while buffer.messages and buffer.messages[0].next_offset <= offsets.start:
+                buffer.messages.popleft()
+            buffer.start = offsets.start
         else:
-            cursor.offset = hole_end
-        return Skip(cursor.place, range(first, cursor.offset), expired=oldest > first)
+            self.forget(partition)
+            buffer = self._buffers[partition] = _Buffer(partition, offsets.start, offsets.start)
+        if not buffer.messages:
+            buffer.ahead_bytes = 0
+            self._fetch(buffer, True)
+        return buffer
 
-    async def _recover(self, cursor: _Cursor, error: Exception) -> None:
-        if isinstance(error, CorruptRecordException):
-            cursor.packed.clear()
-            if self._damage != error.args:
-                log.error("%s. Waiting for a sound copy", *error.args)
-            self._damage = error.args
-        await self._leaders.close()
-        await asyncio.sleep(_RETRY_S)
+    def _messages(self, buffer: _Buffer, stop: int) -> Iterator[Message]:
+        taken = 0
+        while True:
+            for message in list(buffer.messages)[taken:]:
+                if message.offset >= stop:
+                    return
+                if message.expired:
+                    first = max(message.offset, buffer.start)
+                    message = message._replace(offset=first, expired=min(message.next_offset, stop) - first)
+                taken += 1
+                yield message
+            if taken == len(buffer.messages):
+                if buffer.end >= stop:
+                    return
+                self._wait_for(buffer)
+
+    def _wait_for(self, buffer: _Buffer) -> None:
+        end, began = buffer.end, time.monotonic()
+        while buffer.end == end:
+            buffer.ahead_bytes = 0
+            self._fetch(buffer, True)
+            # The second call returns with the first message, where the first would wait for all.
+            for event in self._consumer.consume(2000, 0) or self._consumer.consume(1, 0.5):
+                if (own := self._buffers.get((event.topic(), event.partition()))) and own.fetching:
+                    self._take(own, event)
+            if time.monotonic() - began > _SILENCE_S:
+                self.outage.note(f"it gives nothing of {buffer.partition} at offset {end}")
+        self.outage.note(None)
+
+    def _take(self, buffer: _Buffer, event: confluent_kafka.Message) -> None:
+        offset, error = event.offset() or 0, event.error()
+        if error is not None and error.code() != KafkaError._PARTITION_EOF:
+            self._take_error(buffer, error)
+            return
+        if offset > buffer.end:
+            # Offsets without a message have expired, or hold the markers of transactions.
+            oldest, _ = self._consumer.get_watermark_offsets(TopicPartition(*buffer.partition), cached=True)
+            if (expired := min(oldest, offset) - buffer.end) > 0:
+                buffer.messages.append(Message(buffer.partition, buffer.end, 0, b"", expired=expired))
+            buffer.end = offset
+        if error is None and offset == buffer.end:
+            value, appended_ns = event.value() or b"", max(event.timestamp()[1], 0) * MILLISECOND
+            buffer.messages.append(Message(buffer.partition, offset, appended_ns, value, _age_ms(event)))
+            buffer.end += 1
+            buffer.ahead_bytes += len(value) + 200
+            if buffer.ahead_bytes > _AHEAD_BYTES:
+                self._fetch(buffer, False)
+
+    def _take_error(self, buffer: _Buffer, error: KafkaError) -> None:
+        """The client mends by itself what is not named here."""
+        if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise InputError(f"Kafka's ACLs do not let this account read {buffer.partition.topic}")
+        if error.code() == KafkaError._BAD_COMPRESSION:
+            problem = f"its batch is damaged, or unpacks to over {MAX_BATCH_BYTES:,} bytes"
+            buffer.messages.append(Message(buffer.partition, buffer.end, 0, b"", problem=problem))
+            buffer.end += 1
+        # After a wrong checksum the client would skip the batch. Another leader may have a sound copy.
+        if error.code() in (KafkaError._BAD_COMPRESSION, KafkaError._BAD_MSG):
+            self._fetch(buffer, False)
+            time.sleep(0.1 * (error.code() == KafkaError._BAD_MSG))
+
+    def _fetch(self, buffer: _Buffer, wanted: bool) -> None:
+        if wanted != buffer.fetching:
+            change = self._consumer.incremental_assign if wanted else self._consumer.incremental_unassign
+            change([TopicPartition(*buffer.partition, buffer.end)])
+            buffer.fetching = wanted
+
+
+def _age_ms(event: confluent_kafka.Message) -> int:
+    try:
+        text = dict(event.headers() or ()).get(topics.AGE_HEADER)
+    except (SystemError, UnicodeDecodeError):  # A header's name is not UTF-8.
+        return 0
+    return int(text) if text and len(text) < 16 and text.isdigit() else 0

@@ -1,151 +1,163 @@
-"""The router: from the collectors' topics to the stages' logs.
+"""The task for one partition number of the public topics: from collectors' messages to the stages' topics.
 
-Its own log holds ticks. Each says how far to read every public partition, and the router merges those
-messages by append time. So its output, like a stage's, is a function of one log. It does no I/O.
+It offers what it has read to the coordinator, and routes what the plans in its own log name. So its output
+is a function of that log, however far it had read ahead.
 """
 
 import json
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from hoplens_schemas.clock import BEGINNING
-from hoplens_schemas.record import Batch, Record
-from hoplens_schemas.records.incidents import SILENCES
+from hoplens_schemas.record import Record
 from hoplens_schemas.site import Site
-from hoplens_streams.worker import intake, metrics, snapshot
-from hoplens_streams.worker.effects import ROUTE, Effects, Entry, Forwarder, Mark, Place, Skip, dead_letter
-from hoplens_streams.worker.timelines import Timelines
+from hoplens_streams import pipeline
+from hoplens_streams.worker import intake, metrics, protocol, snapshot
+from hoplens_streams.worker.intake import Decoded, Rows
+from hoplens_streams.worker.messages import COORDINATOR, Message, Outgoing, Output, Partition
+from hoplens_streams.worker.protocol import Header, Offer, Plan
+from hoplens_streams.worker.shuffle import Shuffle
+from hoplens_streams.worker.timelines import Labels
 
-_TICK_FORMAT = 1
-_SEQUENCE_BITS = 28
+Read = Callable[[Mapping[Partition, range]], Iterator[Message]]
+"""Gives the messages at these offsets, in order of append time."""
 
-_Rows = dict[tuple[str, Record], list[tuple[Entry, intake.Rows]]]
-
-
-def encode_tick(ends: Mapping[Place, int]) -> bytes:
-    return json.dumps(
-        {"format": _TICK_FORMAT, "ends": [[*place, end] for place, end in ends.items()]}
-    ).encode()
-
-
-def decode_tick(value: bytes) -> dict[Place, int]:
-    tick = json.loads(value)
-    if tick["format"] != _TICK_FORMAT:
-        raise ValueError(f"tick format {tick['format']!r} is unknown")
-    return {Place(str(topic), int(partition)): int(end) for topic, partition, end in tick["ends"]}
+_OFFER_BYTES = 900_000
+_HEADER_BYTES = 130
+"""The most that a header takes in an offer, and its run in a plan."""
 
 
 class Router:
-    def __init__(self, site: Site, pipeline_id: str, partitions: int) -> None:
+    name = "route"
+
+    def __init__(self, site: Site, pipeline_id: str, partitions: int, number: int, read: Read) -> None:
         self.offset = 0
-        """Of the tick that is being done, or comes next."""
-        self.positions: dict[Place, int] = {}
-        self.timelines = Timelines(site)
-        self._pipeline_id = pipeline_id
-        self._forwarder = Forwarder(site, f"{ROUTE}@{pipeline_id}", -1, partitions)
+        self.offsets: dict[Partition, int] = {}
+        """Of the next message in each of its public partitions."""
+        self.offered = False
+        """Whether it waits for a plan."""
+        self.has_backlog = False
+        self._step = 0
+        self._number, self._partitions, self._read = number, partitions, read
+        self._step_bytes = site.worker.step_mb * 1_000_000 // partitions
+        self._shuffle = Shuffle(site, f"{self.name}/{number}@{pipeline_id}", number, partitions)
+        self._decoded: dict[Partition, dict[int, Decoded | Exception]] = defaultdict(dict)
 
-    @property
-    def version(self) -> int:
-        """Rises with every step."""
-        return max(self._forwarder.sequence, self.offset << _SEQUENCE_BITS)
+    def unread(self, ends: Mapping[Partition, int]) -> dict[Partition, range]:
+        """Its share of the public partitions, which reach to `ends`."""
+        own = (partition for partition in ends if partition.number % self._partitions == self._number)
+        return {partition: range(self.offsets.get(partition, 0), ends[partition]) for partition in own}
 
-    def step(self, tick: Entry, items: Sequence[Entry | Skip], *, last: bool) -> Effects:
-        """Route the next messages that `tick` covers."""
-        items = [
-            item._replace(appended_ns=tick.appended_ns)
-            if isinstance(item, Entry) and item.appended_ns > tick.appended_ns
-            else item
-            for item in items
-        ]
-        effects = Effects()
-        step = self._forwarder.sequence = self.version + 1
-        rows: _Rows = defaultdict(list)
-        latest: dict[str, int] = {}
-        epoch = f"{self._pipeline_id[:6]}-{self.offset}"
-        arrivals = intake.read_all([item for item in items if isinstance(item, Entry)])
-        for item in items:
-            if isinstance(item, Entry):
-                self.positions[item.place] = item.offset + 1
-                self._take(item, next(arrivals), rows, epoch, latest, effects)
-            else:
-                self.positions[item.place] = item.offsets.stop
-                if item.expired:
-                    effects.gap(tick.appended_ns, "expired", str(item.place), item.offsets)
-        fed = dict.fromkeys(latest, 0)
-        for (name, _), parts in rows.items():
-            fed[name] += self._route(effects, name, parts)
-        fed_timelines = [self.timelines.open[name] for name, count in fed.items() if count]
-        for timeline in fed_timelines:
-            self.timelines.hold(timeline, latest[timeline.name], fed[timeline.name])
-        if last:
-            self.timelines.pass_time(tick.appended_ns, tick=True)
-        for source, lost in self.timelines.overdue():
-            effects.gap(self.timelines.now_ns, "missing", source, lost)
-        moved = self.timelines.advance()
-        if silent := self.timelines.fallen_silent():
-            row = {"time": max(silent.high_ns, silent.watermark_ns)}
-            self._forwarder.rows(effects, silent.name, Batch(SILENCES, SILENCES.from_rows([row])))
-        for name, timeline in {t.name: t for t in (*fed_timelines, *moved)}.items():
-            # The stages start on a recording only once its taps are known.
-            if timeline.live or timeline.watermark_ns != BEGINNING:
-                taps = json.dumps(self.timelines.taps_of(timeline))
-                self._forwarder.mark(effects, name, 0, Mark(step, timeline.watermark_ns, taps))
-        if last:
-            self.offset = tick.offset + 1
-        return effects
+    def offer(self, ends: Mapping[Partition, int], asked_at: float, output: Output) -> None:
+        """`asked_at` is the monotonic time before `ends` were asked for."""
+        unread, messages, size = self.unread(ends), list[Message](), 0
+        stream = self._read(unread)
+        for message in stream:
+            messages.append(message)
+            size += len(message.value)
+            if size >= self._step_bytes or len(messages) * _HEADER_BYTES >= _OFFER_BYTES:
+                break
+        self._decode(messages)
+        sources, headers = self._headers(messages, {partition: at for at, partition in enumerate(unread)})
+        more = len(headers) < len(messages) or next(stream, None) is not None
+        offer = Offer(
+            self._number, list(unread), sources, headers, more, round((time.monotonic() - asked_at) * 1000)
+        )
+        output.messages.append(Outgoing(COORDINATOR, protocol.encode(offer)))
+        self.offered = True
+
+    def handle(self, message: Message, output: Output) -> None:
+        plan = protocol.decode(message.value)
+        assert isinstance(plan, Plan), "not a plan"
+        if plan.step <= self._step:
+            return  # The coordinator is replaying its log.
+        self._step = plan.step
+        rows: dict[tuple[str, Record], list[tuple[Message, Rows]]] = defaultdict(list)
+        for timeline, planned in self._planned(plan):
+            decoded = self._decoded[planned.partition].pop(planned.offset, None)
+            if planned.expired:
+                output.expired(message.appended_ns, planned)
+            elif isinstance(decoded, Exception):
+                output.dead_letter(self.name, planned.origin, planned.value, decoded)
+            elif timeline is not None and decoded and decoded.rows:
+                rows[timeline, decoded.rows.record].append((planned, decoded.rows))
+        for (timeline, _), parts in rows.items():
+            self._route(timeline, parts, output)
+        self._shuffle.send(output, message.offset, plan.watermarks)
+        self.offsets, self.offered, self.has_backlog = dict(plan.offsets), False, plan.more
+        for partition, cached in self._decoded.items():
+            start = self.offsets.get(partition, 0)
+            self._decoded[partition] = {offset: one for offset, one in cached.items() if offset >= start}
 
     def save(self) -> bytes:
         return snapshot.pack(
-            {
-                "offset": self.offset,
-                "sequence": self._forwarder.sequence,
-                "positions": [[*place, position] for place, position in self.positions.items()],
-                "timelines": self.timelines.save(),
-            }
+            {"offset": self.offset, "step": self._step, "offsets": list(self.offsets.items())}
         )
 
     def restore(self, data: bytes) -> None:
         saved, _ = snapshot.unpack(data)
-        self.offset, self._forwarder.sequence = int(saved["offset"]), int(saved["sequence"])
-        self.positions = {Place(str(topic), int(number)): int(at) for topic, number, at in saved["positions"]}
-        self.timelines.restore(saved["timelines"])
+        self.offset, self._step = int(saved["offset"]), int(saved["step"])
+        self.offsets = {
+            Partition(str(topic), int(number)): int(at) for (topic, number), at in saved["offsets"]
+        }
 
-    def _take(
-        self,
-        entry: Entry,
-        arrival: intake.Arrival | Exception,
-        rows: _Rows,
-        epoch: str,
-        latest: dict[str, int],
-        effects: Effects,
-    ) -> None:
-        self.timelines.pass_time(entry.appended_ns)
-        if isinstance(arrival, Exception):
-            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, arrival))
-            return
-        source, sequence, watermark_ns, part, sighting = arrival
-        if not self.timelines.take(source, sequence, watermark_ns):
-            metrics.REPEATS.labels(ROUTE).inc()
-        elif sighting is not None:
-            name = self.timelines.place(source, sighting, epoch).name
-            if part is not None:
-                rows[name, part.record].append((entry, part))
-                latest[name] = max(latest.get(name, 0), sighting.time_ns)
+    def _decode(self, messages: Sequence[Message]) -> None:
+        # In this order the rows of one partition lie side by side, as they are routed.
+        new = sorted(one for one in messages if one.offset not in self._decoded[one.partition])
+        for message, decoded in zip(new, intake.decode_all(new), strict=True):
+            self._decoded[message.partition][message.offset] = decoded
 
-    def _route(self, effects: Effects, timeline: str, parts: Sequence[tuple[Entry, intake.Rows]]) -> int:
-        """Send many messages' rows on as one batch, and return how many went to a stage."""
-        batch = intake.joined([part for _, part in parts])
+    def _headers(
+        self, messages: Sequence[Message], indexes: Mapping[Partition, int]
+    ) -> tuple[list[tuple[str, Labels]], list[Header]]:
+        """Of as many of the messages as fit an offer."""
+        sources: dict[tuple[str, Labels], int] = {}
+        headers: list[Header] = []
+        size, keyed = 0, {record for stage in pipeline.STAGES for record in stage.inputs}
+        for message in messages:
+            if (size := size + _HEADER_BYTES) > _OFFER_BYTES:
+                break
+            decoded, index = self._decoded[message.partition][message.offset], indexes[message.partition]
+            where = message.offset, message.next_offset, message.appended_ns
+            if isinstance(decoded, Exception):
+                headers.append((index, protocol.UNREADABLE, *where, 0, 0, None, 0, 0))
+                continue
+            name, labels, sequence, watermark_ns, time_ns, rows = decoded
+            if (name, labels) not in sources:
+                if (size := size + len(json.dumps((name, labels)))) > _OFFER_BYTES:
+                    break
+                sources[name, labels] = len(sources)
+            count = rows.end - rows.first if rows and rows.record in keyed else 0
+            source = sources[name, labels]
+            headers.append((index, source, *where, sequence, watermark_ns, time_ns, message.age_ms, count))
+        return list(sources), headers
+
+    def _planned(self, plan: Plan) -> Iterator[tuple[str | None, Message]]:
+        """Each message that the plan names, with its timeline."""
+        found: dict[Partition, list[Message]] = defaultdict(list)
+        for message in self._read({at: range(runs[0].first, runs[-1].end) for at, runs in plan.runs}):
+            found[message.partition].append(message)
+        self._decode([message for messages in found.values() for message in messages])
+        for partition, runs in plan.runs:
+            at = 0
+            for message in found[partition]:
+                while runs[at].end <= message.offset:
+                    at += 1
+                yield runs[at].timeline, message
+
+    def _route(self, timeline: str, parts: Sequence[tuple[Message, Rows]], output: Output) -> None:
+        """Send many messages' rows on as one batch."""
+        batch = intake.joined([rows for _, rows in parts])
         try:
             intake.check_values(batch)
-            forwarded = self._forwarder.rows(effects, timeline, batch)
+            taken = self._shuffle.add(timeline, batch)
         except Exception as error:  # A stage's keys may fail in any way on values that it did not expect.
-            if len(parts) > 1:
-                halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-                return sum(self._route(effects, timeline, half) for half in halves)
-            entry = parts[0][0]
-            effects.then.append(dead_letter(ROUTE, entry.origin, entry.value, error))
-            return 0
-        metrics.ROWS_IN.labels(ROUTE, batch.record.name).inc(len(batch.table))
-        if not forwarded and batch.record.stored:
-            effects.stored.append(batch)
-        return len(batch.table) if forwarded else 0
+            if half := len(parts) // 2:
+                self._route(timeline, parts[:half], output)
+                self._route(timeline, parts[half:], output)
+            else:
+                output.dead_letter(self.name, parts[0][0].origin, parts[0][0].value, error)
+            return
+        metrics.ROWS_IN.labels(self.name, batch.record.name).inc(len(batch.table))
+        if not taken and batch.record.stored:
+            output.batches.append(batch)

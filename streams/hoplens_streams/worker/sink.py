@@ -1,11 +1,10 @@
-"""The worker's side of ClickHouse: results and checkpoints, each tried until it is stored."""
+"""The worker's side of ClickHouse: results and checkpoints. Every call blocks."""
 
-import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 from clickhouse_connect.driver.exceptions import ClickHouseError
@@ -16,11 +15,14 @@ from hoplens_sql.connect import cause_of
 from hoplens_sql.rollup import Rollup
 from hoplens_sql.store import Store
 from hoplens_streams.worker import metrics
-from hoplens_streams.worker.effects import Parcel, dead_rows
+from hoplens_streams.worker.cluster import Outage
+from hoplens_streams.worker.messages import Output
 
-T = TypeVar("T")
-
-_MAX_PAUSE_S = 2
+MAX_BUFFERED_BYTES = 32 << 20
+"""With so much waiting for ClickHouse the worker stops reading, and Kafka holds the rest."""
+_LINGER_S = 0.4
+"""About what a step takes through all stages, so that each table gets one insert a step."""
+_RETRY_S = 1
 # ARGUMENT_OUT_OF_BOUND, VALUE_IS_OUT_OF_RANGE_OF_DATA_TYPE, CANNOT_INSERT_NULL_IN_ORDINARY_COLUMN and
 # DECIMAL_OVERFLOW: the values are at fault, and no retry would help.
 _BAD_VALUES = (69, 321, 349, 407)
@@ -28,8 +30,12 @@ _LOAD = """SELECT state FROM hoplens.checkpoints WHERE pipeline = {pipeline:Stri
 AND version = (
     SELECT max(version) FROM hoplens.checkpoints WHERE pipeline = {pipeline:String} AND name = {name:String}
 ) LIMIT 1"""
+_UNSYNCED = """SELECT name FROM system.tables WHERE database = 'hoplens' AND engine LIKE '%MergeTree'
+AND engine NOT LIKE 'Shared%' AND engine_full NOT LIKE '%fsync_after_insert%' AND name NOT LIKE '.%'"""
+_SYNC = "MODIFY SETTING fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
 
-log = logging.getLogger(__name__)
+Exporter = Callable[[Batch], None]
+"""Gets each batch once ClickHouse has it, and again after a replay. It must neither block nor raise."""
 
 
 class Checkpoint(NamedTuple):
@@ -39,82 +45,104 @@ class Checkpoint(NamedTuple):
     state: bytes
 
 
-def _as_array(value: bytes) -> pa.Array:
-    """Without a copy."""
-    offsets = pa.array([0, len(value)], pa.int64()).buffers()[1]
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(value)])
+def sync_to_disk(store: Store) -> None:
+    """ClickHouse would confirm an insert that a power cut can still undo, behind a committed offset."""
+    for row in store.rows(_UNSYNCED):
+        store.client.command(f"ALTER TABLE hoplens.`{row['name']}` {_SYNC}")
 
 
 class Sink:
-    """Its methods block. Rows with the same key replace each other, so a replay may batch them anew."""
+    """Rows with the same key replace each other, so a retry or a replay may batch them anew."""
 
-    def __init__(self, store: Store, pipeline_id: str) -> None:
-        self._store = store
-        self._pipeline_id = pipeline_id
+    def __init__(
+        self,
+        store: Store,
+        pipeline_id: str,
+        refuse: Callable[[Output], None],
+        exporters: Sequence[Exporter] = (),
+    ) -> None:
+        """`refuse` gets the dead letters for rows that ClickHouse does not take."""
+        self._refuse = refuse
+        self._store, self._pipeline_id, self._exporters = store, pipeline_id, exporters
         self._rollup = Rollup(store.client)
-        self.problem: str | None = None
+        self._buffered: dict[Record, list[pa.Table]] = defaultdict(list)
+        self._bytes = 0
+        self._due_at = 0.0
+        self.outage = Outage("ClickHouse")
 
-    def insert(self, batches: Sequence[Batch]) -> list[Parcel]:
-        """One insert for each record. Returns dead letters for the rows that ClickHouse refuses."""
-        tables: dict[Record, list[pa.Table]] = defaultdict(list)
+    def write(self, batches: Iterable[Batch], *, now: bool) -> bool:
+        """Whether all rows so far are stored."""
+        if not self._buffered:
+            self._due_at = time.monotonic() + _LINGER_S
         for batch in batches:
-            tables[batch.record].append(batch.table)
-        merged = (Batch(record, pa.concat_tables(parts).combine_chunks()) for record, parts in tables.items())
-        return [letter for batch in merged for letter in self._insert(batch)]
+            self._buffered[batch.record].append(batch.table)
+            self._bytes += batch.table.get_total_buffer_size() + 4096
+        metrics.BUFFERED.set(self._bytes)
+        if time.monotonic() >= self._due_at or (now and not self.outage.problem):
+            self._try(self._flush)
+        while self._bytes > MAX_BUFFERED_BYTES and not self._try(self._flush):
+            time.sleep(_RETRY_S)
+        return not self._buffered
 
-    def save(self, checkpoints: Sequence[Checkpoint]) -> None:
-        self._persist(self._rollup.refresh)
-        if not checkpoints:
-            return
-        table = pa.table(
-            {
-                "pipeline": [self._pipeline_id] * len(checkpoints),
-                "name": [checkpoint.name for checkpoint in checkpoints],
-                "version": pa.array([checkpoint.version for checkpoint in checkpoints], pa.uint64()),
-                "state": pa.chunked_array([_as_array(checkpoint.state) for checkpoint in checkpoints]),
-            }
-        )
-        settings = {"async_insert": 0}
-        self._persist(
-            lambda: self._store.client.insert_arrow("hoplens.checkpoints", table, settings=settings)
+    def save(self, checkpoints: Sequence[Checkpoint]) -> bool:
+        """Whether they are stored, and the rollups of all rows before them."""
+        return self._try(self._rollup.refresh) and (
+            not checkpoints or self._try(lambda: self._save(checkpoints))
         )
 
     def load(self, name: str) -> bytes | None:
-        parameters = {"pipeline": self._pipeline_id, "name": name}
-        found = self._persist(lambda: self._store.client.query_arrow(_LOAD, parameters, use_strings=False))
-        return bytes(found["state"][0].as_py()) if len(found) else None
+        parameters, found = {"pipeline": self._pipeline_id, "name": name}, []
+        query = self._store.client.query_arrow
+        while not self._try(lambda: found.append(query(_LOAD, parameters, use_strings=False))):
+            time.sleep(_RETRY_S)
+        return bytes(found[0]["state"][0].as_py()) if len(found[0]) else None
 
-    def _insert(self, batch: Batch) -> list[Parcel]:
-        # A token from the content could drop a row's newer version when a replay had just stored its older.
-        token = uuid.uuid4().hex
+    def _flush(self) -> None:
+        for record, tables in list(self._buffered.items()):
+            self._insert(Batch(record, pa.concat_tables(tables).combine_chunks()))
+            del self._buffered[record]
+        self._bytes = 0
+
+    def _insert(self, batch: Batch) -> None:
         try:
-            self._persist(lambda: self._store.insert(batch, token), unless=_BAD_VALUES)
+            # A token from the content could drop a row's newer version after a replay has stored its older.
+            self._store.insert(batch, uuid.uuid4().hex)
         except ClickHouseError as error:
-            if (half := len(batch.table) // 2) == 0:
-                return list(dead_rows("store", batch, error))
-            halves = batch.table.slice(0, half), batch.table.slice(half)
-            return [letter for table in halves for letter in self._insert(Batch(batch.record, table))]
+            if getattr(error, "code", None) not in _BAD_VALUES:
+                raise
+            if half := len(batch.table) // 2:
+                self._insert(Batch(batch.record, batch.table.slice(0, half)))
+                self._insert(Batch(batch.record, batch.table.slice(half)))
+            else:
+                letters = Output()
+                letters.dead_rows("store", batch, error)
+                self._refuse(letters)
+            return
         self._rollup.note(batch)
         metrics.ROWS_STORED.labels(batch.record.name).inc(len(batch.table))
-        return []
+        for export in self._exporters:
+            export(batch)
+        self.outage.note(None)
 
-    def _persist(self, request: Callable[[], T], unless: tuple[int, ...] = ()) -> T:
-        pause_s = 0.1
-        while True:
-            try:
-                result = request()
-            except (ClickHouseError, HTTPError, OSError) as error:
-                if getattr(error, "code", None) in unless:
-                    raise
-                metrics.RETRIES.inc()
-                problem = f"ClickHouse is not taking requests: {cause_of(error)}"
-                if self.problem is None:
-                    log.warning("%s. Retrying; nothing is lost while Kafka keeps the messages", problem)
-                self.problem = problem
-                time.sleep(pause_s)
-                pause_s = min(2 * pause_s, _MAX_PAUSE_S)
-            else:
-                if self.problem is not None:
-                    log.info("ClickHouse is taking requests again")
-                self.problem = None
-                return result
+    def _save(self, checkpoints: Sequence[Checkpoint]) -> None:
+        names, versions, states = zip(*checkpoints, strict=True)
+        columns = {
+            "pipeline": [self._pipeline_id] * len(names),
+            "name": names,
+            "version": pa.array(versions, pa.uint64()),
+            "state": pa.array(states, pa.large_binary()),
+        }
+        self._store.client.insert_arrow(
+            "hoplens.checkpoints", pa.table(columns), settings={"async_insert": 0}
+        )
+        self.outage.note(None)
+
+    def _try(self, request: Callable[[], object]) -> bool:
+        try:
+            request()
+        except (ClickHouseError, HTTPError, OSError) as error:
+            metrics.RETRIES.inc()
+            self.outage.note(cause_of(error))
+            self._due_at = time.monotonic() + _RETRY_S
+            return False
+        return True

@@ -1,4 +1,7 @@
-"""A checkpoint's bytes: a line of JSON, one Arrow IPC stream for each table that it lists, and a CRC-32."""
+"""The bytes of a checkpoint, or of a message between stages.
+
+They are a line of JSON, one Arrow IPC stream for each table that it lists, and a CRC-32.
+"""
 
 import itertools
 import json
@@ -26,8 +29,8 @@ def pack(values: Mapping[str, Any], tables: Mapping[str, pa.Table] = {}) -> byte
     return b"".join([*parts, checksum.to_bytes(_CRC_BYTES, "little")])
 
 
-def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, pa.Table]]:
-    """Raises ValueError if the bytes are damaged."""
+def unpack(data: bytes, *, trusted: bool = False) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    """Raises ValueError if the bytes are damaged. For `trusted` tables the checksum is proof enough."""
     at = data.index(b"\n") + 1
     values, sizes, checked = _head(data[:at])
     end = at + sum(sizes.values())
@@ -38,8 +41,12 @@ def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     tables, left = {}, MAX_BYTES
     for name, size in sizes.items():
         # The slice is a copy, so its buffers are aligned whatever the length of the first line.
-        tables[name] = read_table(data[at : at + size], left)
-        at, left = at + size, left - tables[name].nbytes
+        stream, at = data[at : at + size], at + size
+        if trusted and checked:
+            tables[name] = pa.ipc.open_stream(stream).read_all()
+        else:
+            tables[name] = read_table(stream, left)
+            left -= tables[name].nbytes
     return values, tables
 
 

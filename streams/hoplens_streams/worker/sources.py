@@ -1,4 +1,4 @@
-"""What the router remembers of one collector."""
+"""What the coordinator remembers of one collector."""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class Source:
     holes: list[tuple[int, int]] = field(default_factory=list)
     """Ranges [first, end) that were given up. Their messages are still taken if they come."""
     moved_at: int = 0
-    """The router's clock when the watermark last rose, or the source joined its timeline."""
+    """The coordinator's clock when the watermark last rose, or the source joined its timeline."""
     waiting_since: int = 0
     timeline: str | None = None
 

@@ -16,10 +16,9 @@ from pydantic import TypeAdapter
 from hoplens_schemas.clock import BEGINNING, END, SECOND
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import metrics
+from hoplens_streams.worker.coverage import Coverage
 from hoplens_streams.worker.sources import Source
 
-_MAX_STRIDE_NS = 2 * SECOND
-"""A longer pause in the log means that Kafka or the workers were away, not that the sources were."""
 _CLOCK_SET_BACK_NS = 60 * SECOND
 _SAME_RECORDING_NS = 3600 * SECOND
 _DRAIN_NS = 10 * SECOND
@@ -27,10 +26,24 @@ _CLOSE_LIVE_NS = 1800 * SECOND
 MAX_TIMELINES = 64
 MAX_SOURCES = 20_000
 MAX_TAP_CHARACTERS = 32_768
-"""Of all the names of one timeline's taps, since every mark carries them."""
+"""Of all the names of one timeline's taps, since every watermark carries them."""
 _MAX_HELD_STEPS = 1000
 
 log = logging.getLogger(__name__)
+
+
+class Labels(NamedTuple):
+    """What a source says of itself."""
+
+    recorded: bool = False
+    command: bool = False
+    host: str = ""
+    taps: tuple[str, ...] = ()
+    expects: tuple[str, ...] = ()
+    """The taps in its collector's site file."""
+    begins_ns: int = END
+    ends_ns: int = END
+    """A recording's span. END stands for unknown."""
 
 
 class Sighting(NamedTuple):
@@ -40,17 +53,11 @@ class Sighting(NamedTuple):
     """Its latest row or its watermark."""
     sent_ns: int
     """When it was made, on Kafka's clock."""
-    recorded: bool = False
-    taps: tuple[str, ...] = ()
-    expects: tuple[str, ...] = ()
-    """The taps in its collector's site file."""
-    begins_ns: int = END
-    ends_ns: int = END
-    """What a recording says of its own span. END stands for unknown."""
+    labels: Labels
 
     @property
     def first_ns(self) -> int:
-        return min(self.begins_ns, self.time_ns)
+        return min(self.labels.begins_ns, self.time_ns)
 
 
 @dataclass
@@ -78,6 +85,9 @@ class Timelines:
         self._idle_ns = int(site.worker.idle_s * SECOND)
         self._tolerance_ns = int(site.worker.clock_tolerance_s * SECOND)
         self._skew_ns = int(site.clocks.max_skew_s * SECOND)
+        # A longer pause in the log means that Kafka or the workers were away, not that the sources were.
+        self._stride_ns = int((site.worker.step_s + 1) * SECOND)
+        self.coverage = Coverage()
         self.open: dict[str, Timeline] = {}
         self.now_ns = 0
         """The latest append time."""
@@ -88,14 +98,10 @@ class Timelines:
         self._incomplete: dict[str, None] = {}
         self._fallen_silent: Timeline | None = None
 
-    @property
-    def busy(self) -> bool:
-        """Whether time alone can change anything."""
-        return bool(self.open or self._incomplete)
-
-    def pass_time(self, appended_ns: int, *, tick: bool = False) -> None:
-        self.clock += min(max(appended_ns - self.now_ns, 0), _MAX_STRIDE_NS)
-        if appended_ns > self.now_ns or (tick and appended_ns < self.now_ns - _CLOCK_SET_BACK_NS):
+    def pass_time(self, appended_ns: int, *, settled: bool = False) -> None:
+        """Only a time up to which all messages are `settled` can show that Kafka's clock was set back."""
+        self.clock += min(max(appended_ns - self.now_ns, 0), self._stride_ns)
+        if appended_ns > self.now_ns or (settled and appended_ns < self.now_ns - _CLOCK_SET_BACK_NS):
             self.now_ns = appended_ns
 
     def take(self, name: str, sequence: int, watermark_ns: int) -> bool:
@@ -110,12 +116,13 @@ class Timelines:
     def place(self, name: str, sighting: Sighting, epoch: str) -> Timeline:
         """The timeline of a message that was taken. `epoch` makes a new one's name unique."""
         source = self._sources[name]
-        live = not sighting.recorded and abs(sighting.time_ns - sighting.sent_ns) <= self._tolerance_ns
+        live = not sighting.labels.recorded and abs(sighting.time_ns - sighting.sent_ns) <= self._tolerance_ns
         timeline = self.open.get(source.timeline or "")
-        if timeline is None or (not sighting.recorded and timeline.live != live):
+        if timeline is None or (not sighting.labels.recorded and timeline.live != live):
             if timeline is not None:
                 timeline.members.pop(name, None)
-            if not (live or sighting.recorded):
+                self.coverage.left(name, ended=False)
+            if not (live or sighting.labels.recorded):
                 offset_s = (sighting.time_ns - sighting.sent_ns) / SECOND
                 log.warning("%s is %+.0f s off Kafka's clock, so its rows are kept apart", name, offset_s)
                 metrics.EVENTS.labels("route", "source_off_clock").inc()
@@ -123,7 +130,9 @@ class Timelines:
             self._join(timeline, source, sighting)
         if self.clock - source.moved_at < self._idle_ns:
             timeline.members[name] = None
-        if sighting.recorded and timeline.gathering_since is not None:
+            if live and sighting.labels.taps:
+                self.coverage.heard(name, sighting.labels.host, sighting.labels.taps, *sighting[:2])
+        if sighting.labels.recorded and timeline.gathering_since is not None:
             timeline.gathering_since = self.clock
         timeline.low_ns = min(timeline.low_ns, sighting.first_ns)
         timeline.high_ns = max(timeline.high_ns, sighting.time_ns)
@@ -182,6 +191,7 @@ class Timelines:
             "open": [vars(timeline) for timeline in self.open.values()],
             "sources": {name: vars(source) for name, source in self._sources.items()},
             "incomplete": list(self._incomplete),
+            "watchers": self.coverage.save(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -189,6 +199,7 @@ class Timelines:
         self.open = {t.name: t for t in TypeAdapter(list[Timeline]).validate_python(saved["open"])}
         self._sources = TypeAdapter(dict[str, Source]).validate_python(saved["sources"])
         self._incomplete = dict.fromkeys(saved["incomplete"])
+        self.coverage.restore(saved.get("watchers", {}))
         if set(self._incomplete).union(*(t.members for t in self.open.values())) - self._sources.keys():
             raise ValueError("it waits for a source that it does not know")
 
@@ -207,18 +218,20 @@ class Timelines:
 
     def _fits(self, sighting: Sighting, timeline: Timeline) -> bool:
         """Whether a source that is not live can be another view of what the timeline holds."""
-        if set(sighting.taps) & set(timeline.taps) or (timeline.live and not sighting.recorded):
+        if set(sighting.labels.taps) & set(timeline.taps) or (timeline.live and not sighting.labels.recorded):
             return False
         # None of a recording's rows may be late. Hosts with the same wrong clock may differ a little.
-        if timeline.watermark_ns > sighting.first_ns + (0 if sighting.recorded else self._tolerance_ns):
+        if timeline.watermark_ns > sighting.first_ns + (
+            0 if sighting.labels.recorded else self._tolerance_ns
+        ):
             return False
         if sighting.time_ns < timeline.low_ns - _SAME_RECORDING_NS:
             return False
-        before_ns, after_ns = timeline.low_ns - sighting.ends_ns, sighting.first_ns - timeline.high_ns
+        before_ns, after_ns = timeline.low_ns - sighting.labels.ends_ns, sighting.first_ns - timeline.high_ns
         if timeline.live or any(self._sources[name].watermark_ns != END for name in timeline.members):
             return before_ns <= self._skew_ns and after_ns <= _SAME_RECORDING_NS
         # Spans that do not touch are one recording only if the clocks' skew could make them mostly overlap.
-        shorter_ns = min(timeline.high_ns - timeline.low_ns, sighting.ends_ns - sighting.first_ns)
+        shorter_ns = min(timeline.high_ns - timeline.low_ns, sighting.labels.ends_ns - sighting.first_ns)
         return max(before_ns, after_ns) <= max(self._skew_ns - shorter_ns // 2, 0)
 
     def _found(self, sighting: Sighting, live: bool, epoch: str) -> Timeline:
@@ -230,12 +243,14 @@ class Timelines:
 
     def _join(self, timeline: Timeline, source: Source, sighting: Sighting) -> None:
         source.timeline, source.moved_at = timeline.name, self.clock
-        timeline.taps = _together(timeline.taps, sighting.taps)
-        timeline.expects = _together(timeline.expects, sighting.expects)
+        timeline.taps = _together(timeline.taps, sighting.labels.taps)
+        timeline.expects = _together(timeline.expects, sighting.labels.expects)
         # A live tap that starts later has not seen the earlier packets, so waiting for it gains nothing.
-        captures_now = timeline.live and sighting.taps and not sighting.recorded
+        captures_now = timeline.live and sighting.labels.taps and not sighting.labels.recorded
         # Nor is a storage tap likely to follow by itself, when the other two came together.
-        has_both = {"edge", "cluster"} <= {*sighting.taps} and not (self._site.taps or timeline.expects)
+        has_both = {"edge", "cluster"} <= {*sighting.labels.taps} and not (
+            self._site.taps or timeline.expects
+        )
         if captures_now or has_both or not self._missing_taps(timeline):
             timeline.gathering_since = None
 
@@ -274,8 +289,10 @@ class Timelines:
             source = self._sources[name]
             if source.watermark_ns == END:
                 del timeline.members[name]
+                self.coverage.left(name, ended=True)
             elif self.clock - source.moved_at >= self._idle_ns:
                 del timeline.members[name]
+                self.coverage.left(name, ended=False)
                 timeline.lost_a_source = True
                 metrics.EVENTS.labels("route", "source_idle").inc()
                 log.warning(
@@ -305,12 +322,12 @@ class Timelines:
             metrics.EVENTS.labels("route", "source_forgotten").inc()
 
     def _show(self) -> None:
-        for label, live in (("live", True), ("apart", False)):
+        for label, is_live in (("live", True), ("apart", False)):
             metrics.SOURCES.labels(label).set(
-                sum(len(t.members) for t in self.open.values() if t.live == live)
+                sum(len(t.members) for t in self.open.values() if t.live == is_live)
             )
-        marks = [t.watermark_ns for t in self.open.values() if t.live and t.watermark_ns != BEGINNING]
-        metrics.WATERMARK_LAG.set((self.now_ns - marks[0]) / SECOND if marks else 0)
+        live = [t.watermark_ns for t in self.open.values() if t.live and t.watermark_ns != BEGINNING]
+        metrics.WATERMARK_LAG.set((self.now_ns - live[0]) / SECOND if live else 0)
 
 
 def _together(taps: list[str], more: tuple[str, ...]) -> list[str]:

@@ -1,9 +1,12 @@
-"""The router and every stage's partitions over lists, for what needs no broker: their own decisions.
+"""Every task of a worker over lists, for what needs no broker: their own decisions.
 
 Kafka's clock is a number that a test moves. tests/live runs the same code against the real broker.
 """
 
+import heapq
+import itertools
 import json
+import time
 from collections import defaultdict
 
 from hoplens_collectors.packets.live_files import with_span
@@ -11,10 +14,10 @@ from hoplens_collectors.publish.publisher import Publisher
 from hoplens_schemas import topics
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Report
-from hoplens_streams.pipeline import STAGES
-from hoplens_streams.worker.effects import INTERNAL, TICKS, Entry, Place
-from hoplens_streams.worker.partition import Partition
-from hoplens_streams.worker.router import Router
+from hoplens_streams.worker import protocol
+from hoplens_streams.worker.layout import internal_topics
+from hoplens_streams.worker.loop import new_task, process
+from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Message, Output, Partition
 from tests.support.traffic import latest_rows
 
 NOW_NS = 1_800_000_000 * SECOND
@@ -24,80 +27,91 @@ class Chain:
     def __init__(self, site, partitions=2):
         self.site, self.partitions = site, partitions
         self.now_ns = NOW_NS
-        self.unread = []
         self.logs = defaultdict(list)
-        self.batches = []
-        self.ticks = []
-        self.router = self.new_router()
-        places = [Place(INTERNAL + stage.name, number) for stage in STAGES for number in range(partitions)]
-        self.units = {place: self.new_partition(place) for place in places}
-        self._offsets = defaultdict(int)
+        self.batches, self.dead_letters = [], []
+        others = [Partition(topic, number) for topic in internal_topics()[1:] for number in range(partitions)]
+        self.tasks = {partition: self.new_task(partition) for partition in (COORDINATOR, *others)}
+        self._sources, self._order = 0, itertools.count()
 
-    def new_router(self):
-        return Router(self.site, "pipeline", self.partitions)
+    def new_task(self, partition):
+        return new_task(self.site, "pipeline", self.partitions, partition, self._read)
 
-    def new_partition(self, place):
-        index = [INTERNAL + stage.name for stage in STAGES].index(place.topic)
-        return Partition(self.site, "pipeline", self.partitions, index, place.partition)
-
-    def source(self, name, *taps, recorded=False, expects=(), age_ms=0, span=None):
-        labels = {"taps": json.dumps(taps), "expects": json.dumps(expects), **(span or {})}
-        return Source(self, name, labels | ({"recorded": "true"} if recorded else {}), age_ms)
+    def source(self, name, *taps, recorded=False, expects=(), age_ms=0, **more):
+        """Sources take turns at three partitions, which is no multiple of the routers."""
+        labels = {"taps": json.dumps(taps), "expects": json.dumps(expects), **more}
+        self._sources += 1
+        return Source(
+            self, name, labels | ({"recorded": "true"} if recorded else {}), age_ms, self._sources % 3
+        )
 
     def replay(self, name, tap, reports, **options):
         reports, span = with_span(iter([*reports, Report((), END)]))
-        self.source(f"{name}/{tap}", tap, recorded=True, span=span, **options).play(reports)
+        self.source(f"{name}/{tap}", tap, recorded=True, **span, **options).play(reports)
 
-    def append(self, topic, value, age_ms=0):
-        place = Place(topic, 0)
-        self.unread.append(Entry(place, self._offsets[place], self.now_ns, value, age_ms))
-        self._offsets[place] += 1
+    def append(self, topic, value, age_ms=0, number=0):
+        log = self.logs[partition := Partition(topic, number)]
+        log.append(Message(partition, len(log), self.now_ns + next(self._order), value, age_ms))
 
-    def tick(self):
-        self.ticks.append((Entry(TICKS, len(self.ticks), self.now_ns, b""), self.unread))
-        self.unread = []
-        self.route()
+    def offer(self):
+        public = topics.collector_topics()
+        ends = {partition: len(log) for partition, log in self.logs.items() if partition.topic in public}
+        for number in range(self.partitions):
+            self.tasks[Partition(ROUTERS, number)].offer(ends, time.monotonic(), output := Output())
+            # No time passes here, however long the router took.
+            offer = protocol.decode(output.messages[0].value)._replace(age_ms=0)
+            self.append(COORDINATOR.topic, protocol.encode(offer))
 
-    def route(self):
-        for tick, items in self.ticks[self.router.offset :]:
-            self.emit(self.router.step(tick, items, last=True))
+    def read(self, partition, most=None):
+        task = self.tasks[partition]
+        for message in self.logs[partition][task.offset :][:most]:
+            process(task, message, output := Output())
+            self._write(output)
 
-    def read(self, place, most=None):
-        unit = self.units[place]
-        for value in self.logs[place][unit.offset :][:most]:
-            self.emit(unit.handle(Entry(place, unit.offset, self.now_ns, value)))
-
-    def emit(self, effects):
-        for parcel in effects.first + effects.then:
-            self.logs[parcel.place].append(parcel if parcel.headers else parcel.value)
-        self.batches += effects.stored
+    def step(self):
+        """Take all that has been published through every stage."""
+        while True:
+            self.offer()
+            while unread := [at for at, task in self.tasks.items() if task.offset < len(self.logs[at])]:
+                for partition in unread:
+                    self.read(partition)
+            if not self.tasks[Partition(ROUTERS, 0)].has_backlog:
+                return
 
     def run(self, seconds=0):
-        """Tick now and once a second, then let the stages read everything."""
-        self.tick()
+        """Step now and once a second."""
+        self.step()
         for _ in range(seconds):
             self.now_ns += SECOND
-            self.tick()
-        for place in self.units:
-            self.read(place)
+            self.step()
+
+    @property
+    def timelines(self):
+        return self.tasks[COORDINATOR].timelines
 
     @property
     def rows(self):
         return latest_rows(self.batches)
 
-    @property
-    def dead_letters(self):
-        return [dict(parcel.headers) for parcel in self.logs[Place(topics.DEAD_LETTERS, 0)]]
+    def _read(self, ranges):
+        """A log that a test has restored holds None where its messages are gone."""
+        parts = (filter(None, self.logs[at][offsets.start : offsets.stop]) for at, offsets in ranges.items())
+        return heapq.merge(*parts, key=lambda message: message.appended_ns)
+
+    def _write(self, output):
+        for (topic, number), value, _, headers in output.early + output.messages:
+            self.append(topic, value, number=number)
+            self.dead_letters += [dict(headers)] if headers else []
+        self.batches += output.batches
 
 
 class Source(Publisher):
-    def __init__(self, chain, name, labels, age_ms):
+    def __init__(self, chain, name, labels, age_ms, number):
         super().__init__(name, self, labels)
-        self._chain, self.age_ms = chain, age_ms
+        self._chain, self.age_ms, self._number = chain, age_ms, number
 
     def send(self, letters):
         for letter in letters:
-            self._chain.append(letter.topic, letter.value, self.age_ms)
+            self._chain.append(letter.topic, letter.value, self.age_ms, self._number)
 
     def play(self, reports):
         for report in [*reports, Report((), END)]:

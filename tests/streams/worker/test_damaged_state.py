@@ -6,12 +6,8 @@ import pyarrow as pa
 import pytest
 
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import with_columns
-from hoplens_streams.detect.baseline import Baselines
-from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.worker import snapshot
-from hoplens_streams.worker.effects import Mark
-from hoplens_streams.worker.lane import Lane
+from hoplens_streams.worker.messages import COORDINATOR
 from tests.streams.worker.chain import Chain
 from tests.support import capped
 from tests.support.traffic import reports
@@ -24,28 +20,19 @@ from tests.support.traffic import reports
         lambda saved: saved["timelines"]["sources"]["a"].update(moved_at=[]),
         lambda saved: saved["timelines"]["sources"]["a"].update(holes=[[1]]),
         lambda saved: saved["timelines"]["open"][0].update(held=[[1, 2, 3]]),
-        lambda saved: saved.update(sequence={}),
+        lambda saved: saved.update(offset={}),
     ],
     ids=["unknown source", "wrong type", "half a hole", "no pair", "no number"],
 )
-def test_router_refuses_them_at_once(damage):
+def test_coordinator_refuses_them_at_once(damage):
     chain = Chain(Site())
     chain.source("a", "edge").publish(reports("edge", 5, steps=1)[0])
-    chain.tick()
-    values, _ = snapshot.unpack(chain.router.save())
-    chain.new_router().restore(snapshot.pack(values))
+    chain.step()
+    values, _ = snapshot.unpack(chain.tasks[COORDINATOR].save())
+    chain.new_task(COORDINATOR).restore(snapshot.pack(values))
     damage(values)
     with pytest.raises((ValueError, TypeError), match=r"does not know|moved_at|holes|held|not .dict"):
-        chain.new_router().restore(snapshot.pack(values))
-
-
-@pytest.mark.parametrize("count", [-1, 241])
-def test_baseline_with_an_impossible_count_is_refused(count):
-    baselines = Baselines()
-    baselines.add(["series"], 1)
-    Baselines.restore(baselines.save())
-    with pytest.raises(ValueError, match="0 to 240 samples"):
-        Baselines.restore(with_columns(baselines.save(), count=[count]))
+        chain.new_task(COORDINATOR).restore(snapshot.pack(values))
 
 
 def load_checkpoint_that_unpacks_past_the_limit():
@@ -61,12 +48,3 @@ def load_checkpoint_that_unpacks_past_the_limit():
 
 def test_checkpoint_that_stands_for_too_much_is_refused_in_little_memory():
     capped.call(load_checkpoint_that_unpacks_past_the_limit, memory_mb=500, cpu_s=30)
-
-
-def test_stage_that_cannot_save_its_state_still_starts_over(monkeypatch):
-    lane = Lane(MatchStage, Site(), 1)
-    lane.note(0, Mark(1))
-    lane.advance()
-    monkeypatch.setattr(lane.stage, "save", lambda: 1 / 0)
-    assert lane.start_over() == {}
-    assert lane.stage is None

@@ -1,4 +1,4 @@
-"""Replays, repeats and bad messages, in the router and the partitions."""
+"""Replays, repeats and bad messages, in every kind of task."""
 
 import dataclasses
 import random
@@ -7,14 +7,16 @@ import pyarrow as pa
 import pytest
 
 from hoplens_schemas import topics, wire
-from hoplens_schemas.clock import END
-from hoplens_schemas.record import Batch
+from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
 from hoplens_streams.match.stage import MatchStage
-from hoplens_streams.worker import snapshot
+from hoplens_streams.worker import protocol, snapshot
+from hoplens_streams.worker.coordinator import STEPS_IN_FLIGHT
+from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Partition
 from hoplens_streams.worker.sources import Source
 from tests.streams.worker.chain import Chain
 from tests.support.traffic import exchanges, reports, straight_run
@@ -22,54 +24,85 @@ from tests.support.traffic import exchanges, reports, straight_run
 TAPS = {tap: reports(tap, 300, steps=10) for tap in ("edge", "cluster")}
 
 
-def published(chain):
+def published():
+    """Both taps' messages, in turns."""
+    chain = Chain(Site())
     for tap, sent in TAPS.items():
         chain.replay("a", tap, sent)
-    entries, chain.unread = chain.unread, []
-    return sorted(entries, key=lambda entry: wire.decode(entry.value).sequence)
+    return sorted(
+        (m for log in chain.logs.values() for m in log), key=lambda m: wire.decode(m.value).sequence
+    )
+
+
+def send(chain, messages):
+    for message in messages:
+        chain.append(message.partition.topic, message.value, number=message.partition.number)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_order_with_repeats_and_crashes_gives_the_rows_of_a_straight_run(seed):
     rng = random.Random(seed)
     chain = Chain(Site(), partitions=rng.choice([1, 2, 3]))
-    entries = published(chain)
-    entries += rng.sample(entries, 5)
-    entries.sort(key=lambda entry: wire.decode(entry.value).sequence + rng.uniform(0, 3))
-    saved = {place: unit.save() for place, unit in chain.units.items()}
-    saved_router = chain.router.save()
-    for entry in entries:
-        chain.append(entry.place.topic, entry.value)
-        chain.tick()
-        if rng.random() < 0.3:
-            saved_router = chain.router.save()
-        elif rng.random() < 0.3:
-            chain.router = chain.new_router()
-            chain.router.restore(saved_router)
-        for place in rng.sample(sorted(chain.units), len(chain.units)):
-            chain.read(place, rng.randrange(12))
+    messages = published()
+    messages += rng.sample(messages, 5)
+    messages.sort(key=lambda message: wire.decode(message.value).sequence + rng.uniform(0, 3))
+    saved = {partition: task.save() for partition, task in chain.tasks.items()}
+    for message in messages:
+        chain.append(message.partition.topic, message.value, number=rng.randrange(5))
+        chain.offer()
+        for partition in rng.sample(sorted(chain.tasks), len(chain.tasks)):
+            chain.read(partition, rng.randrange(12))
             if rng.random() < 0.3:
-                saved[place] = chain.units[place].save()
+                saved[partition] = chain.tasks[partition].save()
             elif rng.random() < 0.2:
-                chain.units[place] = chain.new_partition(place)
-                chain.units[place].restore(saved[place])
-    chain.run()
+                chain.tasks[partition] = chain.new_task(partition)
+                chain.tasks[partition].restore(saved[partition])
+    chain.run(1)
     assert chain.rows == straight_run(Site(), *TAPS.values())
     assert not chain.dead_letters
 
 
+def test_backlog_is_taken_in_bounded_steps_and_in_order_of_time():
+    site = Site.model_validate({"worker": {"step_mb": 1}})
+    chain, taps = Chain(site), {tap: reports(tap, 8000, steps=40, seconds=400) for tap in TAPS}
+    sources = {tap: chain.source(tap, tap, recorded=True) for tap in taps}
+    for step in range(40):
+        chain.now_ns += 10 * SECOND
+        for tap, source in sources.items():
+            source.publish(taps[tap][step])
+    for source in sources.values():
+        source.play([])
+    chain.run()
+    assert len(chain.logs[ROUTERS, 0]) > 3
+    assert chain.rows == straight_run(site, *taps.values())
+
+
+def test_no_step_is_planned_while_the_stages_are_behind():
+    chain = Chain(Site(), partitions=1)
+    source = chain.source("edge", "edge")
+    for _ in range(10):
+        chain.now_ns += SECOND
+        source.publish(Report((), chain.now_ns))
+        chain.offer()
+        chain.read(COORDINATOR)
+        chain.read(Partition(ROUTERS, 0))
+    plans = [protocol.decode(message.value) for message in chain.logs[ROUTERS, 0]]
+    assert sum(bool(plan.watermarks) for plan in plans) == STEPS_IN_FLIGHT
+    chain.run()
+    assert chain.tasks[COORDINATOR].offsets == {Partition(topics.WATERMARKS, 1): 10}
+
+
 def test_checkpoint_survives_an_edit_of_the_site_file():
-    chain = Chain(Site())
-    entries = published(chain)
-    chain.unread = entries[:10]
+    chain, messages = Chain(Site()), published()
+    send(chain, messages[:10])
     chain.run()
     chain.site = Site.model_validate(
         {"services": {"chat": {"endpoints": ":8000"}}, "worker": {"partitions": 9}}
     )
-    for place, unit in chain.units.items():
-        chain.units[place] = chain.new_partition(place)
-        chain.units[place].restore(unit.save())
-    chain.unread = entries[10:]
+    for partition, task in chain.tasks.items():
+        chain.tasks[partition] = chain.new_task(partition)
+        chain.tasks[partition].restore(task.save())
+    send(chain, messages[10:])
     chain.run()
     found = chain.rows[REQUESTS]
     assert (len(found), found["switch_ms"].null_count) == (300, 0)
@@ -77,14 +110,13 @@ def test_checkpoint_survives_an_edit_of_the_site_file():
 
 
 def test_missing_message_is_a_gap_and_does_not_hold_the_rest():
-    chain = Chain(Site())
-    entries = published(chain)
-    del entries[4]
-    chain.unread = entries
+    chain, messages = Chain(Site()), published()
+    del messages[4]
+    send(chain, messages)
     chain.run(10)
     assert GAPS not in chain.rows
     chain.run(6)
-    gap = chain.rows[GAPS].drop_columns("time").to_pylist()
+    gap = chain.rows[GAPS].select(["cause", "place", "first", "messages"]).to_pylist()
     assert gap == [{"cause": "missing", "place": "a/edge", "first": 2, "messages": 1}]
     assert len(chain.rows[REQUESTS]) == 300
 
@@ -132,9 +164,7 @@ def with_column(name, value):
 def test_bad_message_is_set_aside_and_spoils_nothing(value, reason):
     chain = Chain(Site())
     chain.append("hoplens.packets", value)
-    bad = chain.unread.pop()
-    entries = published(chain)
-    chain.unread = [*entries[:5], bad, *entries[5:]]
+    send(chain, published())
     chain.run(31)
     (letter,) = chain.dead_letters
     assert reason in letter["reason"].decode()
@@ -152,19 +182,19 @@ def test_damaged_messages_never_stop_the_chain():
     chain.run(65)
     assert 20 < len(chain.dead_letters) < 200
     assert len(chain.rows[REQUESTS])
-    assert not chain.router.timelines.busy
+    assert not chain.timelines.open
 
 
 def test_stage_that_fails_sets_its_state_aside_and_goes_on(monkeypatch):
     chain = Chain(Site(), partitions=1)
-    entries = published(chain)
-    chain.unread = entries[:4]
+    messages = published()
+    send(chain, messages[:4])
     with monkeypatch.context() as patch:
         patch.setattr(MatchStage, "advance", lambda *_: 1 / 0)
         chain.run()
     assert "ZeroDivisionError" in chain.dead_letters[0]["reason"].decode()
     kept = [snapshot.unpack(p.value)[1] for p in chain.logs[topics.DEAD_LETTERS, 0]]
     assert sum(len(t) for tables in kept for t in tables.values() if "seq" in t.column_names) == 120
-    chain.unread = entries[4:]
+    send(chain, messages[4:])
     chain.run()
     assert len(chain.rows[REQUESTS]) >= 240

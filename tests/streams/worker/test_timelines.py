@@ -43,7 +43,7 @@ def capture(chain, taps, seconds, others=()):
             source.publish(second(tap, chain.now_ns, seed=(chain.now_ns - NOW_NS) // SECOND))
         for source, error_s in others:
             source.publish(Report((), chain.now_ns + error_s * SECOND))
-        chain.tick()
+        chain.step()
     chain.run()
 
 
@@ -92,7 +92,7 @@ def test_tap_that_never_comes_does_not_hold_results_for_ever(site):
     chain.replay("a", "edge", edge)
     chain.run(31)
     assert chain.rows == straight_run(site, edge)
-    assert not chain.router.timelines.busy
+    assert not chain.timelines.open
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_recording_next_to_another_joins_it_only_if_skew_can_explain_that(second
             name, tap, reports(tap, 200, steps=4, start_ns=START_NS + start_s * SECOND, seconds=seconds)
         )
         chain.run(2)
-    assert len(chain.router.timelines.open) == timelines
+    assert len(chain.timelines.open) == timelines
 
 
 def test_slow_tap_is_waited_for_as_long_as_it_moves():
@@ -183,7 +183,7 @@ def test_source_rejoins_the_live_ones_when_its_clock_is_mended():
     host = chain.source("host")
     capture(chain, {}, 3, [(host, -86_400)])
     capture(chain, {}, 65, [(host, 0)])
-    assert [(t.live, list(t.members)) for t in chain.router.timelines.open.values()] == [(True, ["host"])]
+    assert [(t.live, list(t.members)) for t in chain.timelines.open.values()] == [(True, ["host"])]
 
 
 def test_silent_source_holds_results_only_for_idle_s():
@@ -201,9 +201,9 @@ def test_last_requests_come_out_when_every_source_is_silent():
     capture(chain, {"edge": chain.source("edge", "edge")}, 3)
     chain.run(45)
     assert len(requests(chain)) == 15
-    assert chain.router.timelines.busy
+    assert chain.timelines.open
     assert chain.rows[INCIDENTS]["summary"].to_pylist() == [
-        "Monitoring fault: no collector reports any more."
+        "Monitoring fault: tap edge was not watched for 30 s."
     ]
 
 
@@ -222,7 +222,7 @@ def test_restarted_collector_keeps_its_timeline_and_a_stopped_one_closes_it():
     for run in "ab":
         live = live_taps(chain, run)
         capture(chain, live, 3)
-        names |= chain.router.timelines.open.keys()
+        names |= chain.timelines.open.keys()
         for source in live.values():
             source.play([])
         chain.run(5)
@@ -230,7 +230,7 @@ def test_restarted_collector_keeps_its_timeline_and_a_stopped_one_closes_it():
     chain.run(30)
     assert matched(chain) == 30
     assert LATE_RECORDS not in chain.rows
-    assert not chain.router.timelines.busy
+    assert not chain.timelines.open
 
 
 def test_spools_that_drain_one_after_the_other_are_matched():

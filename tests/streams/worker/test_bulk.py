@@ -9,8 +9,8 @@ from hoplens_schemas import wire
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.gpu import GPU_SAMPLES
-from hoplens_streams.worker import bundles, intake
-from hoplens_streams.worker.effects import Entry, Place
+from hoplens_streams.worker import bulk, intake
+from hoplens_streams.worker.messages import Message, Partition
 
 PUBLIC = [record for record in all_records().values() if record.topic]
 
@@ -40,10 +40,10 @@ def messages(rng, record, count):
 @pytest.mark.parametrize("record", PUBLIC, ids=lambda record: record.name)
 def test_every_public_record_is_read_in_bulk_to_the_same_rows(record):
     sent = list(messages(random.Random(1), record, 10))
-    peeked, decoded = list(map(bundles.peek, sent)), list(map(wire.decode, sent))
-    table, counts = bundles.gather(peeked)
+    peeked, decoded = list(map(bulk.peek, sent)), list(map(wire.decode, sent))
+    table = bulk.read(peeked)
     assert table.equals(pa.concat_tables(message.batch.table for message in decoded))
-    assert counts.tolist() == [len(message.batch.table) for message in decoded]
+    assert [one.rows for one in peeked] == [len(message.batch.table) for message in decoded]
     assert [one[:4] for one in peeked] == [(m.source, m.sequence, m.watermark_ns, m.labels) for m in decoded]
 
 
@@ -51,13 +51,15 @@ def test_damaged_message_is_refused_or_sound_and_never_changes_the_others():
     rng = random.Random(2)
     sent = list(messages(rng, GPU_SAMPLES, 9))
     others = pa.concat_tables(wire.decode(data).batch.table for data in sent[1:])
-    batch_at, refused = len(sent[0]) - len(bundles.peek(sent[0]).batch), 0
+    batch_at, refused = len(sent[0]) - 8 - len(bulk.peek(sent[0]).batch), 0
     for _ in range(150):
         damaged = bytearray(sent[0])
         for _ in range(rng.choice([1, 4])):
             damaged[rng.randrange(batch_at, len(damaged))] = rng.choice([0, 1, 128, 255])
-        entries = [Entry(Place(GPU_SAMPLES.topic, 0), 0, 0, data) for data in (bytes(damaged), *sent[1:])]
-        first, *rest = intake.read_all(entries)
+        entries = [
+            Message(Partition(GPU_SAMPLES.topic, 0), 0, 0, data) for data in (bytes(damaged), *sent[1:])
+        ]
+        first, *rest = intake.decode_all(entries)
         assert intake.joined([arrival.rows for arrival in rest]).table.equals(others)
         if isinstance(first, Exception):
             refused += 1
