@@ -37,7 +37,9 @@ class Lines:
         return np.ones(len(self.numbers), bool)
 
     def where(self, wanted: Flags) -> "Lines":
-        return Lines(self.file, self.numbers[wanted], self.texts.filter(wanted))
+        return Lines(
+            self.file, self.numbers[wanted], self.texts if wanted.all() else self.texts.filter(wanted)
+        )
 
     def items(self) -> Iterator[tuple[int, str]]:
         return zip(self.numbers.tolist(), self.texts.to_pylist(), strict=True)
@@ -98,9 +100,9 @@ def lines_of(file: TextFile) -> Iterator[Lines]:
     """The lines that are not blank, without the spaces around them."""
     for first, text in file.pieces():
         texts = pc.ascii_trim(pc.split_pattern(pa.array([text]), "\n").values, " ")
-        filled = pc.binary_length(texts).to_numpy() > 0
-        if filled.any():
-            yield Lines(file, first + np.flatnonzero(filled), texts.filter(filled))
+        lines = Lines(file, np.arange(first, first + len(texts)), texts)
+        if (filled := pc.binary_length(lines.texts).to_numpy() > 0).any():
+            yield lines.where(filled)
 
 
 def count_samples(lines: Lines, before: int) -> int:
@@ -110,12 +112,12 @@ def count_samples(lines: Lines, before: int) -> int:
     return total
 
 
-def check_length(file: TextFile) -> None:
-    """Refuses a table of too many lines before any of them is parsed."""
+def check_length(file: TextFile, sample: Callable[[], str] = str) -> None:
+    """Refuses too many samples before any is parsed. `sample` gives a regular expression that finds them."""
     if sum(block.count("\n") for block in file.blocks()) >= text_file.MAX_SAMPLES:
-        count = 0
+        count, pattern = 0, sample()
         for lines in lines_of(file):
-            count = count_samples(lines, count)
+            count = count_samples(lines.where(matches(lines.texts, pattern)), count)
 
 
 def matches(texts: pa.Array, pattern: str) -> Flags:

@@ -58,7 +58,11 @@ def read_blocks(file: TextFile, layout: Layout) -> Iterator[Block]:
         for group in groups(np.array(list(map(known.index, headers)))[above]):
             # What comes before the first header is a title.
             if header := headers[above[group[0]]]:
-                some = Lines(file, rows.numbers[group], rows.texts.take(group))
+                some = (
+                    rows
+                    if len(group) == len(above)
+                    else Lines(file, rows.numbers[group], rows.texts.take(group))
+                )
                 cells = _fitting(some, layout.cells(some, header), len(header))
                 at, kept = above[group][some.keep], some.where(some.keep)
                 if len(at):

@@ -23,7 +23,7 @@ def in_order(rows: Spool[Record]) -> Iterator[Report]:
         }
         times = {record: times_of(table) for record, table in tables.items()}
         every = np.sort(np.concatenate([np.zeros(0, np.int64), *times.values()]))
-        cuts = np.unique(every[:: 2 * spool.ROWS_AT_ONCE])
+        cuts = np.unique(every[:: 6 * spool.ROWS_AT_ONCE])
         for start, stop in itertools.pairwise([*cuts.tolist(), end_ns]):
             spans = {record: np.searchsorted(times[record], (start, stop)) for record in tables}
             yield Report([Batch(r, tables[r].slice(a, b - a)) for r, (a, b) in spans.items() if b > a], stop)

@@ -1,6 +1,7 @@
 """The samples in a file of Prometheus text, by column. The name and labels of a series are parsed once."""
 
 import math
+import re
 from array import array
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hoplens_collectors.sampling.columns import Integers, Lines, count_samples, lines_of, matches, untimed
+from hoplens_collectors.sampling.columns import (
+    Integers,
+    Lines,
+    check_length,
+    count_samples,
+    lines_of,
+    matches,
+    untimed,
+)
 from hoplens_collectors.sampling.prometheus import parse_line, parse_value
 from hoplens_collectors.sampling.text_file import TextFile
 from hoplens_collectors.sampling.times import Times, date_line, epoch_ns
@@ -50,6 +59,7 @@ class SeriesIndex:
 
 def read_samples(file: TextFile, index: SeriesIndex) -> Iterator[pa.Table]:
     """Tables of `time`, `timed`, `series` and `value`, which is NaN where it is no measurement."""
+    check_length(file, lambda: _early_metrics(file, index))
     pages, waiting = _Pages(file), Spool[None]()
     count = stamp_digits = 0
     for every in lines_of(file):
@@ -75,6 +85,12 @@ def read_samples(file: TextFile, index: SeriesIndex) -> Iterator[pa.Table]:
         page = np.maximum(untimed(times), 0)
         table = table.set_column(0, "time", pa.array(np.where(times < 0, page_times[page], times)))
         yield table.append_column("timed", pa.array((times > 0) | page_timed[page]))
+
+
+def _early_metrics(file: TextFile, index: SeriesIndex) -> str:
+    """Finds the lines of the wanted metrics that the file starts with, which are nearly all."""
+    names = index.wanted.keys() & re.findall(r"(?m)^[\w:]+", next(iter(file.blocks())))
+    return f"^({'|'.join(names)})[{{ ]"
 
 
 def _remarks(lines: Lines) -> Iterator[tuple[int, str]]:

@@ -16,6 +16,8 @@ from hoplens_schemas.errors import InputError
 Kind = TypeVar("Kind", bound=Hashable)
 
 ROWS_AT_ONCE = 10_000
+_PIECES_A_WINDOW = 4
+"""Each step of the stages, and each insert, has a fixed cost."""
 _IN_MEMORY_BYTES = 4 << 20
 _PACKED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -60,7 +62,7 @@ class Spool(Generic[Kind]):
         for at, end_ns in zip(order, [*ends, END], strict=False):
             held[at] = self._read(self._pieces[at][1])
             fresh += len(held[at])
-            if fresh >= ROWS_AT_ONCE or end_ns == END:
+            if fresh >= _PIECES_A_WINDOW * ROWS_AT_ONCE or end_ns == END:
                 window: dict[Kind, list[pa.Table]] = defaultdict(list)
                 for key, table in sorted(held.items()):
                     if count := int(np.searchsorted(times_of(table), end_ns)):
