@@ -13,7 +13,7 @@ from hoplens_schemas.errors import InputError
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.telemetry import check_url
 
-_LONGEST_NS = 31 * 86_400 * SECOND
+MAX_DAYS = 31
 
 
 def read(url: str, site: Site, nodes: NodeNames, capture_span: CaptureSpan) -> tuple[str, Found]:
@@ -38,8 +38,8 @@ def _span(query: str, capture_span: CaptureSpan) -> Span:
             "a URL needs a capture file beside it, or a span of its own and no other parameters, as in "
             "http://prometheus:9090?start=2025-03-15T13:00Z&end=2025-03-15T14:00Z"
         )
-    if not 0 < span[1] - span[0] <= _LONGEST_NS:
-        raise ValueError(f"expected a span that runs forward, for at most 31 days, got {span_text(span)} UTC")
+    if not 0 < span[1] - span[0] <= MAX_DAYS * 86_400 * SECOND:
+        raise ValueError(f"expected a span of up to {MAX_DAYS} days, got {span_text(span)} UTC")
     return span
 
 
