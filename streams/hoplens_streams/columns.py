@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,6 @@ from hoplens_streams.hashing import hash_text, mix
 
 NO_TIME = -1
 """Stands for a NULL time among nanoseconds."""
-
-_NUMBERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64")
-NUMPY_TYPES: Final = {pa.from_numpy_dtype(name).id: np.dtype(name) for name in _NUMBERS} | {
-    pa.timestamp("ns").id: np.dtype(np.int64)
-}
-"""By the id of an Arrow type."""
 
 
 def integers(table: pa.Table, name: str) -> NDArray[np.int64]:
@@ -33,23 +27,13 @@ def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
 
 
 def _numbers(column: pa.ChunkedArray, wanted: np.dtype[Any], null: float) -> NDArray[Any]:
-    """Straight from the buffers, since each call of an Arrow function costs as much as many thousand rows."""
-    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    count, kind = len(array), NUMPY_TYPES.get(array.type.id)
-    if array.null_count == count:
-        return np.full(count, null, wanted)
-    if kind is None:
-        array, kind = array.cast(pa.from_numpy_dtype(wanted), safe=False), wanted
-    (validity, data), first = array.buffers(), array.offset
-    values = np.frombuffer(data, kind, count, first * kind.itemsize).astype(wanted, copy=False)
-    if array.null_count:
-        bits = np.unpackbits(
-            np.frombuffer(validity, np.uint8, offset=first >> 3), count=count + (first & 7), bitorder="little"
-        )
-        return np.where(bits[first & 7 :].view(bool), values, null)
-    if kind == wanted:
-        values.flags.writeable = False
-    return values
+    has_nulls = bool(column.null_count)
+    if has_nulls and not (wanted.kind == "f" and pa.types.is_floating(column.type)):
+        column = column.cast(pa.from_numpy_dtype(wanted), safe=False).fill_null(null)
+    values: NDArray[Any] = column.to_numpy()
+    # However the column is chunked, since kernels are compiled apart for arrays that can be written to.
+    values.flags.writeable = False
+    return (values.view(np.int64) if values.dtype.kind == "M" else values).astype(wanted, copy=has_nulls)
 
 
 def ranges(starts: NDArray[np.integer], counts: NDArray[np.integer]) -> NDArray[np.int64]:

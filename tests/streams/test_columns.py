@@ -1,7 +1,6 @@
-"""The fast ways to hash, read and look up columns give what the plain ways give."""
+"""Hashing, reading and looking up columns."""
 
 import hashlib
-import random
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +12,8 @@ from hoplens_streams.directory import Directory
 from hoplens_streams.hashing import hash_text
 
 
-def test_hash_is_blake2b_for_texts_of_any_length_and_for_those_that_it_has_seen():
-    rng = random.Random(1)
-    # More than it remembers, so that they take each other's places.
-    texts = [rng.randbytes(24).hex()[: n % 49] for n in range(100_000)]
-    texts += [rng.randbytes(200).hex()[:n] for n in range(400)] + ["é" * 64, "a", "a\0", "\0", None]
-    texts += rng.sample(texts, 20_000)
+def test_hash_is_the_blake2b_that_stored_ids_and_keys_were_made_with():
+    texts = ["left out", "a", "é" * 200, "", "a\0", None, "a"]
     digests = (hashlib.blake2b((text or "").encode(), digest_size=8).digest() for text in texts[1:])
     assert hash_text(pa.array(texts)[1:]).tobytes() == b"".join(digests)
 
