@@ -9,7 +9,6 @@ import sys
 from hoplens_schemas.fields import Field
 from hoplens_schemas.record import Record
 from hoplens_schemas.records import all_records
-from hoplens_sql import derived
 
 DATABASE = "hoplens"
 DEFAULT_RETENTION_DAYS = 30
@@ -54,7 +53,7 @@ def view_columns(record: Record) -> str:
 
 def create_view(record: Record) -> str:
     """The public view of a stored record: no duplicates, and a comment on every column."""
-    names = ", ".join(derived.selected(record, field) for field in record.fields)
+    names = ", ".join(f"`{field.name}`" for field in record.fields)
     return (
         f"CREATE OR REPLACE VIEW {DATABASE}.{record.name} ({view_columns(record)}) "
         f"AS SELECT {names} FROM {table_of(record)} FINAL"

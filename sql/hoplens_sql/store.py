@@ -13,7 +13,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from hoplens_schemas.errors import InputError, full_disk
 from hoplens_schemas.ipc import write_table
 from hoplens_schemas.record import Batch
-from hoplens_sql import ddl, derived
+from hoplens_sql import ddl
 from hoplens_sql.connect import connect, is_url
 from hoplens_sql.migrate import migrate
 
@@ -55,7 +55,7 @@ class Store:
         """Store a batch. A second insert under one token, by default the content's hash, does nothing."""
         if len(batch.table):
             settings = _INSERT_SETTINGS | {"insert_deduplication_token": token or _content_hash(batch.table)}
-            table = derived.with_marks(batch)
+            table = batch.table
             if analysis is not None:
                 table = table.append_column(
                     "analysis", pa.repeat(pa.scalar(analysis, pa.uint64()), len(table))
