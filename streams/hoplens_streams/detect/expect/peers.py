@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_streams.detect.expect.baselines import LEAST_SAMPLES, MAX_SAMPLES, Baselines, Sorted
-from hoplens_streams.detect.expect.shape import HIGH, TOP, Shape
+from hoplens_streams.detect.expect.shape import TOP, Shape
 from hoplens_streams.detect.signals import HOUR, Floats, Ints
 
 MAX_POOLED: Final = 1536
@@ -27,6 +27,7 @@ _ESTABLISHED = 100
 _CREEP = 0.1
 _ERRORS = 1.5
 """Standard errors, by which an offset is in doubt."""
+_ENDS = (0.1, 0.93)
 _MOST_DOUBT = 0.3
 _UNLIKE = 0.22
 """By which a replica may be slower than all its peers while their GPUs are not known to be alike."""
@@ -93,7 +94,7 @@ class Profile:
         slots = slots[np.argsort(baselines["key"][slots])]
         if len(known := slots[baselines["learned"][slots] >= LEAST_SAMPLES]):
             self._place(baselines, known, hours)
-        if 6 * facts.unfitted >= len(self.basis):
+        if 4 * facts.unfitted >= len(self.basis):
             owners, facts.unfitted = baselines.find(self.pooled["owner"]), 0
             usual = np.median(baselines["offset"][known]) if len(known) else 0
             self.basis = self.pooled.copy()
@@ -103,36 +104,35 @@ class Profile:
             self.fit()
 
     def _place(self, baselines: Baselines, slots: Ints, hours: float) -> None:
-        """Move each offset only as far as its replica's samples demand."""
+        """An offset is the peers' median, unless its replica's samples demand another."""
+        learned, placed, before = (baselines[name][slots] for name in ("learned", "placed", "offset"))
+        low, middle, high, slowest = self._estimates(baselines, slots)
+        # What all have in common belongs to the shape.
+        common = np.median(middle)
+        offsets = np.clip(0, low - common, slowest - common)
+        established = placed & (learned >= _ESTABLISHED)
+        offsets = np.where(established, np.minimum(offsets, before + _CREEP * hours), offsets)
+        doubt = np.minimum((high - low) / np.where(offsets > 0, 2, 4), _MOST_DOUBT)
+        doubt = np.where(established, doubt, (high - common - offsets).clip(0))
+        baselines["offset"][slots], baselines["placed"][slots] = offsets, True
+        baselines["expected"][slots] = self._capped(baselines, slots, offsets + doubt)
+
+    def _estimates(self, baselines: Baselines, slots: Ints) -> list[Floats]:
+        """Bounds and an estimate of each offset, and an upper bound that the cache's hits cannot lower."""
         assert self.shape is not None
-        learned, placed = baselines["learned"][slots], baselines["placed"][slots]
-        count = np.minimum(learned, MAX_SAMPLES)
+        count = np.minimum(baselines["learned"][slots], MAX_SAMPLES)
         values, sizes = (baselines[name][slots].astype(np.float64) for name in ("values", "sizes"))
         filled = np.arange(MAX_SAMPLES) < count[:, None]
         residuals = Sorted(np.log(np.maximum(values, 1e-3) / self.shape.usual(sizes)), filled)
-        # A difference in speed moves both quantiles. A difference in cache hits may move just the lower one.
-        bounds = [
-            residuals.quantile(np.minimum(share + n * _ERRORS * np.sqrt(share * (1 - share) / count), 1))[
-                :, 0
-            ]
-            - usual
-            for share, usual in ((TOP, 0), (HIGH, self.shape.high))
-            for n in (-1, 0, 1)
-        ]
-        low, middle, high = np.min(bounds, axis=0), bounds[1], np.max(bounds, axis=0)
-        before = baselines["offset"][slots]
-        before = np.where(placed, before, np.median(before[placed]) if placed.any() else 0)
-        # What all have in common belongs to the shape.
-        common = np.median((middle - before)[placed] if placed.any() else middle)
-        offsets, established = before.clip(low - common, high - common), placed & (learned >= _ESTABLISHED)
-        offsets = np.where(
-            established, offsets.clip(before - 3 * _CREEP * hours, before + _CREEP * hours), offsets
-        )
-        doubt = np.where(
-            established, np.minimum((bounds[2] - bounds[0]) / 2, _MOST_DOUBT), high - common - offsets
-        )
-        baselines["offset"][slots], baselines["placed"][slots] = offsets, True
-        baselines["expected"][slots] = self._capped(baselines, slots, offsets + doubt)
+
+        def quantile(share: float, errors: float) -> Floats:
+            own = share + errors * np.sqrt(share * (1 - share) / count)
+            return residuals.quantile(own.clip(0, 1))[:, 0]
+
+        low, middle, high = (quantile(TOP, errors) for errors in (-_ERRORS, 0, _ERRORS))
+        # A faster replica is faster at both ends too. One that only has more hits is not.
+        ends = [quantile(share, _ERRORS) - np.median(quantile(share, 0) - middle) for share in _ENDS]
+        return [low, middle, high, np.max([high, *ends], axis=0)]
 
     def _capped(self, baselines: Baselines, slots: Ints, own: Floats) -> Floats:
         facts, order = self.facts, np.argsort(-own, kind="stable")

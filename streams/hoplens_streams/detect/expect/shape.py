@@ -15,7 +15,6 @@ from hoplens_streams.detect.signals import Floats, Ints, Mask
 
 TOP: Final = 0.8
 """The quantile that the curve follows. It lies in the band unless nearly every prompt is cached."""
-HIGH: Final = 0.93
 
 _BIN = 0.04
 _GRID = np.arange(-6, 4, _BIN)
@@ -23,9 +22,11 @@ _GRID = np.arange(-6, 4, _BIN)
 _PER_CLASS = 150
 _MOST_CLASSES = 6
 _LEAST_SHARED = 30
+_CROWDING = 0.08
 _BORROWED = 20
 """The weight, in samples, that a class of sizes gives to the distribution of all sizes."""
-_LEAST_WIDTH = 0.06
+_WIDTHS = (0.06, 0.12, 0.24, 0.45)
+_NEIGHBOURS = 12
 _STRAY = 0.01
 """The share of healthy samples that may lie anywhere."""
 _MOST_FOR, _MOST_AGAINST = 3.5, 2.0
@@ -52,11 +53,13 @@ class Shape:
         for number in range(len(self._tops)):
             own = residuals[plain & (classes == number)]
             top, ceiling = _quantiles(own if len(own) >= _BORROWED else residuals[plain], TOP, 0.97)
-            self._tops[number], self._ceilings[number] = top, ceiling - top + _LEAST_WIDTH
+            self._tops[number], self._ceilings[number] = top, ceiling - top + _WIDTHS[0]
         residuals -= self._tops[classes]
-        self.high = _quantiles(residuals[plain], HIGH)[0]
         self._ratios = np.stack([self._log_ratios(residuals[own], classes[own]) for own in (~shared, shared)])
         self._ratios[1] *= shared.sum() >= min(_LEAST_SHARED, len(shared) / 2)
+        # In some engines a prompt's time grows with the others', and then tells more of load than of speed.
+        if shared.any() and self.beyond_ceiling(residuals[shared], sizes[shared]).mean() > _CROWDING:
+            self._ratios[1] *= 0.4
         savings = -residuals[~shared & (residuals < -_SAVED)]
         self.deep = _quantiles(savings, 0.55)[0] if len(savings) else np.inf
         self.deep_share = (savings >= self.deep).sum() / max((~shared).sum(), 1)
@@ -93,16 +96,9 @@ class Shape:
         count = len(self._tops)
         if not len(residuals):
             return np.zeros((count, len(_GRID), len(_SLOWDOWNS)))
-        counts = np.bincount(classes * len(_GRID) + _bin(residuals), minlength=count * len(_GRID)).reshape(
-            count, -1
-        )
-        shares = counts + _BORROWED * counts.sum(axis=0) / len(residuals)
-        shares /= shares.sum(axis=1, keepdims=True)
-        middle, high = _quantiles(residuals, 0.65, 0.95)
-        width = max(
-            _LEAST_WIDTH, 1.2 * (high - middle) * (len(residuals) / count) ** -0.3, 1.5 / len(residuals)
-        )
-        healthy = shares @ _blur(0, round(min(width, 1) * 50) / 50)
+        cells = classes * len(_GRID) + _bin(residuals)
+        counts = np.bincount(cells, minlength=count * len(_GRID)).reshape(count, -1).astype(np.float64)
+        healthy = _smoothed(counts + _BORROWED * (count > 1) * counts.sum(axis=0) / len(residuals))
         slow = np.stack([healthy @ _blur(*slowdown) for slowdown in _SLOWDOWNS], axis=2)
         slow[..., -1] = _PARTLY * slow[..., -1] + (1 - _PARTLY) * healthy
         stray = (_STRAY + 1 / len(residuals)) * _strays()
@@ -121,6 +117,16 @@ def _quantiles(values: Floats, *shares: float) -> Floats:
 
 def _bin(residuals: Floats) -> Ints:
     return ((residuals - _GRID[0]) / _BIN).round().clip(0, len(_GRID) - 1).astype(np.int64)
+
+
+def _smoothed(counts: Floats) -> Floats:
+    """Each row's distribution. A sample is spread more widely where it has few neighbours."""
+    smooth, left = np.zeros_like(counts), counts.copy()
+    for width in _WIDTHS[:-1]:
+        dense = left * (counts @ _blur(0, width) * (2.5 * width / _BIN) >= _NEIGHBOURS)
+        smooth, left = smooth + dense @ _blur(0, width), left - dense
+    shares: Floats = (smooth + left @ _blur(0, _WIDTHS[-1])) / counts.sum(axis=1, keepdims=True)
+    return shares
 
 
 @cache
@@ -144,7 +150,7 @@ def _fit_curve(powers: list[Floats], values: Floats) -> NDArray[Any]:
     design = np.column_stack(powers)
     used = np.array([True, True, len(values) >= 2 * _PER_CLASS])
     terms = np.array([_quantiles(values, 0.1)[0], _quantiles(values, 0.95)[0], 0])
-    for _ in range(12):
+    for _ in range(8):
         curve = np.maximum(design @ terms, 1e-3)
         errors = values / curve - 1
         weights = np.where(errors > 0, TOP, 1 - TOP) / np.maximum(np.abs(errors), 0.05) / curve**2

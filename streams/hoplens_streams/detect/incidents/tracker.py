@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.records.windows import JUDGED_REQUESTS
+from hoplens_streams.detect.alarm import FIRES
 from hoplens_streams.detect.causes import SIGNALS
 from hoplens_streams.detect.incidents import findings, rows
 from hoplens_streams.detect.incidents.controls import Controls
@@ -139,7 +140,7 @@ class Tracker:
             if any(_CALM <= steps <= _CALM + _DRAINS for steps in since):
                 return False
         return any(
-            a.firing and (SIGNALS[a.name].mode == "told" or a.signed > scene.step - _CALM)
+            a.score >= FIRES and (SIGNALS[a.name].mode == "told" or a.signed > scene.step - _CALM)
             for a in finding.alarms
         )
 

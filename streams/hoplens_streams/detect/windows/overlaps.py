@@ -71,6 +71,8 @@ class Overlaps:
         reports, rank = reports[valid := reports["step"] < reports["until"]], rank[valid]
         order = np.lexsort((reports["id"], rank << 42 | reports["arrival"].astype(np.int64)))
         self._columns = own = {name: reports[name][order] for name in REPORT.names or ()}
+        # Samples are taken seconds after their first token. What has none even then is hardly a stream.
+        own["whole"] |= (own["first"] == NEVER) & (own["end"] == NEVER)
         self._arrivals = rank[order] << 42 | own["arrival"].astype(np.int64)
         open_until = np.minimum(own["until"] * (1000.0 * STEP_S) + _CLOCKS_MS, NEVER)
         reach = np.where(own["end"] < NEVER, own["end"], open_until).astype(np.int64)

@@ -11,7 +11,7 @@ from hoplens_streams.detect.windows.overlaps import NEVER, Reports
 LONGEST_MS: Final = 60_000
 """A longer silence counts as this long."""
 
-_OVERDUE_MS = 4000
+_OVERDUE_MS, _DESPITE_STREAMS_MS = 4000, 18_000
 _FIRST_PROMPTS_MS = 1000
 
 
@@ -54,7 +54,10 @@ class Output:
         due = (
             overdue & (reports["first"] == NEVER) & (reports["arrival"] <= began[window] + _FIRST_PROMPTS_MS)
         )
-        silent = (4 * flowing <= waiting) & (now - began >= _OVERDUE_MS)
+        # A few streams may only seem to flow, because their end has not been reported.
+        silent = (4 * flowing <= waiting) & (
+            now - began >= np.where(flowing, _DESPITE_STREAMS_MS, _OVERDUE_MS)
+        )
         columns = {
             "waiting": waiting,
             "waiting_bytes": np.add.reduceat(reports["bytes"] * due, firsts),
