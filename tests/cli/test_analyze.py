@@ -188,9 +188,13 @@ def test_server_that_matches_no_traffic_gets_a_warning_with_the_busiest():
     )
 
 
-def test_storage_that_is_taken_for_a_server_is_named_and_the_doctor_judges_by_the_rows(analyzed):
-    (warning,) = package.analyze(taps=demo.TAPS, link_rate="100Gbit").warnings
-    assert warning.endswith("counts as requests too; add --storage 10.20.3.183:9000")
+def test_server_behind_the_storage_tap_is_storage_at_every_tap(analyzed):
+    result = package.analyze(taps=demo.TAPS, link_rate="100Gbit")
+    assert (result.warnings, len(result.requests), result.requests["storage_ms"].max() > 300) == (
+        [],
+        32,
+        True,
+    )
     findings = check_database(str(analyzed[0]), Site(), live=False)
     assert [found.text for found in findings if found.status == "warn"] == []
 

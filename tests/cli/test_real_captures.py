@@ -11,6 +11,7 @@ import hoplens as package
 from hoplens_collectors.packets.files import capture, read_capture
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.site import Site
+from hoplens_schemas.site.model import Tap
 from tests.support.captures import frames_of, is_to_server, moved, results, saved, site_of
 from tests.support.cli import hoplens
 from tests.support.corpus import folder_of, recording
@@ -112,7 +113,7 @@ def test_mirror_of_one_direction_is_named_and_blames_no_server(tmp_path, directi
     result = package.analyze(saved(tmp_path / "mirror.pcap", directions("edge")[direction]))
     assert "tap edge sees one direction only" in result.warnings[0]
     assert not result.requests["failed"].any()
-    assert set(result.frames["incidents"]["scope"]) <= {"monitoring"}
+    assert set(result.frames["incidents"]["scope"]) == {"monitoring"}
 
 
 def test_one_direction_at_the_inner_tap_leaves_the_outer_taps_answers(tmp_path):
@@ -127,7 +128,7 @@ def test_one_direction_at_the_inner_tap_leaves_the_outer_taps_answers(tmp_path):
     assert [(row["outcome"], row["wait_ms"]) for row in rows["requests"]] == [
         (row["outcome"], pytest.approx(row["wait_ms"], abs=1)) for row in expected["requests"]
     ]
-    assert {row["scope"] for row in rows["incidents"]} <= {"monitoring"}
+    assert {row["scope"] for row in rows["incidents"]} == {"monitoring"}
 
 
 @pytest.mark.parametrize("step_s", [23, -23])
@@ -188,3 +189,11 @@ def test_one_wild_time_at_the_end_of_a_block_is_no_step(tmp_path):
     with mock.patch.object(capture._open, "__defaults__", (None, size)):
         assert results(Site(), edge=str(tmp_path / "whole")) == whole
     assert (len(whole["requests"]), total(whole["captures"], "bad_times")) == (40, 1)
+
+
+def test_clock_an_hour_off_is_found_across_a_proxy(caplog):
+    _, paths, site = recording(folder_of("proxy"))
+    ahead = site.model_copy(update={"taps": {"cluster": Tap(clock_offset_s=-3600)}})
+    rows = results(ahead, **{tap: str(path) for tap, path in paths.items()})
+    assert rows["requests"] == clean("edge", "cluster", scenario="proxy")["requests"]
+    assert "tap cluster: its clock is about +3600 s" in caplog.text

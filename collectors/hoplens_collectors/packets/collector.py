@@ -18,6 +18,7 @@ from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import NODE_TAP
+from hoplens_schemas.site.values import Endpoints
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,19 @@ _MAX_FAULTS_IN_A_ROW = 3
 class PacketCollector:
     """Its rows depend only on the frames, not on how they are cut into blocks."""
 
-    def __init__(self, tap: str, site: Site, headers_mb: int = 0, uplinks: Iterable[int] = ()) -> None:
-        """`uplinks` are the indexes of the machine's physical interfaces, for a node's tap."""
+    def __init__(
+        self, tap: str, site: Site, headers_mb: int = 0, uplinks: Iterable[int] = (), stores: Endpoints = ()
+    ) -> None:
+        """`uplinks` are the indexes of the machine's physical interfaces, for a node's tap. `stores` are
+        storage servers that the site does not name.
+        """
         self.tap = tap
         self.faults = 0
         """Frames that made the engine reach out of bounds. Each is a bug, and counts as undecoded."""
-        self._engine, self._tables = allocate(site, tap)
+        self._engine, self._tables = allocate(
+            site.model_copy(update={"storage_servers": (*site.storage_servers, *stores)}), tap
+        )
+        self._engine["finds_storage"] = not site.storage_endpoints
         self.ring = HeaderRing(self._engine["ring"], headers_mb)
         self._node = Node(uplinks) if tap.startswith(NODE_TAP) else None
         self._copies = CopyFilter(
@@ -82,9 +90,15 @@ class PacketCollector:
         self._run(NO_FRAMES, END)
         return Report(self.report().batches, END)
 
-    def collect(self, blocks: Iterable[Frames]) -> Iterator[Report]:
+    def collect(self, blocks: Iterable[Frames], frames_per_report: int = 0) -> Iterator[Report]:
         """Feed all that is left, and finish."""
-        yield from map(self.feed, blocks)
+        count = 0
+        for frames in blocks:
+            self.absorb(frames)
+            count += len(frames)
+            if count >= frames_per_report:
+                count = 0
+                yield self.report()
         yield self.finish()
 
     def open_exchanges(self) -> pa.Table:

@@ -150,12 +150,12 @@ def _drain_and_threshold(rate_bps: float, threshold: int | None) -> tuple[float,
 def _set_rules(
     engine: Any, tables: dict[str, Rows], name: str, rules: Iterable[tuple[Network | None, int, int]]
 ) -> None:
-    rows = [(*_network_and_mask(network), port, value) for network, port, value in rules]
+    rows = [(*network_and_mask(network), port, value) for network, port, value in rules]
     tables[name] = np.array(rows, Rule.dtype)
     attach(engine[name], tables[name], count=len(rows))
 
 
-def _network_and_mask(network: Network | None) -> tuple[tuple[int, int], tuple[int, int]]:
+def network_and_mask(network: Network | None) -> tuple[tuple[int, int], tuple[int, int]]:
     address = mask = 0
     if network is not None:
         address, mask = int(network.network_address), int(network.netmask)

@@ -96,3 +96,11 @@ def test_peak_queues_agree_with_a_model_of_departure_times(seed):
     rows = collect([train("10.0.1.1", 1, time)[0] for time in times], site=GIGABIT)["microbursts"]
     assert rows
     assert [row["peak_queue_bytes"] for row in rows] == [peak for peak in peaks if peak > 32_000]
+
+
+def test_offloaded_frames_are_a_burst_only_with_another_senders():
+    def offloaded(*senders):
+        return [(at(n / 1000), udp_frame(sender, SINK, bytes(60_000))) for n, sender in enumerate(senders)]
+
+    assert collect(offloaded(*["10.0.1.1"] * 5), site=GIGABIT)["microbursts"] == []
+    assert len(collect(offloaded("10.0.1.1", "10.0.1.2"), site=GIGABIT)["microbursts"]) == 1

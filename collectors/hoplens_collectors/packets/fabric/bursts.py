@@ -30,7 +30,7 @@ from hoplens_schemas.jit import inlined, kernel
 MAX_SENDERS = SENDER_SLOTS * 3 // 4
 BUSY_BIN_BYTES = 4096
 # An offloaded frame leaves as many, so it does not make a burst by itself.
-_WIRE_FRAME_BYTES = 1514
+_WIRE_FRAME_BYTES, _JUMBO_BYTES = 1514, 9216
 # A dropped segment has been sent again within this, unless that was dropped too.
 _AFTERMATH_NS = SECOND
 # A queue that never empties is reported in parts.
@@ -93,6 +93,13 @@ def _find_port(engine: Engine) -> Port:
 def _enqueue(engine: Engine, port: Port) -> None:
     packet = engine.packet
     backlog = port.queue - max(packet.time - port.last, 0) * port.bytes_per_ns
+    if (
+        port.opener.bytes > _JUMBO_BYTES
+        and port.burst == NONE
+        and same_address(port.opener.ends.client, packet.source)
+    ):
+        # A host's capture shows an offloaded frame at once. On the wire, its next frame waits for all of it.
+        backlog = 0
     if backlog <= 0:
         if port.burst != NONE:
             _drain(engine, port)

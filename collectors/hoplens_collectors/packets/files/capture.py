@@ -119,12 +119,16 @@ class Capture:
     def _find_leads(self) -> None:
         by_path = {file.path: file for file in self.files}
         heads = {path: file.head for path, file in by_path.items()}
-        self._leads = clock_leads(heads, lambda path: join(list(islice(self._read(by_path[path], None), 1))))
+        self._leads = clock_leads(heads, lambda path: self._beginning(by_path[path]))
         for path, lead in islice(self._leads.items(), 1):
             self._say(
                 f"{path}: its clock is {lead / MILLISECOND:+.1f} ms from the other direction's, if the "
                 "tap is next to the servers; its times are corrected by that"
             )
+
+    def _beginning(self, file: File) -> Frames:
+        """A compressed file's first block is small."""
+        return join([join([frames]) for frames in islice(self._read(file, None), 2)])
 
     def _read(self, file: File, progress: Progress | None) -> Iterator[Frames]:
         count = 0

@@ -19,7 +19,7 @@ _SERVER_RTT_NS = 50 * MICROSECOND
 _LEAST_QUANTILE = 0.02
 
 
-def clock_leads(heads: Mapping[str, Frames], first_block: Callable[[str], Frames]) -> dict[str, int]:
+def clock_leads(heads: Mapping[str, Frames], beginning: Callable[[str], Frames]) -> dict[str, int]:
     """For the files from the servers' side, how far their clock is ahead. Empty if nothing says that it is.
 
     `heads` has each file's first frames, the earliest file first.
@@ -39,7 +39,7 @@ def clock_leads(heads: Mapping[str, Frames], first_block: Callable[[str], Frames
     if not back:
         return {}
     asking, answering = (forth, back) if _is_from_clients(first) else (back, forth)
-    requests, answers = first_block(asking[0]), first_block(answering[0])
+    requests, answers = beginning(asking[0]), beginning(answering[0])
     to_server, to_client = _least_to_ack(requests, answers), _least_to_ack(answers, requests)
     if to_server is None or to_client is None or min(to_server, to_client) >= 0:
         return {}

@@ -4,15 +4,15 @@ Any jump between two frames' times may be a step, or just silence. Two other clo
 senders, in their TCP timestamps, and that of another tap which saw the same packets.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets.files.capture import Capture
-from hoplens_collectors.packets.frames import NO_FRAMES, Frames
+from hoplens_collectors.packets.frames import NO_FRAMES, Frames, join
 from hoplens_collectors.packets.state.packet import TCP
 from hoplens_collectors.packets.wire.summary import headers_of
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
@@ -20,10 +20,13 @@ from hoplens_schemas.clock import END, MILLISECOND, SECOND
 LEAST_STEP_NS = SECOND
 _AGREEMENT_NS = 100 * MILLISECOND
 # So many frames on each side of a jump are searched for connections that span it.
-_CONTEXT = 1 << 15
+_FEW_FRAMES, _MANY_FRAMES = 20, 4096
+# So many are carried from one block to the next.
+_CONTEXT_FRAMES = 96
+_BUSY_NS = 10 * MILLISECOND
 _SENDERS_ASKED, _PACKETS_ASKED = 16, 32
 # The other tap may lack the very nearest packets.
-_NEAREST = np.array([0, 1, 3, 7, 15, 63])
+_NEAREST = np.array([0, 1, 3, 7, 15])
 
 _SAMPLE = np.dtype(
     [(name, np.int64) for name in ("number", "time", "sender", "content", "timestamp")]
@@ -33,6 +36,7 @@ _JUMP = np.dtype(
     [
         ("number", np.int64),  # of the frame after it
         ("size", np.int64),
+        ("suspect", np.bool_),  # a sender's clock disagrees with it
         ("step", np.int64),  # by the senders' clocks; 0 if they do not tell
         # Packets before and after it, in each direction, the nearest first.
         ("content", np.int64, (2, 2, len(_NEAREST))),
@@ -42,66 +46,122 @@ _JUMP = np.dtype(
 Rows = NDArray[np.void]
 
 
-@dataclass(frozen=True)
-class Step:
-    number: int
-    """Of the first frame after it."""
-    size_ns: int
+class SteadyClock:
+    """A capture's blocks with the steps of its clock taken out."""
+
+    def __init__(self, capture: Capture, others: Sequence[Capture], say: Callable[[int, int], None]) -> None:
+        """`say` gets the number of the first frame after each step, and the step in nanoseconds."""
+        self._capture, self._say = capture, say
+        self._others = [] if capture.is_pipe else [other for other in others if not other.is_pipe]
+        self._said = 0
+
+    def blocks(self, *, again: bool = False) -> Iterator[Frames]:
+        number = total = 0
+        for frames, jumps in _with_jumps(self._capture, again):
+            steps = jumps["step"]
+            if len(jumps) and self._others:
+                steps = self._witnessed["step"][np.searchsorted(self._witnessed["number"], jumps["number"])]
+            if total:
+                frames.index["time"] -= total
+            for first, size in zip(
+                jumps["number"][steps != 0].tolist(), steps[steps != 0].tolist(), strict=True
+            ):
+                frames.index["time"][first - number :] -= size
+                total += size
+                if first > self._said:
+                    self._said = first
+                    self._say(first, size)
+            number += len(frames)
+            yield frames
+
+    @cached_property
+    def _witnessed(self) -> Rows:
+        """Every doubtful jump, with what the other taps make of it. All captures are read again for this."""
+        jumps = np.concatenate([jumps for _, jumps in _with_jumps(self._capture, again=True)])
+        by_senders = jumps["step"].copy()
+        for other in self._others:
+            measured = _by_other_tap(jumps, other)
+            # A silence that seems shorter here than there is taken for the other tap's step forward.
+            fits = (measured <= jumps["size"] + _AGREEMENT_NS) & ((measured > 0) | (jumps["size"] < 0))
+            # Where both taps share a clock, only the senders know of the step.
+            refines = (by_senders == 0) | (abs(measured - by_senders) < _AGREEMENT_NS)
+            taken = (abs(measured) > LEAST_STEP_NS) & fits & refines
+            jumps["step"][taken] = np.minimum(measured, jumps["size"])[taken]
+        return jumps[["number", "step"]].astype([("number", np.int64), ("step", np.int64)])
 
 
-def has_jump(frames: Frames, previous_ns: int | None) -> bool:
-    times = frames.index["time"]
-    gaps = np.diff(times, prepend=times[0] if previous_ns is None else previous_ns)
-    return bool(gaps.max() > LEAST_STEP_NS or gaps.min() < -LEAST_STEP_NS)
+def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, Rows]]:
+    """Each block, and its jumps that no sender's clock shows to be silence.
+
+    A file's block does not end just after a jump, since what follows is needed to judge it. The engine needs
+    that too, to tell a jump from one wild time. A pipe's next frame may be long in coming.
+    """
+    before, held, number, none = NO_FRAMES, NO_FRAMES, 0, np.zeros(0, _JUMP)
+    for block in chain(capture.blocks(again=again), [NO_FRAMES]):
+        if not len(block) and block is not NO_FRAMES:
+            yield block, none
+            continue
+        frames, held = join([held, block]) if len(held) else block, NO_FRAMES
+        times = np.concatenate([before.index["time"], frames.index["time"]])
+        places = np.flatnonzero(abs(np.diff(times)) > LEAST_STEP_NS) + 1
+        places = places[places >= len(before)]
+        late = places[places > len(times) - _CONTEXT_FRAMES]
+        if len(late) and block is not NO_FRAMES and not capture.is_pipe:
+            cut = late[0] - len(before)
+            frames, held, places = frames[:cut], join([frames[cut:]]), places[places < late[0]]
+        jumps = _examine([before, frames, held], times, places, number - len(before)) if len(places) else none
+        before = join(
+            [before[max(len(before) + len(frames) - _CONTEXT_FRAMES, 0) :], frames[-_CONTEXT_FRAMES:]]
+        )
+        number += len(frames)
+        yield frames, jumps
 
 
-def find_steps(capture: Capture, others: Sequence[Capture]) -> list[Step]:
-    """It reads the capture once more, and the others too if any jump is left in doubt."""
-    jumps = np.concatenate(list(_doubtful_jumps(capture)))
-    steps = jumps["step"].copy()
-    for other in others if len(jumps) else ():
-        measured = _by_other_tap(jumps, other)
-        # A silence that seems shorter here than there is taken for the other tap's step forward.
-        fits = (measured <= jumps["size"] + _AGREEMENT_NS) & ((measured > 0) | (jumps["size"] < 0))
-        # Where both taps share a clock, only the senders know of the step.
-        refines = (jumps["step"] == 0) | (abs(measured - jumps["step"]) < _AGREEMENT_NS)
-        steps = np.where((abs(measured) > LEAST_STEP_NS) & fits & refines, measured, steps)
-    sizes = np.minimum(steps, jumps["size"])
-    return [
-        Step(int(n), int(size))
-        for n, size in zip(jumps["number"][steps != 0], sizes[steps != 0], strict=True)
-    ]
+def _examine(
+    blocks: Sequence[Frames], times: NDArray[np.int64], places: NDArray[np.intp], first_number: int
+) -> Rows:
+    """Silences are common, so many frames are looked at only where a few raise a suspicion."""
+    # Where many connections take turns, the few do not show one of them twice.
+    wide = (places >= _FEW_FRAMES) & (times[places - 1] - times[(places - _FEW_FRAMES).clip(0)] < _BUSY_NS)
+    while True:
+        near = _near(places, np.where(wide, _MANY_FRAMES, _FEW_FRAMES), sum(map(len, blocks)))
+        jumps = _judge(_samples(blocks, near, first_number), np.searchsorted(near, places))
+        suspects = np.isin(places + first_number, jumps["number"][jumps["suspect"]])
+        if not (suspects & ~wide).any():
+            return jumps
+        wide |= suspects
 
 
-def without_steps(frames: Frames, first_number: int, steps: Sequence[Step]) -> Frames:
-    for step in steps:
-        frames.index["time"][max(step.number - first_number, 0) :] -= step.size_ns
-    return frames
+def _near(places: NDArray[np.intp], reach: NDArray[np.int64], count: int) -> NDArray[np.intp]:
+    """The frames within reach of these places."""
+    firsts, ends = np.sort((places - reach).clip(0)), np.sort((places + reach).clip(max=count))
+    # The spans are cut so that none overlaps the one before.
+    firsts = np.maximum(firsts, np.concatenate([[0], ends[:-1]]))
+    sizes = ends - firsts
+    near: NDArray[np.intp] = np.repeat(firsts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+    return near
 
 
-def _samples(frames: Frames, first_number: int) -> Rows:
-    headers, samples = headers_of(frames), np.zeros(len(frames), _SAMPLE)
-    samples["number"], samples["time"] = first_number + np.arange(len(frames)), frames.index["time"]
-    samples["sender"], samples["timestamp"] = headers["sender"], headers["timestamp"]
-    samples["content"] = np.where(headers["transport"] == TCP, headers["content"], 0)
-    samples["upward"] = headers["destination_port"] < headers["source_port"]
+def _samples(blocks: Sequence[Frames], chosen: NDArray[np.intp], first_number: int) -> Rows:
+    """`chosen` counts through all the blocks."""
+    samples, at = np.zeros(len(chosen), _SAMPLE), 0
+    samples["number"] = first_number + chosen
+    for block in blocks:
+        own = slice(*np.searchsorted(chosen, (at, at + len(block))))
+        frames, rows = Frames(block.data, block.index.take(chosen[own] - at)), samples[own]
+        headers, at = headers_of(frames), at + len(block)
+        rows["time"], rows["sender"], rows["timestamp"] = (
+            frames.index["time"],
+            headers["sender"],
+            headers["timestamp"],
+        )
+        rows["content"] = np.where(headers["transport"] == TCP, headers["content"], 0)
+        rows["upward"] = headers["destination_port"] < headers["source_port"]
     return samples
 
 
-def _doubtful_jumps(capture: Capture) -> Iterator[Rows]:
-    """The jumps that no sender's clock shows to be silence."""
-    window, done, count = np.zeros(0, _SAMPLE), 0, 0
-    for frames in chain(capture.blocks(again=True), [NO_FRAMES]):
-        window, count = np.concatenate([window, _samples(frames, count)]), count + len(frames)
-        until = count if frames is NO_FRAMES else count - _CONTEXT
-        places = np.flatnonzero(abs(np.diff(window["time"])) > LEAST_STEP_NS) + 1
-        numbers = window["number"][places]
-        places, done = places[(done <= numbers) & (numbers < until)], max(done, until)
-        yield _judge(window, places) if len(places) else np.zeros(0, _JUMP)
-        window = window[-2 * _CONTEXT :]
-
-
 def _judge(window: Rows, places: NDArray[np.intp]) -> Rows:
+    """The jumps before these samples, less those that are silence."""
     stamped = np.flatnonzero(window["timestamp"])
     order = stamped[np.argsort(window["sender"][stamped], kind="stable")]
     same = window["sender"][order[:-1]] == window["sender"][order[1:]]
@@ -115,22 +175,24 @@ def _judge(window: Rows, places: NDArray[np.intp]) -> Rows:
     )
     # A sender's clock that went back belongs to another connection on the same ports.
     odd = (abs(lead) > LEAST_STEP_NS) & (lead <= window["time"][after] - window["time"][before])
-    for at in np.flatnonzero(_spanning(before, after, odd, len(window))[places] >= 2):
+    doubters = _spanning(before, after, odd, len(window))[places]
+    jumps["suspect"] = (doubters > 0) | (jumps["size"] < 0)
+    for at in np.flatnonzero(doubters >= 2):
         spans = odd & (before < places[at]) & (places[at] <= after)
         step = _by_senders(window, places[at], after[spans][:_SENDERS_ASKED])
         if abs(step) > LEAST_STEP_NS and step <= jumps["size"][at] + _AGREEMENT_NS:
-            jumps["step"][at] = step
+            jumps["step"][at] = min(step, jumps["size"][at])
             # These senders' lead is now explained.
             odd &= ~spans
     for direction in (0, 1):
         own = np.flatnonzero((window["content"] != 0) & (window["upward"] == direction))
         split = np.searchsorted(own, places)[:, None]
         for side, nearest in enumerate((split - 1 - _NEAREST, split + _NEAREST) if len(own) else ()):
-            rows = window[own[nearest.clip(0, len(own) - 1)]]
+            rows = own[nearest.clip(0, len(own) - 1)]
             jumps["content"][:, side, direction] = np.where(
-                (nearest >= 0) & (nearest < len(own)), rows["content"], 0
+                (nearest >= 0) & (nearest < len(own)), window["content"][rows], 0
             )
-            jumps["time"][:, side, direction] = rows["time"]
+            jumps["time"][:, side, direction] = window["time"][rows]
     return jumps
 
 
@@ -177,7 +239,10 @@ def _by_other_tap(jumps: Rows, other: Capture) -> NDArray[np.int64]:
     shape = jumps["content"].shape
     found = ((first != END) & (last - first < _AGREEMENT_NS))[inverse].reshape(shape)
     nearest = found.argmax(axis=-1, keepdims=True)
-    lags = np.take_along_axis(jumps["time"] - first[inverse].reshape(shape), nearest, axis=-1)[..., 0]
-    down, up = (lags[:, 1] - lags[:, 0]).T
-    told = found.any(axis=-1).all(axis=(1, 2)) & (abs(up - down) < LEAST_STEP_NS // 2)
+    each = jumps["time"] - first[inverse].reshape(shape)
+    lags = np.take_along_axis(each, nearest, axis=-1)
+    down, up = (lags[:, 1] - lags[:, 0])[..., 0].T
+    # After a stall the lag shrinks again, and after a step it stays.
+    stays = (~found | (abs(each - lags) < _AGREEMENT_NS))[:, 1].all(axis=(1, 2))
+    told = stays & found.any(axis=-1).all(axis=(1, 2)) & (abs(up - down) < LEAST_STEP_NS // 2)
     return np.where(told, (up + down) // 2, 0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hoplens_collectors.packets.slices.ring import HeaderRing, Records, unpack
 from hoplens_collectors.packets.slices.wanted import Wanted
-from hoplens_collectors.packets.tables import _network_and_mask as network_and_mask
+from hoplens_collectors.packets.tables import network_and_mask
 from hoplens_collectors.packets.wire.summary import Headers, headers_of
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch
