@@ -57,3 +57,7 @@ def objective_sentence(row: Mapping[str, Any]) -> str:
     text = text if row["requests"] else "no request could be judged"
     unknown = f", and {row['unknown']:,} more could not be judged" * bool(row["unknown"] and row["requests"])
     return f"{text}{unknown}; the objective allows {share(row['allowed_share']).replace('.0%', '%')}"
+
+
+def budget(left: float | None) -> str:
+    return "none" if left is not None and left <= 0 else share(left)

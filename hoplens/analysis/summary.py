@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hoplens.analysis.run import Outcome
-from hoplens.prose import model_name, objective_sentence, objective_subject, share, spelt_out
+from hoplens.prose import budget, model_name, objective_sentence, objective_subject, share, spelt_out
 from hoplens_schemas.records.bursts import MICROBURSTS
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.requests import REQUESTS
@@ -121,7 +121,7 @@ def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
         if inferred := " and ".join(f"{share(part)} of its {what}" for what, part in shares.items() if part):
             yield Text(spelt_out(f"Inferred, not read, for {model_name(row)}: {inferred}."))
     for row in rows_of(store, "objectives", *span_ns, top=_ROWS_SHOWN):
-        left = "" if row["budget_left"] is None else f" Budget left: {row['budget_left']:.0%}."
+        left = f" Budget left: {budget(row['budget_left'])}." * (row["verdict"] != "cannot tell")
         text = f"Objective of {objective_subject(row)}, {row['verdict']}: {objective_sentence(row)}.{left}"
         yield Text(spelt_out(text))
     if len(replicas := rows_of(store, "replica_health", *span_ns, top=_ROWS_SHOWN + 1)) > 1:

@@ -10,9 +10,8 @@ from hoplens.advice import Advice, Scope, advise, render
 from hoplens.analysis.terminal import analyze_and_print, print_next_step
 from hoplens.report.build import build_report
 from hoplens.report.output import write_output
-from hoplens.report.words import is_simulated
-from hoplens.simulator import Scenario, simulate
-from hoplens_schemas.site import load_site
+from hoplens.simulator import simulate
+from hoplens_schemas.site import Site, load_site
 from hoplens_sql.connect import is_url
 from hoplens_sql.store import Store
 
@@ -41,7 +40,7 @@ def run_demo(db: str) -> None:
         site = site.model_copy(update={"models": recorded.models})
         pieces = advise(store, site)
         write_output(str(report), build_report(store, site, Scope(), advice=pieces))
-    _print_advice(pieces, scenario)
+    _print_advice(pieces, recorded)
     if not is_url(db):
         config = Path(db).expanduser() / "simulated-site.toml"
         config.write_text(site_text)
@@ -51,7 +50,8 @@ def run_demo(db: str) -> None:
     print(f"Open the report: {report}")
 
 
-def _print_advice(pieces: list[Advice], scenario: Scenario) -> None:
-    """A port is named by its node's address."""
-    own = [one for one in pieces if is_simulated(one.subject) or one.subject in scenario.nodes.values()]
-    print("Advice (simulated)\n" + render([replace(piece, evidence=[]) for piece in own], "\n"))
+def _print_advice(pieces: list[Advice], recorded: Site) -> None:
+    real = {*recorded.services, *recorded.models, *recorded.tenants}
+    for title, wanted in (("Advice (simulated)", False), ("Advice on the real recording", True)):
+        own = [replace(piece, evidence=[]) for piece in pieces if (piece.subject in real) == wanted]
+        print(f"\n{title}\n" + render(own, "\n"))

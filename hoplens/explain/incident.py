@@ -1,5 +1,6 @@
 """The parts of an incident's story. Its headline figures are its own columns, never computed again."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +23,6 @@ INCIDENTS = """(
 """Incidents with their times as numbers, and the span of the packets that are kept for them, or 0 and 0."""
 BEFORE_NS = 900 * SECOND
 """How far back what is usual is looked for."""
-_MOST_REPLICAS = 5
 _MOST_CLIENTS = 1000
 """An incident counts no more."""
 _MOST_EVENTS, _MOST_READ = 10, 10_000
@@ -46,7 +46,8 @@ _NO_NEW_NORMAL = ("replica_down", "hung_replica", "xid", "link_down", "rdma_secu
 
 def figures(row: Row) -> Iterator[tuple[str, str]]:
     """Each as its value and its meaning."""
-    if row["observed_wait_ms"] is not None:
+    # Where requests fail rather than wait, those that are left may be quicker than usual.
+    if row["observed_wait_ms"] is not None and row["observed_wait_ms"] >= (row["baseline_wait_ms"] or 0):
         observed, usual = (
             milliseconds(row[name], name in row["estimated"])
             for name in ("observed_wait_ms", "baseline_wait_ms")
@@ -101,23 +102,22 @@ def peers_of(store: Store, row: Row, span: str | None = None, step: str = "1") -
     """Its replicas beside their peers. `span` is the condition for the time whose steps are wanted too."""
     if not row["replicas"]:
         return None
-    where = (
-        f"({_during(row)} OR {span or 0}) AND {_same_work(row)} AND replica NOT IN {{others:Array(String)}}"
-    )
-    names = _names_of(row) | {"others": row["replicas"][_MOST_REPLICAS:]}
-    return beside_peers(store, row["replicas"][:_MOST_REPLICAS], where, names, step, _during(row))
+    where = f"({_during(row)} OR {span or 0}) AND {_same_work(row)}"
+    return beside_peers(store, row["replicas"], where, _names_of(row), step, _during(row))
 
 
 def comparison(store: Store, row: Row, peers: Peers | None) -> Table | None:
     """Its `peers_of`, or else each hop before it and during it."""
     if peers:
-        return peers.table("During the incident")
+        return peers.table("During the incident", at_fault=True)
     return _before_and_during(store, row) if row["scope"] == "cluster" and row["service"] else None
 
 
 def _before_and_during(store: Store, row: Row) -> Table | None:
+    """A fault that hits few requests shows only in the p95."""
     medians = ", ".join(
-        f"medianExactOrNull({p}_ms) AS {p}, avg(has(estimated, '{p}_ms')) > 0.5 AS {p}_inferred"
+        f"quantilesExactInclusive(0.5, 0.95)({p}_ms) AS {p}, "
+        f"avg(has(estimated, '{p}_ms')) > 0.5 AS {p}_inferred"
         for p in PARTS
     )
     found = store.rows(
@@ -129,14 +129,21 @@ def _before_and_during(store: Store, row: Row) -> Table | None:
     for kind, noun in _KINDS.items():
         if len(spans := [span for span in found if span["kind"] == kind]) == 2:
             cells = [
-                (part, *(milliseconds(span[part], bool(span[f"{part}_inferred"])) for span in spans))
-                for part in PARTS
-                if any(span[part] is not None for span in spans)
+                (
+                    p,
+                    *(
+                        milliseconds(span[p][at], bool(span[f"{p}_inferred"]))
+                        for at in (0, 1)
+                        for span in spans
+                    ),
+                )
+                for p in PARTS
+                if not any(math.isnan(span[p][0]) for span in spans)
             ]
             caption = (
-                f"Each hop's median, over {spans[0]['n']:,} {noun} before it and {spans[1]['n']:,} during it"
+                f"Each hop, over {spans[0]['n']:,} {noun} before the incident and {spans[1]['n']:,} during it"
             )
-            return Table(caption, ("Hop", "Before", "During"), cells)
+            return Table(caption, ("Hop", "Median before", "during", "p95 before", "during"), cells)
     return None
 
 

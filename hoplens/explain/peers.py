@@ -13,16 +13,19 @@ from hoplens_sql.terms import ANSWERED
 
 PEERS = ""
 """The name that stands for all replicas that are not in focus."""
+MOST_IN_FOCUS = 5
+"""So many get their own rows."""
 
 _SHARED = "start, cityHash64(assumeNotNull(replica)) AS replica_key"
 _TIMES = ", ".join(
     f"quantilesExactInclusive(0.5, 0.95)({name}) AS {name}_ms"
     for name in ("first_token", "queue", "gap", "answer")
 )
-# ROLLUP adds rows with a step of 0, which hold the totals.
+# ROLLUP adds rows with a step of 0, which hold a replica's totals, and with a place of 0, which hold a side's.
 _QUERY = f"""
-SELECT indexOf(arrayMap(name -> cityHash64(name), {{{{focus:Array(String)}}}}), replica_key) AS place,
-    {{counted}} AS counted, {{step}} AS step, uniqExact(replica_key) AS replicas, sum(attempt) AS n,
+WITH indexOf(arrayMap(name -> cityHash64(name), {{{{focus:Array(String)}}}}), replica_key) AS at
+SELECT {{counted}} AS counted, at > 0 AS in_focus, least(at, {MOST_IN_FOCUS + 1}) + 1 AS place, {{step}} AS step,
+    uniqExact(replica_key) AS replicas, sum(attempt) AS n,
     count(failed) AS known, countIf(ifNull(failed, false)) AS failures, count(first_token) AS streams,
     {_TIMES},
     avgIf(guessed, NOT attempt) > 0.5 AS inferred, avgIf(guessed, attempt) > 0.5 AS outcome_inferred
@@ -35,7 +38,7 @@ FROM (
         if(kind = 'stream', queue_ms, NULL), inter_chunk_mean_ms, if(kind = 'stream', NULL, wait_ms)
     FROM requests WHERE replica IS NOT NULL AND kind != 'probe' AND {ANSWERED} AND {{where}}
 ) AS seen
-GROUP BY place, counted, step WITH ROLLUP
+GROUP BY counted, in_focus, place, step WITH ROLLUP
 ORDER BY n
 """
 
@@ -46,11 +49,20 @@ class Peers:
 
     focus: Sequence[str]
     totals: list[Row]
+    together: list[Row]
+    """The total of all replicas in focus, if they have any."""
     steps: list[Row]
     """A step that is only partly counted has two rows, the larger last."""
 
-    def table(self, caption: str) -> Table | None:
+    def table(self, caption: str, *, at_fault: bool = False) -> Table | None:
+        """With `at_fault`, several replicas in focus also get a row together."""
         rows = sorted(self.totals, key=lambda row: [*self.focus, PEERS].index(row["name"]))
+        if at_fault:
+            rows[:0] = [
+                row | {"name": f"All {row['replicas']} at fault"}
+                for row in self.together
+                if row["replicas"] > 1
+            ]
         if any(row["streams"] for row in rows):
             headings = ("Median first token", "p95", "Median queue", "Gap between chunks")
             return Table(caption, ("Replica", "Attempts", "Failed", *headings), [*map(_of_streams, rows)])
@@ -71,8 +83,14 @@ def beside_peers(
         where=where, step=f"materialize(toInt64({step}))", counted=f"materialize({counted})"
     )
     rows = store.rows(query, names | {"focus": list(focus)})
-    named = [row | {"name": [PEERS, *focus][row["place"]]} for row in rows]
-    return Peers(focus, [r for r in named if r["counted"] and not r["step"]], [r for r in named if r["step"]])
+    places = dict(enumerate((PEERS, *focus[:MOST_IN_FOCUS]), 1))
+    named = [row | {"name": places[row["place"]]} for row in rows if row["place"] in places]
+    return Peers(
+        focus[:MOST_IN_FOCUS],
+        [row for row in named if row["counted"] and not row["step"]],
+        [row for row in rows if row["counted"] and row["in_focus"] and not row["place"]],
+        [row for row in named if row["step"]],
+    )
 
 
 def failed_share(failures: int, unknown: int, total: int, inferred: bool = False) -> str:

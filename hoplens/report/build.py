@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from hoplens.advice import TOPICS, Advice, Scope, advise
-from hoplens.prose import counted, spelt_out
+from hoplens.prose import budget, counted, spelt_out
 from hoplens.report import words
 from hoplens.report.bursts import bursts
 from hoplens.report.caveats import caveats
@@ -88,7 +88,7 @@ def build_report(
         advice={topic: [piece for piece in advice if piece.topic == topic] for topic in TOPICS},
         advice_per_topic=_ADVICE_PER_TOPIC,
         advice_notes=advice_notes,
-        simulated_ports=_simulated_ports(extent),
+        simulated_subjects=_simulated_ports(extent) | {one.name for one in subject.models if one.simulated},
         version=metadata.version("hoplens"),
         style=Markup((_PAGE / "page.css").read_text(encoding="utf-8")),
         scripts=[Markup(script) for script in scripts],
@@ -145,7 +145,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, counted=counted)
+    environment.globals.update(words=words, counted=counted, budget=budget)
     environment.tests["keyed"] = lambda cell: isinstance(cell, Keyed)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html")

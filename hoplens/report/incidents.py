@@ -15,9 +15,11 @@ STEPS_OF_A_REPLICA = 50
 """One replica has few requests, and a median needs several."""
 _MOST = 30
 _MARGIN_NS = 180 * SECOND
+_OF_REPLICAS = ("replica_down", "hung_replica", "slow_replica", "errors", "bad_deploy", "unknown")
+"""Other causes are a machine's, and are named after it."""
 _STATUS = {
     None: "still open",
-    "input_ended": "still open when the input ended",
+    "input_ended": "still open",
     "no_data": "not seen to recover",
     "accepted": "accepted as normal",
 }
@@ -65,7 +67,8 @@ class Incident:
     @property
     def headline(self) -> str:
         row, what = self.row, words.title(self.row["cause"])
-        for names, noun in ((row["replicas"], "replica"), (row["nodes"], "node")):
+        places = [(row["nodes"], "node"), (row["replicas"], "replica")]
+        for names, noun in places[::-1] if row["cause"] in _OF_REPLICAS else places:
             if names:
                 place = listed(names) if len(names) <= 2 else counted(len(names), noun)
                 return f"{what}: {place}" if noun in row["cause"] else f"{what} on {place}"

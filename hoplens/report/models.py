@@ -5,9 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hoplens.explain.peers import failed_share
 from hoplens.explain.table import Row
-from hoplens.prose import model_name
+from hoplens.prose import model_name, share
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incident, Incidents
@@ -130,11 +129,13 @@ class Model:
         return f" The {names} time is unknown, and counts in the other hops." if names else ""
 
     @property
-    def failed(self) -> str:
-        row = self.health
-        return failed_share(
-            row["failed"], row["unknown"], row["requests"], row["share_of_outcomes_inferred"] > 0.5
-        )
+    def outcomes(self) -> str:
+        """Such as "2% failed, 30 unknown"."""
+        failed, unknown, total = (self.health[name] for name in ("failed", "unknown", "requests"))
+        if unknown == total:
+            return "outcomes unknown"
+        mark = "≈ " * (self.health["share_of_outcomes_inferred"] > 0.5)
+        return f"{mark}{share(failed / (total - unknown))} failed" + f", {unknown:,} unknown" * bool(unknown)
 
     def wait(self, percentile: int) -> str:
         return words.ms(self.health[f"{'ttft' if self.streams else 'wait'}_p{percentile}_ms"], self.estimated)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from hoplens.explain.table import Row, Table
-from hoplens.prose import objective_sentence, objective_subject, share
+from hoplens.prose import budget, objective_sentence, objective_subject, share
 from hoplens.report import charts, words
 from hoplens.report.extent import Period
 from hoplens.report.sections import Figure, Keyed, Section, View
@@ -43,7 +43,7 @@ def _view(subject: Subject, period: Period, rows: list[Row]) -> View:
 
 def _cells(row: Row) -> tuple[str, ...]:
     shares = (share(row[name]) for name in ("missed_share", "allowed_share"))
-    return row["verdict"], words.budget(row["budget_left"]), *shares, f"{row['unknown']:,}"
+    return row["verdict"], budget(row["budget_left"]), *shares, f"{row['unknown']:,}"
 
 
 def _figure(subject: Subject, period: Period, drawn: dict[Keyed, Row], shapes: list[charts.Part]) -> Figure:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hoplens.explain.incident import packets_of
-from hoplens.explain.peers import PEERS, Peers, beside_peers
+from hoplens.explain.peers import MOST_IN_FOCUS, PEERS, Peers, beside_peers
 from hoplens.explain.table import Row
 from hoplens.prose import counted
 from hoplens.report import charts, words
@@ -94,7 +94,7 @@ def _of_model(subject: Subject, model: Model, ranked: list[Row]) -> View | None:
     ]
     if not own:
         return None
-    focus, total = own[: len(_COLOURS)], len(own)
+    focus, total = own[:MOST_IN_FOCUS], len(own)
     overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])
     # A failed attempt may show no model.
     unnamed = f"{model.whole.holds('start')} AND model IS NULL AND replica IN {{focus:Array(String)}}"

@@ -65,7 +65,7 @@ def _failures(model: Model) -> Verdict:
     if model.health["verdict"] == "not served":
         headline, text = f"{model.name} is not being served", f"{text} So did half or more of its latest."
     else:
-        headline = f"{model.failed} of the requests to {model.name} failed"
+        headline = f"Requests to {model.name}: {model.outcomes}"
     step = "hoplens sql failed_requests says how and where."
     return Verdict(
         model.tone, "Failures", headline, f"{text} No open incident gives the cause.", step, model.simulated

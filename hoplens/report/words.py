@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Final, NamedTuple
 
-from hoplens.prose import milliseconds, share
+from hoplens.prose import milliseconds
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.sessions import UNKNOWN, WORKLOADS
 
@@ -82,10 +82,6 @@ def scaled(value: float | None, unit: str) -> str:
         return UNKNOWN
     power = next((power for power in (4, 3, 2, 1) if value >= 1000**power), 0)
     return f"{number(value / 1000**power)}\N{NO-BREAK SPACE}{('', 'k', 'M', 'G', 'T')[power]}{unit}"
-
-
-def budget(left: float | None) -> str:
-    return "overspent" if left is not None and left < 0 else share(left)
 
 
 def duration(seconds: float) -> str:

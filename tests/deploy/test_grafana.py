@@ -204,6 +204,6 @@ def test_alerts_link_to_sections_of_the_runbook(demo):
     sections = {
         rule["annotations"]["runbook_url"].partition("docs/runbook.md#")[2] for rule in RULES.values()
     }
-    causes = {row["cause"] for row in demo.rows("SELECT cause FROM incidents WHERE service != 'api'")}
+    causes = {row["cause"] for row in demo.rows("SELECT cause FROM incidents")}
     headings = re.findall(r"(?m)^#+ `?(\w+)", (needs.ROOT / "docs/runbook.md").read_text())
     assert sections - {"{{ $labels.cause }}"} | causes <= set(headings)

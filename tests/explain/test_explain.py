@@ -69,6 +69,17 @@ def test_failed_attempts_count_against_the_replica_though_retries_saved_half(tol
     assert "08:07:00 silence by kim: swapping its GPU" in lines(told, story.DOWN)
 
 
+def test_many_replicas_at_fault_share_a_row_that_agrees_with_the_incident(told):
+    names, start = [f"r{n}" for n in range(8)], 20_000
+    rows = [story.request(start + n, n + 10, 100 * (n + 1), replica=name) for n, name in enumerate(names)]
+    story.put(told, "requests", rows)
+    incident = {"id": 7, "replicas": names[:7], "peers": names[7:], "time": story.T0 + (start + 9) * 10**9}
+    story.put(told, "incidents", [(start, incident)])
+    table = [line.split(" 0 unknown ") for line in lines(told, 7) if " 0 unknown " in line]
+    assert [name for name, _ in table] == ["All 7 at fault", *names[:5], "1 peer"]
+    assert (table[0][1][:6], table[-1][1][:6]) == ("410 ms", "810 ms")
+
+
 def test_controls_are_suggested_only_for_an_open_incident(told):
     commands = re.findall(r"(?m): (hoplens incident .*)", "\n".join(lines(told, story.SLOW)))
     assert commands == [

@@ -71,6 +71,10 @@ def test_demo_report_opens_on_the_real_story_and_draws_every_section(demo_db, br
     with browse(demo_db / "report.html", timezone_id="Asia/Kolkata") as page:
         sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
         assert sections == ["models", "verdict", "incidents", *SECTIONS, "advice"]
+        assert page.inner_text("#models li:first-child").split()[:2] == ["atlas-8b", "Degraded"]
+        assert page.inner_text("h1") == "Slow replica: vllm-1"
+        assert "simulated" not in page.inner_text("#verdict")
+        assert "#1" in page.text_content("#replicas-1 .chart")
         # The times are UTC in any zone.
         assert "08:22" in page.text_content("#hops-1 .chart")
         for button in page.locator(".choices button:last-child").all():

@@ -173,7 +173,7 @@ def test_verdict_is_good_only_with_a_baseline_and_without_failures_or_a_missed_o
     text = text_of(build_report(store, site, Scope()), "verdict")
     assert "chat misses an objective" in text
     page = page_of(store, [stream(100 + n, n, **ERROR) for n in range(25)])
-    assert "20% of the requests to chat failed" in text_of(page, "verdict")
+    assert "Requests to chat: 20% failed" in text_of(page, "verdict")
     errors = [stream(200 + n, 99.5, **ERROR) for n in range(200)]
     page = page_of(store, [*errors, stream(400, 100, wait_ms=900)])
     assert "chat is not being served" in text_of(page, "verdict")
@@ -196,7 +196,7 @@ def test_many_unknown_outcomes_or_an_unwatched_tap_are_never_good_news(store):
     page = page_of(
         store, [stream(n, n, **({} if n % 4 else {"outcome": "unknown", "failed": None})) for n in range(100)]
     )
-    assert "chat Cannot tell 100 requests, 0% (25 unknown) failed" in text_of(page, "models")
+    assert "chat Cannot tell 100 requests, 0% failed, 25 unknown" in text_of(page, "models")
     assert "Too few outcomes are known" in text_of(page, "verdict")
     story.put(store, "gaps", [(50, {"tap": "edge", "start": T0 + 10 * SECOND, "end": T0 + 12 * SECOND})])
     text = text_of(build_report(store, Site(), Scope()))
@@ -209,7 +209,7 @@ def test_story_agrees_with_itself_and_every_time_axis_has_the_marks(store):
     story.tell(store)
     page = build_report(store, Site(), Scope())
     assert "atlas Degraded 600 requests, 0% failed" in text_of(page, "models")
-    assert "TTFT objective: missed, budget 25% left" in text_of(page, "models")
+    assert "TTFT objective: missed, 25% of its budget left" in text_of(page, "models")
     assert "borei Some fail 600 requests, 2.8% failed" in text_of(page, "models")
     for section in ("verdict", "incidents"):
         assert "median wait, where 110 ms is expected 410 ms" in text_of(page, section)

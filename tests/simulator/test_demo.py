@@ -1,3 +1,6 @@
+import re
+
+from hoplens.explain import explain
 from hoplens_sql.store import Store
 from tests.support.cli import hoplens, query
 
@@ -18,6 +21,19 @@ def test_demo_adds_a_labelled_simulation_to_the_recording_and_its_advice_can_be_
     advice = hoplens("advise", "--db", demo_db, "--config", demo_db / "simulated-site.toml")
     assert "[objectives]" in advice.stdout
     assert advice.stderr == ""
+
+
+def test_demo_finds_the_slow_replica_and_its_figures_agree_everywhere(demo_run, demo_db):
+    with Store(demo_db) as store:
+        (incident,) = store.rows("SELECT * FROM incidents WHERE service = 'chat'")
+        story = " ".join(explain(store, None).split())
+    assert (incident["cause"], incident["replicas"]) == ("slow_replica", ["vllm-1"])
+    assert incident["summary"] in demo_run.stdout.split("SIMULATED")[0]
+    assert incident["summary"] in (demo_db / "report.html").read_text().replace("&#39;", "'")
+    observed = f"{incident['observed_wait_ms']:.0f} ms"
+    assert observed in incident["summary"]
+    assert f"{observed} median wait" in story
+    assert re.search(rf"vllm-1 \d+ 0% {observed}", story)
 
 
 def test_demo_fills_the_views_of_every_layer(demo_db):

@@ -79,7 +79,7 @@ def test_query_runs_as_it_stands_and_its_defaults_find_the_old_capture(demo, nam
     query, answer = all_queries()[name], ask(demo, name)
     assert query.sql() == query.text
     assert answer.since < scenario().start < answer.until
-    if name not in ("recent_changes", "replica_health"):
+    if name != "recent_changes":
         assert answer.note == (None if answer.rows else query.empty)
 
 
