@@ -131,6 +131,7 @@ def policy_file() -> Iterator[str]:
         for name, field in policy.Policy.model_fields.items()
         if (nested := _nested(field.annotation))
     }
+    tables["`[ACTION.NAME.probe]`"] = policy.Probe
     for title, model in ({"Top level": policy.Policy} | shared | tables).items():
         rows: list[tuple[str, ...]] = [
             (f"`{name}`", _default(field), field.description or "")

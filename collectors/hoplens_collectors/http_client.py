@@ -5,7 +5,7 @@ import http.client
 import socket
 import ssl
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -45,6 +45,7 @@ def request(
     path: str = "",
     body: bytes | None = None,
     headers: Mapping[str, str] = {},
+    alpn: Sequence[str] = ("http/1.1",),
 ) -> bytes:
     """The body of a 2xx answer, from the server's URL with `path` added.
 
@@ -53,7 +54,7 @@ def request(
     url = urlsplit(server.url)
     target = (url.path.rstrip("/") + path if path else url.path or "/") + (url.query and f"?{url.query}")
     headers = {"User-Agent": "hoplens", **_login(server), **headers}
-    connection = _connect(server, timeout_s)
+    connection = _connect(server, timeout_s, alpn)
     # The socket's own timeout starts again with each byte that trickles in.
     deadline = threading.Timer(timeout_s, _hang_up, [connection.sock, late := threading.Event()])
     deadline.daemon = True
@@ -90,12 +91,13 @@ def tls_context(ca_file: Path | None) -> ssl.SSLContext:
     return context
 
 
-def _connect(server: Server, timeout_s: float) -> http.client.HTTPConnection:
+def _connect(server: Server, timeout_s: float, alpn: Sequence[str]) -> http.client.HTTPConnection:
     url = urlsplit(server.url)
     try:
         connection = http.client.HTTPConnection(url.netloc, timeout=timeout_s)
         if url.scheme == "https":
             context = tls_context(server.ca_file)
+            context.set_alpn_protocols(alpn)
             connection = http.client.HTTPSConnection(url.netloc, timeout=timeout_s, context=context)
         connection.connect()
     except (OSError, UnicodeError, http.client.InvalidURL) as error:

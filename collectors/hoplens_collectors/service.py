@@ -24,6 +24,7 @@ DEFAULT_PORTS = {
     "host": 9743,
     "mitigate": 9744,
     "kubernetes": 9745,
+    "probe": 9746,
 }
 SET_BACK_NS = 30 * SECOND
 """A collector's watermark waits for a clock that is set back by less. After more, it starts over."""

@@ -21,11 +21,11 @@ _TIMES = ", ".join(
     f"quantilesExactInclusive(0.5, 0.95)({name}) AS {name}_ms"
     for name in ("first_token", "queue", "gap", "answer")
 )
-# ROLLUP adds rows with a step of 0, which hold a replica's totals, and with a place of 0, which hold a side's.
+# ROLLUP adds rows with a step of 0 for a replica's totals, and with a place of 0 for a side's.
 _QUERY = f"""
 WITH indexOf(arrayMap(name -> cityHash64(name), {{{{focus:Array(String)}}}}), replica_key) AS at
-SELECT {{counted}} AS counted, at > 0 AS in_focus, least(at, {MOST_IN_FOCUS + 1}) + 1 AS place, {{step}} AS step,
-    uniqExact(replica_key) AS replicas, sum(attempt) AS n,
+SELECT {{counted}} AS counted, at > 0 AS in_focus, least(at, {MOST_IN_FOCUS + 1}) + 1 AS place,
+    {{step}} AS step, uniqExact(replica_key) AS replicas, sum(attempt) AS n,
     count(failed) AS known, countIf(ifNull(failed, false)) AS failures, count(first_token) AS streams,
     {_TIMES},
     avgIf(guessed, NOT attempt) > 0.5 AS inferred, avgIf(guessed, attempt) > 0.5 AS outcome_inferred

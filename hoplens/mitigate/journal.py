@@ -84,7 +84,7 @@ class Journal:
         self, store: Store, policy: str, dry_run: bool, clock: Callable[[], float] = time.time
     ) -> None:
         self.clock = clock
-        self._store, self._policy, self._dry_run = store, policy, dry_run
+        self.store, self._policy, self._dry_run = store, policy, dry_run
         self.actions = self._load(everything=True)
 
     def get(
@@ -127,7 +127,7 @@ class Journal:
         rows = [asdict(action) for action in actions]
         for row in rows:
             row |= {name: round(row[name] * 1e6) * 1000 for name in _TIMES if row[name] is not None}
-        self._store.insert(Batch(ACTIONS, ACTIONS.from_rows(rows)), uuid.uuid4().hex)
+        self.store.insert(Batch(ACTIONS, ACTIONS.from_rows(rows)), uuid.uuid4().hex)
 
     def read_orders(self) -> None:
         """Take in what a person has written from another process: a reset, or a release."""
@@ -135,7 +135,7 @@ class Journal:
 
     def _load(self, everything: bool) -> dict[int, Action]:
         parameters = {"policy": self._policy, "dry_run": self._dry_run, "everything": everything}
-        table = ACTIONS.conform(self._store.arrow(_LOAD, parameters))
+        table = ACTIONS.conform(self.store.arrow(_LOAD, parameters))
         rows = table.drop_columns(_TIMES).to_pylist()
         for name in _TIMES:
             for row, time_ns in zip(rows, table[name].cast(pa.int64()).to_pylist(), strict=True):

@@ -31,6 +31,7 @@ class Mitigator:
         self._clock = journal.clock
         self._incidents: dict[int, Incident] = {}
         self._watched: dict[int, float] = {}
+        self._probed: dict[int, float] = {}
         self._tidied = 0.0
         # The topic may have lost the incidents of actions that still stand.
         for action in journal.actions.values():
@@ -194,9 +195,19 @@ class Mitigator:
         elif (
             incident.open and trials.is_due(rule, action, self._clock()) and not self._is_still_needed(action)
         ):
-            self._undo(rule, job, "a trial, to see whether the replica has recovered")
+            self._begin_trial(rule, job)
         elif not (incident.open or over or action.state == "kept"):
             self.journal.record(action, "kept", f"the incident ended as {incident.resolution}; see --release")
+
+    def _begin_trial(self, rule: Change, job: Job) -> None:
+        action = job.action
+        if self._clock() - self._probed.get(action.id, 0) < _WATCH_S:
+            return
+        self._probed[action.id] = self._clock()
+        if (problem := trials.probe_problem(rule, action, self.journal.store)) is None:
+            self._undo(rule, job, "a trial, to see whether the replica has recovered")
+        elif action.detail != (detail := f"it stays out, since its probe failed: {problem}"):
+            self.journal.record(action, action.state, detail)
 
     def _check(self, rule: Change, job: Job) -> Action:
         action, incident = job
@@ -312,4 +323,4 @@ class Mitigator:
         self.journal.rewrite(live.values())
         self.journal.actions = {n: a for n, a in actions.items() if n in live or now - a.time < _FORGET_S}
         self._watched = {number: at for number, at in self._watched.items() if number in live}
-        self._tidied = now
+        self._probed, self._tidied = {}, now

@@ -6,7 +6,7 @@ import re
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -158,6 +158,17 @@ class Rule(Section):
         return self.takes_out and not self.on_replica
 
 
+class Probe(Section):
+    """How a replica is asked for one token before it goes back on trial."""
+
+    scheme: Literal["http", "https"] = "http"
+    """How the replica serves."""
+    token_file: Annotated[Path, AfterValidator(_readable)] | None = None
+    """A file that holds an API key."""
+    ca_file: Annotated[Path, AfterValidator(_certificates)] | None = None
+    """The certificates to trust. Defaults to the system's."""
+
+
 class Change(Rule):
     """Keys of the rules that change the cluster."""
 
@@ -171,6 +182,8 @@ class Change(Rule):
     """The least time between doing and undoing it on resolution."""
     trial_after_s: float = Field(default=120, ge=0, le=_DAY_S)
     """When a replica that is out gets traffic again, to show whether it has recovered. 0 is never."""
+    probe: Probe | None = None
+    """If given, even empty, a trial waits until the replica answers a probe."""
 
     @property
     def takes_out(self) -> bool:

@@ -1,0 +1,1 @@
+"""Active probes. They run only when asked, and only against the targets that they are given."""
