@@ -64,7 +64,7 @@ def _slow_hosts(paths: Sequence[Result]) -> Iterator[str]:
 
 
 def _own_links(pairs: set[tuple[str, str]], bad: Faults) -> Iterator[str]:
-    """Nodes whose paths are bad, while the paths among their peers are good. It takes out what it explains."""
+    """Nodes whose paths are bad, while the paths among their peers are good. Those leave `bad`."""
     while bad:
         by_node: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
         for pair in pairs:
@@ -88,7 +88,7 @@ def _own_links(pairs: set[tuple[str, str]], bad: Faults) -> Iterator[str]:
 
 
 def _shared_links(pairs: set[tuple[str, str]], bad: Faults) -> Iterator[str]:
-    """Two groups that are well within, and bad between. It takes out what it explains."""
+    """Two groups that are well within, and bad between. Those leave `bad`."""
     if len(bad) < 4:
         return
     if len(bad) == len(pairs):
