@@ -80,14 +80,12 @@ class Analyses:
         """How many rows there are, and their first and last time."""
         if not runs or (table_of(record) not in self._marked and all(run.analysis for run in runs)):
             return 0, 0, 0
-        time, keys = (
-            f"toUnixTimestamp64Nano(`{record.key[0]}`)",
-            ", ".join(f"`{name}`" for name in record.key),
-        )
-        count, first, last = self._store.client.query(
+        time = f"toUnixTimestamp64Nano(`{record.key[0]}`)"
+        keys = ", ".join(f"`{name}`" for name in record.key)
+        ((count, first, last),) = self._store.client.query(
             f"SELECT uniqExact(cityHash64({keys})), min({time}), max({time}) FROM {table_of(record)} "
             f"WHERE {self.condition(record, runs)}"
-        ).first_row
+        ).result_rows
         return count, first, last
 
     def _delete_rollups(self, first_ns: int, last_ns: int) -> None:

@@ -80,7 +80,7 @@ class Lines:
                 for at in range(ends[run] - lengths[run], ends[run]):
                     self.reject(at, str(error).replace(text, cells[at].as_py()))
         added = pc.replace_substring(seconds, ",", ".").cast(pa.float64()).fill_null(0).to_numpy()
-        return np.add(np.repeat(starts, lengths), np.rint(added * SECOND).astype(np.int64), dtype=np.int64)
+        return np.asarray(np.repeat(starts, lengths) + np.rint(added * SECOND).astype(np.int64))
 
     def _fill(
         self, values: NDArray[Any], odd: Integers, coded: pa.DictionaryArray, parse: Callable[[str], Any]
