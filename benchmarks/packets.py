@@ -22,7 +22,7 @@ from benchmarks.support.captures import write_capture, write_joined, write_repea
 
 CONNECTIONS = 5000
 TSHARK_PACKETS = 300_000
-ENGINES = Path(__file__).resolve().parents[2] / "shared" / "engines"
+RECORDINGS = sorted((Path(__file__).resolve().parents[2] / "shared" / "engines").glob("*/*.pcap.xz"))
 _SITE = ("--link-rate", "100Gbit")
 # Each of its meters reads the whole file, so one costs the least.
 _NFSTREAM = "import sys, nfstream; assert sum(1 for _ in nfstream.NFStreamer(sys.argv[1], n_meters=1, {}))"
@@ -84,8 +84,11 @@ WORKLOADS: dict[str, Callable[[Path, float], int]] = {
     "5,000 TLS connections joined mid-stream": lambda path, scale: write_joined(
         path, CONNECTIONS, int(6e6 * scale)
     ),
-    "Real engines behind gateways": lambda path, scale: write_repeated(
-        path, sorted(ENGINES.glob("*/*.pcap.xz")), int(6e6 * scale)
+    "Real engines, many at once": lambda path, scale: write_repeated(
+        path, RECORDINGS, int(4e6 * scale), at_once=True
+    ),
+    "Real engines, one after another": lambda path, scale: write_repeated(
+        path, RECORDINGS, int(4e6 * scale), at_once=False
     ),
     "5,000 clear-text SSE streams": lambda path, scale: write_capture(
         path, CONNECTIONS, int(4e6 * scale), False

@@ -1,6 +1,5 @@
 """Writes large captures of many connections. They share no code with hoplens."""
 
-import itertools
 import json
 import lzma
 import random
@@ -90,27 +89,30 @@ def _heads(heads: np.ndarray, from_client: np.ndarray, *columns: np.ndarray) -> 
     return rows
 
 
-def write_repeated(path: Path, recordings: Iterable[Path], packets: int) -> int:
-    """Real captures of IPv4, one after another, and again until there are so many packets.
+def write_repeated(path: Path, recordings: Iterable[Path], packets: int, at_once: bool) -> int:
+    """Copies of real IPv4 captures until there are so many packets, each at its own pace and addresses.
 
-    Each keeps its own pace, and gets addresses of its own.
+    They follow one another, or all begin within a minute, as in a cluster of that many times the size.
     """
     pieces = [_indexed(lzma.decompress(recording.read_bytes())) for recording in recordings]
-    written, second = 0, _START_NS // 10**9
+    rounds = -(-packets // sum(len(starts) for _, starts in pieces))
+    rng, begin_ns, size, copies, columns = np.random.default_rng(1), _START_NS, 0, [], []
+    for number, (original, starts) in enumerate(pieces * rounds):
+        data, stamps = original.copy(), starts[:, None] + np.arange(8)
+        times = data[stamps].view("<u4").astype(np.int64) @ (10**9, 1)
+        times += (_START_NS + rng.integers(60 * 10**9) if at_once else begin_ns) - times.min()
+        data[stamps] = np.column_stack(np.divmod(times, 10**9)).astype("<u4").view("u1")
+        ipv4 = starts[(data[starts + 28] == 8) & (data[starts + 29] == 0)]
+        for place in _ADDRESS_AT.values():
+            data[ipv4 + place], data[ipv4 + place + 1] = 10 + number // 256, number % 256
+        copies.append(data)
+        columns.append(np.column_stack([times, size + starts, size + np.append(starts[1:], len(data))]))
+        begin_ns, size = times.max() + 10**6, size + len(data)
+    content, index = np.concatenate(copies).data, np.concatenate(columns)
     with path.open("wb") as file:
-        file.write(struct.pack("<I", 0xA1B23C4D) + _FILE_HEADER[4:16] + struct.pack("<II", 262_144, 1))
-        for number, (data, starts) in enumerate(itertools.cycle(pieces)):
-            if written >= packets and number % len(pieces) == 0:
-                break
-            seconds = data[starts[:, None] + np.arange(4)].view("<u4").astype(np.int64)
-            seconds += second - seconds.min()
-            data[starts[:, None] + np.arange(4)] = seconds.astype("<u4").view("u1")
-            ipv4 = starts[(data[starts + 28] == 8) & (data[starts + 29] == 0)]
-            for place in _ADDRESS_AT.values():
-                data[ipv4 + place], data[ipv4 + place + 1] = 10 + number // 256, number % 256
-            file.write(data[len(_FILE_HEADER) :].data)
-            written, second = written + len(starts), int(seconds.max()) + 1
-    return written
+        file.write(struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 262_144, 1))
+        file.writelines(content[a:b] for a, b in index[np.argsort(index[:, 0], kind="stable"), 1:])
+    return len(index)
 
 
 def _indexed(capture: bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +120,7 @@ def _indexed(capture: bytes) -> tuple[np.ndarray, np.ndarray]:
     while at < len(capture):
         starts.append(at)
         at += 16 + struct.unpack_from("<I", capture, at + 8)[0]
-    return np.frombuffer(capture, np.uint8).copy(), np.array(starts)
+    return np.frombuffer(capture, np.uint8), np.array(starts)
 
 
 def _write(path: Path, waves: Iterable[tuple[np.ndarray, np.ndarray, Iterable[list[Packet]]]]) -> int:
