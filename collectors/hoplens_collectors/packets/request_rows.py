@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import names, text
-from hoplens_collectors.packets.columns import Columns, Rows, ends, milliseconds, only
+from hoplens_collectors.packets.columns import Columns, Partial, Rows, ends, milliseconds
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.site import Site
@@ -44,11 +44,11 @@ class RequestColumns:
                 "chunk_times_us": _write_times(rows),
             }
             | {
-                n: only(rows[n], rows[n] != 0)
+                n: Partial(rows[n], rows[n] != 0)
                 for n in ("first_byte", "microburst", "request_id", "response_id")
             }
             | {
-                n: only(rows[n], rows[n] >= 0)
+                n: Partial(rows[n], rows[n] >= 0)
                 for n in ("status", "grpc_status", "prompt_tokens", "output_tokens")
             }
         )
@@ -74,8 +74,8 @@ class RequestColumns:
             "route": text.names(at, [route.text for route in routes]),
             "user_agent": agents,
             "model": _models(rows, listed, models),
-            "first_content": only(rows["first_content"], rows["first_content"] != 0),
-            "last_content": only(rows["last_content"], rows["last_content"] != 0),
+            "first_content": Partial(rows["first_content"], rows["first_content"] != 0),
+            "last_content": Partial(rows["last_content"], rows["last_content"] != 0),
         }
 
 
@@ -109,8 +109,8 @@ def _chunks(rows: Rows) -> Columns:
     decode_ms = (rows["last_content"] - rows["first_content"]) / MILLISECOND
     variance = rows["gap_squares"] / MILLISECOND**2 / gaps - (decode_ms / gaps) ** 2
     return {
-        "content_offset": only(rows["content_offset"], has_content),
-        "chunks": only(rows["chunks"], (rows["chunks"] > 0) | (is_stream & ~rows["multiplexed"])),
+        "content_offset": Partial(rows["content_offset"], has_content),
+        "chunks": Partial(rows["chunks"], (rows["chunks"] > 0) | (is_stream & ~rows["multiplexed"])),
         "inter_chunk_mean_ms": decode_ms / gaps,
         "inter_chunk_stddev_ms": np.sqrt(np.maximum(variance, 0)),
         "inter_chunk_max_ms": rows["gap_max"] / MILLISECOND + 0 * gaps,
@@ -124,8 +124,8 @@ def _errors(rows: Rows) -> Columns:
     failed = (rows["error_in_body"] | (grpc_status > 0)) & (rows["status"] < _FIRST_FAILURE)
     status = np.where(grpc_status > 0, _HTTP_OF_GRPC.take(grpc_status, mode="clip"), rows["error_status"])
     return {
-        "error_in_body": only(failed, failed | rows["body_read"]),
-        "error_status": only(status, failed & (status > 0)),
+        "error_in_body": Partial(failed, failed | rows["body_read"]),
+        "error_status": Partial(status, failed & (status > 0)),
     }
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import text
-from hoplens_collectors.packets.columns import Columns, Rows, ends, milliseconds, only
+from hoplens_collectors.packets.columns import Columns, Partial, Rows, ends, milliseconds, to_arrow
 from hoplens_collectors.packets.request_rows import RequestColumns
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_collectors.packets.state.fabric import RATE_BIN_NS
@@ -35,7 +35,7 @@ _SHOWN_FLOWS = 5
 class RowMaker:
     def __init__(self, tap: str, site: Site) -> None:
         self.drops_known = False
-        self._constants = {"tap": tap, "role": site.role_of(tap)}
+        self._constants = {"tap": pa.scalar(tap), "role": pa.scalar(site.role_of(tap))}
         self._port_names = [None, *site.ports]
         self._link_rate = site.link_rate or np.nan
         requests = RequestColumns(site)
@@ -66,21 +66,18 @@ class RowMaker:
     def _table(self, record: Record, rows: Rows, columns: Columns) -> pa.Table:
         """A field that `columns` lacks comes from the engine's field of the same name."""
         arrays = []
-        for field in record.arrow:
+        for field in record.fields:
             if field.name in self._constants:
                 values = pa.repeat(self._constants[field.name], len(rows))
             else:
                 values = columns[field.name] if field.name in columns else rows[field.name]
-            if isinstance(values, np.ndarray):
-                # A copy, since the engine writes over its tables.
-                values = pa.array(values.copy(), from_pandas=True)
-            arrays.append(values.cast(field.type, safe=False))
+            arrays.append(values if isinstance(values, pa.Array) else to_arrow(values, field.type.arrow))
         return pa.Table.from_arrays(arrays, schema=record.arrow)
 
     def _captures(self, rows: Rows) -> Columns:
         return {
             "dropped": np.maximum(rows["reported_drops"], rows["missed_segments"]),
-            "reported_drops": only(rows["reported_drops"], np.full(len(rows), self.drops_known)),
+            "reported_drops": Partial(rows["reported_drops"], np.full(len(rows), self.drops_known)),
         }
 
     def _port(self, rows: Rows) -> Columns:
@@ -129,7 +126,7 @@ def _operations(rows: Rows) -> Columns:
         "latency_ms": np.where(
             finished & ~rows["blind"], np.maximum(rows["end"] - rows["start"], 0) / MILLISECOND, np.nan
         ),
-        "failed": only(rows["failed"] > 0, rows["failed"] >= 0),
+        "failed": Partial(rows["failed"] > 0, rows["failed"] >= 0),
     }
 
 
@@ -140,9 +137,9 @@ def _connections(rows: Rows) -> Columns:
     columns = {
         "end": rows["last"],
         "transport": text.names((rows["transport"] == TCP).astype(int), ("udp", "tcp")),
-        "vlan": only(rows["vlan"], rows["vlan"] > 0),
+        "vlan": Partial(rows["vlan"], rows["vlan"] > 0),
         "network": np.where(client["seen"], client["network"], server["network"]),
-        "initial_seq": only(client["initial_seq"], client["sent_syn"]),
+        "initial_seq": Partial(client["initial_seq"], client["sent_syn"]),
         "purpose": text.names(rows["purpose"], flow.PURPOSES),
         "protocol": text.names(rows["protocol"], flow.PROTOCOLS),
         "state": text.names(rows["state"], flow.STATES),
