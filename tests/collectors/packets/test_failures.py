@@ -8,7 +8,7 @@ import pytest
 from hoplens_schemas.site import load_site
 from tests.collectors.packets.test_http1 import DONE, NDJSON_HEAD, line, named
 from tests.collectors.packets.test_http2 import GRPC, INFER, Talk
-from tests.collectors.packets.test_tls import Secure
+from tests.collectors.packets.test_tls import Secure, record
 from tests.support.corpus import RECORDINGS, run_stages
 from tests.support.packets import (
     ACK,
@@ -62,6 +62,16 @@ def test_syn_without_an_answer_is_one_unreachable_request(times):
     assert [pick(row, "ending", "start", "time") for row in rows] == [("unreachable", 0, 4000)]
 
 
+def hello():
+    return Connection().open(0).ask(20, record(22, b"\1" + bytes(300)))
+
+
+def test_tls_hello_that_is_never_answered_or_is_reset_is_a_request_too():
+    assert [pick(row, "ending", "time") for row in exchanges(hello(), until(4500))] == [("unreachable", 4000)]
+    assert [row["ending"] for row in exchanges(hello().packet(30, SERVER, flags=RST))] == ["refused"]
+    assert [row["ending"] for row in exchanges(hello().close(30, SERVER))] == ["refused"]
+
+
 @pytest.mark.parametrize(
     "frames",
     [
@@ -69,8 +79,9 @@ def test_syn_without_an_answer_is_one_unreachable_request(times):
         syns(0).packet(1, CLIENT).frames + until(4000) + until(8000),
         Connection().open().packet(0, SERVER, flags=RST).frames,
         syns(0).frames + until(2000),
+        hello().close(40).frames + until(4500),
     ],
-    ids=["answered late", "one direction", "reset once open", "the capture ends"],
+    ids=["answered late", "one direction", "reset once open", "the capture ends", "the client leaves"],
 )
 def test_other_connections_without_a_request_give_none(frames):
     assert exchanges(frames) == []

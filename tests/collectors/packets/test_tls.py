@@ -228,6 +228,13 @@ def test_quick_error_is_whole_and_bare_headers_are_not_once_the_server_is_known(
     ]
 
 
+def test_headers_of_a_new_size_before_a_long_prefill_mislead_only_once():
+    c = Secure("1.2")
+    for ms in (9000, 20_000):
+        c.request(ms).down(ms + 2, 200).tokens(ms + 3000).ending()
+    assert first_content(served(8, [(2, 140)]), c)[-1] == ("stream", 20_000, 23_000)
+
+
 def test_session_ticket_that_follows_the_request_is_known_by_its_size_on_other_connections():
     early = Secure(ports=(1, 8000)).down(-0.5, 162)
     late = Secure(rtt=(0.01, 0.01)).up(0, 600).down(0.5, 162).down(40, 170).tokens(80, size=170).ending()
@@ -411,6 +418,7 @@ CLIENTS = {
 @pytest.mark.parametrize("client", CLIENTS)
 def test_every_request_of_a_multiplexed_connection_is_counted(client):
     rng, c, starts, ms = random.Random(client), h2(), [], 20
+    resent = rng.randrange(150)
     script = [(100 + n * 7, SERVER, rng.randint(245, 255)) for n in range(1500)]
     for number in range(150):
         body = int(rng.lognormvariate(7.5, 1.3)) + 170
@@ -421,6 +429,8 @@ def test_every_request_of_a_multiplexed_connection_is_counted(client):
         ms += 3 + rng.expovariate(1 / 60)
     for ms, side, size in sorted(script):
         c.send(ms, side, c.data(size), mss=20_000)
+        if side == CLIENT and ms == starts[resent]:
+            c.packet(ms + 0.05, CLIENT, c.data(size), seq=c.next[CLIENT] - len(c.data(size)))
     found = [row["start"] for row in exchanges(c)]
     assert len(found) == pytest.approx(len(starts), rel=0.015)
     assert sum(any(abs(start - other) < 0.3 for other in found) for start in starts) >= 0.985 * len(starts)

@@ -185,6 +185,8 @@ def provisional_output(engine: Engine, flow: Flow, exchange: Exchange) -> int:
 
 @kernel
 def conclude_pattern(engine: Engine, flow: Flow, exchange: Exchange) -> None:
+    lone = exchange.ending == QUIET and exchange.pieces == 1 and not flow.multiplexed
+    flow.requests.lone_answer = exchange.log[0].size if lone else 0
     if exchange.logged > 0 and not exchange.began_shared:
         _conclude_pieces(engine, flow, exchange)
     if flow.multiplexed:

@@ -38,7 +38,7 @@ def judge_event(exchange: Exchange, has_output: bool) -> None:
     scan = exchange.scan
     if scan.erred and not scan.succeeded:
         exchange.error_in_body = True
-    elif has_output and exchange.error_in_body:
+    elif (has_output or scan.succeeded) and exchange.error_in_body:
         exchange.error_in_body, exchange.error_status = False, 0
     if scan.closing:
         exchange.terminated = scan.closed = True

@@ -2,7 +2,8 @@
 
 from hoplens_collectors.packets.app import tls_http2, tls_streams, turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
-from hoplens_collectors.packets.app.habits import habits_of
+from hoplens_collectors.packets.app.habits import habits_of, learn_headers
+from hoplens_collectors.packets.app.pieces import KEEP_ALIVE_BYTES, MOST_HEADER_BYTES
 from hoplens_collectors.packets.app.reading import begin_unit, leading_word, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
@@ -242,6 +243,15 @@ def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
     return False
 
 
+@kernel
+def _answer_went_on(engine: Engine, flow: Flow) -> None:
+    """What was taken for a whole answer was only its headers. Without this, it would be so every time."""
+    requests = flow.requests
+    if 0 < requests.lone_answer <= MOST_HEADER_BYTES:
+        learn_headers(habits_of(engine, flow), requests.lone_answer, True)
+    requests.lone_answer = 0
+
+
 @inlined
 def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     if _is_ticket(engine, flow, turns.current(engine, flow), size) or tls_http2.server_control(
@@ -249,6 +259,8 @@ def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
     ):
         return
     exchange = turns.current(engine, flow)
+    if exchange.index == NONE and size > KEEP_ALIVE_BYTES and not flow.tls.orphaned:
+        _answer_went_on(engine, flow)
     if size == _LAST_CHUNK and exchange.logged > 0:
         add_response_bytes(engine, flow, exchange, wire_size, size)
         exchange.terminated = True

@@ -113,8 +113,10 @@ def _take_back(engine: Engine, flow: Flow, size: int) -> None:
     tls = flow.tls
     if flow.first_open != NONE or size <= _PING:
         return
-    # In an answer that began before the capture, it was a control frame after all.
-    asked = tls.ignored_size > _EMPTY and tls.ignored_time > flow.asked and not tls.orphaned
+    if tls.orphaned:
+        tls.ignored_size = 0  # in an answer that began before the capture, it was a control frame after all
+        return
+    asked = tls.ignored_size > _EMPTY and tls.ignored_time > flow.asked
     tls.orphaned = flow.asked == 0
     if asked and not flow.multiplexed and engine.stamp - tls.ignored_time < SECOND:
         exchange = turns.begin_turn(engine, flow, tls.ignored_time, tls.ignored_position)

@@ -14,12 +14,13 @@ from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, Requests
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.jit import kernel
 
-_FULL_RECORD = 16_000
+_FULL_RECORD = 16_360
 # Libraries that size their records to the path, or flush a buffer, write no less at a time.
 _LEAST_SLICE = 1000
 # An upload this long may have had to wait for the server's flow control.
 _FIRST_WINDOW = 65_535
-_MOST_FIRST_HEADERS, _MOST_HEADERS, _HEADERS_SPREAD = 2048, 160, 8
+# HEADERS are large only where they spell out new fields, or a credential that may not be indexed.
+_SMALL_HEADERS, _MOST_HEADERS, _HEADERS_SPREAD = 160, 2048, 8
 # No frame with a JSON body is as small as the first, and no WINDOW_UPDATE as large as the second.
 _LEAST_BODY, _LEAST_HEADERS = 48, 14
 _BODY_PAUSE_NS, _UPLOAD_PAUSE_NS = 2 * MILLISECOND, 50 * MILLISECOND
@@ -33,52 +34,65 @@ def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) ->
     requests = flow.requests
     anew = exchange.index == NONE or not _continues(engine, flow, exchange, size)
     if anew:
-        if exchange.request_pieces == 1 and exchange.last_request_piece > _MOST_HEADERS:
-            requests.header_size = 0
+        alone = exchange.request_pieces == 1 and exchange.last_request_piece > _SMALL_HEADERS
+        if alone or size > _MOST_HEADERS:
+            requests.header_size = 0  # this client writes HEADERS and DATA together
         waiting = requests.bodies_due if engine.stamp - requests.sent_at < _BODY_PAUSE_NS else 0
         requests.bodies_due = waiting + 1 if _may_be_headers(requests, size) else 0
         requests.size_before, requests.last_size = requests.last_size, size
         _note_overlap(engine, flow, exchange)
     elif requests.bodies_due > 0:
         requests.bodies_due -= 1
-        requests.header_size = exchange.first_request_piece
+        if requests.last_size <= _SMALL_HEADERS or not _sends_small_headers(requests):
+            requests.header_size = requests.last_size
     requests.sent_at = engine.stamp
     return anew
 
 
 @kernel
+def _alike(size: int, other: int) -> bool:
+    return abs(size - other) <= _HEADERS_SPREAD
+
+
+@kernel
+def _sends_small_headers(requests: Requests) -> bool:
+    return 0 < requests.header_size <= _SMALL_HEADERS
+
+
+@kernel
 def _may_be_headers(requests: Requests, size: int) -> bool:
-    usual = min(abs(size - requests.last_size), abs(size - requests.size_before)) <= _HEADERS_SPREAD
-    # Fields are spelt out the first time that they are sent.
-    may_have_new_fields = requests.size_before == 0 or 0 < requests.header_size <= _MOST_HEADERS
-    return usual or size <= (_MOST_FIRST_HEADERS if may_have_new_fields else _MOST_HEADERS)
+    usual = _alike(size, requests.last_size) or _alike(size, requests.size_before)
+    may_be_large = usual or requests.size_before == 0 or _sends_small_headers(requests)
+    return size <= (_MOST_HEADERS if may_be_large else _SMALL_HEADERS)
 
 
 @kernel
 def _continues(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
     """Whether a client's record is more of the latest request."""
-    requests, last = flow.requests, exchange.last_request_piece
-    answered = turns.was_answered(flow, exchange) and not flow.multiplexed
-    if last >= _FULL_RECORD and not flow.multiplexed:
-        return not answered or exchange.logged == 1  # headers may come in the middle of an upload
-    if answered or exchange.resent == 1:
-        return not answered
+    requests, is_full = flow.requests, exchange.last_request_piece >= _FULL_RECORD
+    if not flow.multiplexed and turns.was_answered(flow, exchange):
+        return is_full and exchange.logged == 1  # headers may come in the middle of an upload
+    if _sends_small_headers(requests) and (size < _LEAST_BODY or _alike(size, requests.header_size)):
+        return False
     pause = engine.stamp - requests.sent_at
-    round_trip = flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least
-    if pause > max(_UPLOAD_PAUSE_NS, 2 * round_trip):
-        return last >= _FULL_RECORD and pause < SECOND
-    if exchange.request_payload_bytes >= _FIRST_WINDOW and pause <= 2 * round_trip + _BODY_PAUSE_NS:
+    if not flow.multiplexed and (is_full or exchange.resent == 1):
         return True
-    return last >= _FULL_RECORD or _is_body(flow, exchange, size, pause)
+    round_trips = 2 * (flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least)
+    if is_full:
+        return pause < SECOND
+    if exchange.request_payload_bytes >= _FIRST_WINDOW and pause <= round_trips + _BODY_PAUSE_NS:
+        return True
+    return pause <= max(_UPLOAD_PAUSE_NS, round_trips) and _is_body(flow, exchange, size, pause)
 
 
 @kernel
 def _is_body(flow: Flow, exchange: Exchange, size: int, pause: int) -> bool:
     """Whether a record that soon follows a short one is DATA, and not the next request."""
     requests = flow.requests
-    sends_apart = requests.header_size != 0
-    alike = abs(size - exchange.first_request_piece) <= _HEADERS_SPREAD and requests.size_before != 0
-    if size < _LEAST_BODY or (alike and (size <= _MOST_HEADERS or not sends_apart)):
+    small_headers = _sends_small_headers(requests)
+    sends_apart = small_headers or _alike(requests.last_size, requests.header_size)
+    alike = _alike(size, requests.last_size) and requests.size_before != 0
+    if size < _LEAST_BODY or (alike and (size <= _SMALL_HEADERS or not sends_apart)):
         return False
     if requests.bodies_due > 0:
         return sends_apart or pause <= _BODY_PAUSE_NS
@@ -86,9 +100,7 @@ def _is_body(flow: Flow, exchange: Exchange, size: int, pause: int) -> bool:
     after_headers = flow.tls.ignored_time > requests.sent_at and flow.tls.ignored_size >= _LEAST_HEADERS
     if not sends_apart or alike or after_headers:
         return False
-    if requests.header_size <= _MOST_HEADERS:
-        return size > _MOST_HEADERS
-    return exchange.last_request_piece >= _LEAST_SLICE
+    return size > _SMALL_HEADERS if small_headers else exchange.last_request_piece >= _LEAST_SLICE
 
 
 @kernel
@@ -108,20 +120,13 @@ def _note_overlap(engine: Engine, flow: Flow, latest: Exchange) -> None:
 def _is_over(engine: Engine, flow: Flow, exchange: Exchange) -> bool:
     if exchange.terminated or not turns.was_answered(flow, exchange):
         return exchange.terminated
+    if exchange.request_payload_bytes <= _SMALL_HEADERS and exchange.pieces <= 2:
+        return True
     prompt = exchange.logged > 0 and delay(flow, exchange, exchange.logged - 1) <= AT_ONCE_NS
-    if (
-        prompt
-        and exchange.request_payload_bytes > _MOST_HEADERS
-        and _LEAST_SLICE < exchange.response_bytes < _MOST_PREAMBLE
-    ):
+    if prompt and _LEAST_SLICE < exchange.response_bytes < _MOST_PREAMBLE:
         return False  # too large for an error and too soon for an answer, as the Responses API's preamble is
     paused = exchange.spaced_pieces >= 2 and engine.stamp - exchange.end > SECOND
-    probe = (
-        exchange.request_pieces == 1 and exchange.pieces <= 2 and exchange.last_request_piece <= _MOST_HEADERS
-    )
-    return (
-        paused or probe or is_small_late_answer(engine, flow, exchange) or looks_whole(engine, flow, exchange)
-    )
+    return paused or is_small_late_answer(engine, flow, exchange) or looks_whole(engine, flow, exchange)
 
 
 @kernel

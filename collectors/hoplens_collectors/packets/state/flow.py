@@ -171,6 +171,8 @@ class Requests(Struct):
     """Of the latest record that held only headers, with the body in the next."""
     small_answer: Int32
     """The size of an answer that looked like bare headers and proved to be whole."""
+    lone_answer: Int32
+    """The size of the latest answer, if it was one record that silence alone showed to be whole."""
     sent_at: int
     """The time of the client's last record that was part of a request."""
     bodies_due: Int32

@@ -57,10 +57,13 @@ def end_exchanges(engine: Engine, flow: Flow, ending: int) -> None:
 
 @kernel
 def _is_connecting(flow: Flow) -> bool:
-    """Whether a client has sent SYN to an inference server, and neither has shown that it was accepted."""
+    """Whether a client waits for an inference server to answer its SYN, or its TLS hello."""
     client, server = flow.sides[CLIENT], flow.sides[SERVER]
-    if server.synced or not client.sent_syn or flow.purpose != INFERENCE or flow.asked != 0:
+    if server.bytes > 0 or not client.sent_syn or flow.purpose != INFERENCE or flow.asked != 0:
         return False
+    if server.synced:
+        # The kernel accepts connections for a process that hangs. What the tap missed is acknowledged.
+        return flow.tls.hello_seen and server.acked <= server.next + 1 and flow.missed_bytes == 0
     # A tap that sees one direction has the client's ACK as well.
     return flow.packets - flow.duplicates - server.seen == 1 + client.repeats
 
@@ -68,7 +71,8 @@ def _is_connecting(flow: Flow) -> bool:
 @kernel
 def hang_up(engine: Engine, flow: Flow) -> None:
     """No more of an answer can come."""
-    if flow.state == RESET and not flow.client_closed and _is_connecting(flow):
+    closed_by_server = (flow.state == RESET or flow.sides[SERVER].fin != 0) and not flow.client_closed
+    if closed_by_server and _is_connecting(flow):
         report_no_connection(engine, flow, REFUSED)
     end_exchanges(engine, flow, who_closed(flow))
 
@@ -106,11 +110,11 @@ def wake(engine: Engine, index: int) -> None:
         if side.held != NONE:
             due = now + _SETTLED_NS
     due = min(due, end_overdue(engine, flow))
-    if not established and flow.state == OPEN and _is_connecting(flow):
-        if now >= flow.start + CONNECT_NS:
+    if flow.sides[SERVER].bytes == 0 and flow.transport == TCP and flow.state == OPEN:
+        if now < flow.start + CONNECT_NS:
+            due = min(due, flow.start + CONNECT_NS)
+        elif _is_connecting(flow):
             report_no_connection(engine, flow, UNREACHABLE)
-        else:
-            due = flow.start + CONNECT_NS
     if flow.first_open == NONE:
         idle_at = flow.last + (TCP_IDLE_NS if established else SHORT_IDLE_NS)
         if now >= idle_at:
