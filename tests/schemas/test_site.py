@@ -59,6 +59,7 @@ def test_flags_add_to_the_file(tmp_path):
     [
         codecs.BOM_UTF8 + SITE.encode(),
         SITE.replace("\n", "\r\n"),
+        SITE.encode("utf-16"),
         SITE.encode("cp1252"),
     ],
 )
@@ -66,10 +67,9 @@ def test_file_saved_on_windows_reads_the_same(tmp_path, data):
     assert loaded(tmp_path, data) == loaded(tmp_path, SITE)
 
 
-@pytest.mark.parametrize("data", [SITE.encode("utf-16"), '[nodes."Köln"]'.encode("cp1252")])
-def test_settings_in_another_encoding_are_refused(tmp_path, data):
+def test_a_name_in_a_code_page_is_refused(tmp_path):
     with pytest.raises(InputError, match="not UTF-8 text; save it as UTF-8"):
-        loaded(tmp_path, data)
+        loaded(tmp_path, '[nodes."Köln"]'.encode("cp1252"))
 
 
 @pytest.mark.parametrize(

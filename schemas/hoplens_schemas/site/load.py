@@ -1,6 +1,7 @@
 """Loading the site file and the flags that add to it."""
 
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +49,7 @@ def load_toml(model: type[Model], path: Path) -> Model:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise InputError(f"{path}: over {_MAX_FILE_BYTES >> 20} MiB, too large for a settings file")
-        text = data.decode("utf-8-sig", "replace")
+        text = data.decode(json.detect_encoding(data), "replace")
         # Only a comment can do without a character.
         if re.search("(?m)^[^#\n]*\ufffd", text):
             raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")

@@ -68,6 +68,7 @@ def german(cell):
         ),
         pytest.param(resaved(",", german, csv.QUOTE_ALL), id="quoted decimal commas"),
         pytest.param(resaved("\t"), id="tabs"),
+        pytest.param(resaved("\t").encode("utf-16"), id="unicode text"),
         pytest.param(CLEAN.replace("2024/03/15 13:57:59.791", "3/15/2024 1:57:59.791 PM"), id="american"),
         pytest.param(CLEAN.replace("2024/03/15 13:57:59.791", "45366.5819420255"), id="serial date"),
         pytest.param("".join(f'"{line}"\n' for line in CLEAN.splitlines()), id="one cell a line"),

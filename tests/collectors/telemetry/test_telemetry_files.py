@@ -59,7 +59,6 @@ def test_a_long_file_comes_in_order_and_in_pieces(tmp_path, monkeypatch):
         (None, "No such file"),
         ("", "it is empty"),
         ("0, 40 %\n", "its kind is not known; expected .*each with its header"),
-        (CSV.encode("utf-16"), "not text in UTF-8"),
         (b"\xd4\xc3\xb2\xa1\x02\x00\x04\x00\x00", "not text"),
         (gzip.compress(CSV.encode(), mtime=0)[:-12], "Compressed file ended"),
     ],
