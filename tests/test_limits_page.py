@@ -1,4 +1,4 @@
-"""docs/limits.md gives the values that the code has."""
+"""docs/reference/limits.md gives the values that the code has."""
 
 import importlib
 import re
@@ -11,7 +11,7 @@ UNITS = {"": 1, "bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
 def rows():
-    lines = (ROOT / "docs/limits.md").read_text().splitlines()
+    lines = (ROOT / "docs/reference/limits.md").read_text().splitlines()
     table = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("| "))
     return [cells for cells in table if cells[0] != "Limit"]
 

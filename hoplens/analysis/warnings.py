@@ -17,6 +17,7 @@ _BUSIEST = 100_000
 _NOTABLE_PEAK_BPS = 1e9
 _ONE_WAY_SHARE = 0.1
 _NO_DROPS = ("taps_in_order", "taps_reversed", "sessions_evicted", "lossy_flows_skipped")
+_LIMITS = "docs/reference/limits.md"
 _DROPS = {
     "late": "{} records came after their window had closed; they are in late_records",
     "clients_forgotten": "over {site.workloads.max_clients} clients were active, so {} were forgotten "
@@ -50,7 +51,7 @@ def _drops(outcome: Outcome) -> Iterator[str]:
         if name in _DROPS:
             yield _DROPS[name].format(count, site=outcome.site)
         elif name not in _NO_DROPS:
-            yield f"a limit was reached, so the results lack something: {name} is {count}. See docs/limits.md"
+            yield f"a limit was reached, so the results lack something: {name} is {count}. See {_LIMITS}"
 
 
 def _one_way(outcome: Outcome, store: Store) -> Iterator[str]:

@@ -11,7 +11,7 @@ from hoplens_collectors.telemetry.sources import host_runners
 from hoplens_schemas.site import Site
 
 _found = partial(Finding, "hardware")
-_ADVICE = "`hoplens collect host` goes on without it; see docs/host-collector.md for what it needs."
+_ADVICE = "`hoplens collect host` goes on without it; see docs/reference/telemetry.md for its needs."
 
 
 def check_hardware(root: Path, node: str | None, site: Site) -> Iterator[Finding]:
