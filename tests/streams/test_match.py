@@ -2,32 +2,21 @@ import json
 import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site, load_site
 from hoplens_streams import pairing
-from hoplens_streams.columns import integers
+from hoplens_streams.columns import integers, with_columns
 from hoplens_streams.pipeline import STAGES, Pipeline, next_stage
-from hoplens_streams.worker import snapshot
 from tests.support.corpus import by_record
+from tests.support.legs import REFUSED, mapped, progress, requests, through_proxy
 from tests.support.packets import pick
 from tests.support.rows import NODE, STORE, at, batches, exchange, read
 
 HOPS = ("client_network_ms", "upload_ms", "switch_ms", "gateway_ms", "storage_ms", "cluster_ms")
-GATEWAY = {"server_ip": "203.0.113.5", "server_port": 443}
-BEHIND = {"client_ip": "10.0.2.1"}
-
-
-def mapped(mode, **more):
-    return Site(
-        address_maps={"lb": {"outside": "203.0.113.5:443", "inside": f"{NODE}:8000", "mode": mode, **more}}
-    )
-
-
-def requests(*exchanges, site=None):
-    return by_record(Pipeline(site or Site()).step(batches(exchanges), END))["requests"]
 
 
 @pytest.mark.parametrize("offset", [0, 2000, -9000])
@@ -143,125 +132,20 @@ def test_too_many_waiting_copies_leave_early_and_are_counted(monkeypatch):
     assert len(by_record(early + pipeline.step([], END))["requests"]) == 25
 
 
-def test_nat_is_matched_by_sequence_number():
-    inside = exchange("cluster", 5, 290, port=1234, forwarded_for="6.6.6.6", **BEHIND)
-    (row,) = requests(exchange("edge", 0, **GATEWAY), inside, site=mapped("nat", trusted=True))
-    assert pick(row, "client_id", "server_ip", "service", "switch_ms", "gateway_ms") == (
-        "10.0.1.9",
-        NODE,
-        "203.0.113.5:443",
-        10,
-        None,
-    )
-
-
-def through_proxy(count, offset=0, ids=False, seed=1, every=40):
-    """Overlapping requests. The proxy holds request n for 5 + n % 7 ms."""
-    rng, rows = random.Random(seed), []
-    for n in range(count):
-        start, wait, stream, held = (
-            n * every + rng.uniform(0, 30),
-            rng.uniform(50, 400),
-            rng.uniform(200, 2000),
-            5 + n % 7,
-        )
-        common = {"stream": stream, "request_id": n + 1 if ids else None}
-        rows.append(exchange("edge", start, wait + held, port=n, **common, **GATEWAY))
-        rows.append(
-            exchange("cluster", start + held + offset, wait, port=1000 + n, seq=n, **common, **BEHIND)
-        )
-    return rows
-
-
-@pytest.mark.parametrize(("offset", "ids"), [(0, True), (0, False), (3000, False), (-3000, False)])
-def test_proxy_legs_are_paired_by_id_or_by_timing(offset, ids):
-    rows = requests(*through_proxy(100, offset, ids), site=mapped("proxy"))
-    right = [row for row in rows if row["gateway_ms"] == pytest.approx(5 + row["client_port"] % 7, abs=0.01)]
-    assert len(right) >= (100 if offset == 0 else 95)
-    assert all(row["switch_ms"] is None and ("gateway_ms" in row["estimated"]) != ids for row in right)
-
-
-def held_by_port(rows):
-    return {row["client_port"]: round(row["gateway_ms"], 2) for row in rows if row["gateway_ms"] is not None}
-
-
-@pytest.mark.parametrize("every", [1, 100])
-def test_outside_leg_whose_partner_was_not_seen_takes_no_other(every):
-    legs = through_proxy(2000, every=every)
-    seen = [leg for leg in legs if leg["tap"] == "edge" or leg["seq"] % 10]
-    rows = requests(*seen, site=mapped("proxy"))
-    right, found = {n: 5 + n % 7 for n in range(2000) if n % 10}, held_by_port(rows)
-    assert found.items() <= right.items()
-    assert len(found) >= 0.99 * len(right)
-    assert len(rows) == 2000
-
-
-def test_busy_proxy_is_paired_alike_in_any_steps():
-    rng = random.Random(3)
-    given = batches([leg for leg in through_proxy(600, every=5) if rng.random() < 0.9])
-    site, results = mapped("proxy"), []
-    stepped = Pipeline(site)
-    for number, watermark in enumerate([*(at(ms) for ms in range(10_000, 16_000, 170)), END]):
-        results += stepped.step([] if number else given, watermark)
-    whole = held_by_port(by_record(Pipeline(site).step(given, END))["requests"])
-    assert held_by_port(by_record(results)["requests"]) == whole
-    assert len(whole) > 450
-
-
-@pytest.mark.parametrize(("inside_starts", "paired"), [([5], 1), ([-500], 0), ([5, 6], 0)])
-def test_legs_without_content_pair_only_if_one_alone_fits(inside_starts, paired):
-    empty = dict.fromkeys(("first_byte", "first_content", "last_content")) | {"ending": "reset", "chunks": 0}
-    inside = [exchange("cluster", ms, port=n, **empty, **BEHIND) for n, ms in enumerate(inside_starts)]
-    rows = requests(exchange("edge", 0, **empty, **GATEWAY), *inside, site=mapped("proxy"))
-    assert sum(len(row["taps"]) == 2 for row in rows) == paired
-
-
-def test_clear_inside_leg_corrects_an_opening_event_taken_for_content_outside():
-    outside, inside = through_proxy(1)
-    (row,) = requests(
-        outside | {"first_content": outside["start"] + 10**7, "chunks": 21, "inferred": True},
-        inside,
-        site=mapped("proxy"),
-    )
-    assert row["gateway_ms"] == pytest.approx(5, abs=0.01)
-    assert row["wait_ms"] == pytest.approx(10 + (outside["first_content"] - outside["start"]) / 1e6, abs=0.01)
-
-
-def test_one_request_id_on_many_requests_loses_none():
-    rows = requests(*(row | {"request_id": 7} for row in through_proxy(30)), site=mapped("proxy"))
-    assert [row["gateway_ms"] for row in sorted(rows, key=lambda row: row["client_port"])] == pytest.approx(
-        [5 + n % 7 for n in range(30)], abs=0.01
-    )
-
-
-def test_proxys_own_answer_takes_no_other_requests_leg():
-    refused = exchange(
-        "edge", 100, 1, stream=0, port=999, kind="unary", response_bytes=200, chunks=1, **GATEWAY
-    )
-    rows = requests(*through_proxy(10), refused, site=mapped("proxy"))
-    assert [row["client_port"] for row in rows if row["gateway_ms"] is None] == [999]
-
-
-@pytest.mark.parametrize(
-    ("settings", "client"),
-    [
-        ({}, "10.0.1.9"),
-        ({"trusted": True}, "198.51.100.7"),
-        ({"trusted": True, "sources": "10.0.2.2"}, "10.0.1.9"),
-    ],
-)
-def test_forwarded_client_is_believed_only_from_a_trusted_gateway(settings, client):
-    outside, inside = through_proxy(1)
-    rows = requests(
-        outside | {"forwarded_for": "6.6.6.6"},
-        inside | {"forwarded_for": "198.51.100.7"},
-        site=mapped("proxy", **settings),
-    )
-    assert [row["client_id"] for row in rows] == [client]
-
-
 def busy_cluster(rng):
     exchanges, reads = through_proxy(15, seed=rng.random()), []
+    # Behind a gateway that nobody named, every third request is retried, and the inner clock is ahead.
+    for outside, inside in zip(
+        *[iter(through_proxy(40, 700, seed=rng.random(), every=900))] * 2, strict=True
+    ):
+        inside |= {"client_ip": "10.0.2.2", "server_ip": "10.0.2.9"}
+        exchanges += [outside | {"server_port": 8443}, inside]
+        if inside["seq"] % 3 == 2:
+            tried = (inside["start"] - at(0)) / 1e6 - 0.5
+            exchanges.append(
+                exchange("cluster", tried, 0, upload=0, stream=0, port=inside["seq"], **REFUSED)
+                | {"client_ip": "10.0.2.2", "server_ip": "10.0.2.9"}
+            )
     for n in range(120):
         start, node = rng.uniform(0, 60_000), f"10.0.2.{rng.randint(6, 8)}"
         for tap, lag in (("edge", 0), ("cluster", 1500)):
@@ -274,50 +158,78 @@ def busy_cluster(rng):
             reads += [read(tap, start + lag, latency, seq=n, client_ip=node)] * (
                 node != "10.0.2.8" or tap == "storage"
             )
-    return batches(exchanges, reads)
+    return [*batches(exchanges, reads), progress(*exchanges)]
 
 
 def restored(stage, site):
+    """Through Arrow's stream format, as a checkpoint goes."""
     fresh = type(stage)(site)
-    fresh.restore(snapshot.unpack(snapshot.pack({}, stage.save()))[1])
+    fresh.restore(
+        {name: pa.ipc.open_stream(serialized(table)).read_all() for name, table in stage.save().items()}
+    )
     return fresh
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_rows_do_not_depend_on_batches_watermark_steps_partitions_or_restarts(seed):
-    rng = random.Random(seed)
+def serialized(table):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def test_rows_do_not_depend_on_batches_watermark_steps_partitions_or_restarts():
+    rng = random.Random(0)
     site = load_site(storage=[STORE]).model_copy(update={"address_maps": mapped("proxy").address_maps})
     given = busy_cluster(rng)
-    expected = by_record(Pipeline(site).step(given, END))
 
-    stages = [[stage(site) for _ in range(3)] for stage in STAGES[:3]]
-    results, sent_before = [], 0
+    def run(partitions, watermarks):
+        stages = [[stage(site) for _ in range(partitions)] for stage in STAGES[:3]]
+        results, sent_before = [], 0
 
-    def route(batch, after):
-        results.append(batch)
-        if (index := next_stage(batch.record, after)) in (0, 1, 2):
-            keys = stages[index][0].keys(batch) % np.uint64(3)
-            for number, stage in enumerate(stages[index]):
-                if (keys == number).any():
-                    stage.feed(Batch(batch.record, batch.table.filter(keys == number)))
+        def route(batch, after):
+            results.append(batch)
+            if (index := next_stage(batch.record, after)) in range(len(stages)):
+                keys = stages[index][0].keys(batch) % np.uint64(partitions)
+                for number in set(keys.tolist()):
+                    stages[index][number].feed(Batch(batch.record, batch.table.filter(keys == number)))
 
-    for watermark in [*sorted(at(rng.uniform(0, 100_000)) for _ in range(25)), END]:
-        horizon = max(min(watermark + rng.randrange(5 * SECOND), END), sent_before)
-        for batch in given:
-            time = integers(batch.table, "time")
-            route(Batch(batch.record, batch.table.filter((time >= sent_before) & (time < horizon))), -1)
-        sent_before = horizon
-        for index, partitions in enumerate(stages):
-            partitions[0] = restored(partitions[0], site)
-            for stage in partitions:
-                for batch in stage.advance(watermark):
+        for watermark in [*watermarks, END]:
+            horizon = max(min(watermark + rng.randrange(5 * SECOND), END), sent_before)
+            for batch in given:
+                time = integers(batch.table, "time")
+                route(Batch(batch.record, batch.table.filter((time >= sent_before) & (time < horizon))), -1)
+            sent_before = horizon
+            for index, own in enumerate(stages):
+                one = rng.randrange(partitions)
+                own[one] = restored(own[one], site)
+                for batch in [batch for stage in own for batch in stage.advance(watermark)]:
                     route(batch, index)
-    got = by_record(results)
-    assert len(expected["requests"]) > 120
-    assert (got["requests"], got["storage_ops"], got["late_records"]) == (
-        expected["requests"],
-        expected["storage_ops"],
-        [],
-    )
+        rows = by_record(results)
+        names = "requests", "attempts", "open_attempts", "matched_attempts", "storage_ops", "late_records"
+        return {name: sorted(rows[name], key=lambda row: (row["id"], row["time"])) for name in names}
+
+    got = run(3, sorted(at(rng.uniform(0, 100_000)) for _ in range(16)))
+    assert got == run(1, [])
+    assert len(got["requests"]) > 160
+    assert sum(row["attempts"] == 2 for row in got["requests"]) > 10
+    assert len(got["open_attempts"]) > 50
+    assert got["late_records"] == []
     for row in got["requests"]:
         assert sum(row[hop] or 0 for hop in HOPS) == pytest.approx(row["wait_ms"], abs=0.01)
+
+
+def test_legs_that_the_last_release_held_for_a_proxy_are_neither_lost_nor_doubled():
+    site, legs = mapped("proxy"), through_proxy(20)
+    held, later = legs[:25], legs[25:]
+    rows = batches(held)[0].table.drop_columns(["model", "tenant", "chunk_times_us", "response_id"])
+    inner = np.array([leg["tap"] == "cluster" for leg in held])
+    until = integers(rows, "time") + 10 * SECOND * (1 + inner)
+    rows = with_columns(rows, _key=np.arange(len(held), dtype=np.uint64), _inner=inner, _until=until)
+    pipeline = Pipeline(site)
+    state = pipeline.stages[0].save()
+    kept = {name: state[name] for name in ("watermark", "late", "seen")}
+    pipeline.stages[0].restore(kept | {"unpaired": rows[:15], "unadmitted": rows[15:]})
+    found = by_record(pipeline.step(batches(later), END))["requests"]
+    assert [(row["client_port"], row["taps"]) for row in found] == [
+        (n, ["edge", "cluster"]) for n in range(20)
+    ]

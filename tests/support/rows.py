@@ -38,6 +38,7 @@ def exchange(tap, start, wait=300, *, upload=1, stream=500, port=40000, seq=1000
         "request_bytes": 500,
         "response_bytes": 5000,
         "chunks": 20,
+        "chunk_times_us": [],
         "retransmits": 0,
         "client_rtt_ms": 10.0,
         "client_rtt_carried": False,

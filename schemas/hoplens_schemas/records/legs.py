@@ -15,6 +15,7 @@ _SERVER = (
         "What the site file or discovery says the server is: gateway, virtual (an address that is "
         "translated), replica, server (one of those) or other",
     ),
+    Field("unready", f.BOOL, "Discovery says that the server is starting or has ended"),
     optional("address_map", f.LABEL, "The site's address map that lists the server"),
     NODE,
     Field("service", f.LABEL, "The server's service"),
@@ -35,10 +36,10 @@ LEGS = Record(
         optional("via", f.LABEL, "The name of the gateway that sent it, where that is known"),
         optional("real_client", f.TEXT, "The client's address, as a trusted gateway gave it"),
         optional("client_tenant", f.LABEL, "The client's namespace, or the tenant whose networks hold it"),
-        Field("direct", f.BOOL, "Both taps lately saw one connection to this server"),
+        Field("direct", f.BOOL, "Both taps have seen one connection to this server"),
         Field("outcome", f.UINT8, "The place in `outcomes.FAILED` of what this leg shows by itself"),
         Field("outcome_inferred", f.BOOL, "No text showed that"),
-        Field("common_error", f.BOOL, "It looks like an error that other clients got too"),
+        Field("brief", f.BOOL, "It is encrypted, and looks like an error beside the server's other answers"),
     ),
 )
 

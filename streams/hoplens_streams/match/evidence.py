@@ -9,8 +9,17 @@ from typing import Final
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.jit import kernel
-from hoplens_streams.match.legs import Leg
-from hoplens_streams.match.topology import Endpoint, Spread, is_tight, way_in_ms, way_out_ms
+from hoplens_streams.match.legs import WRITES, Leg
+from hoplens_streams.match.topology import (
+    OVERHANG_MS,
+    Endpoint,
+    Spread,
+    is_loose,
+    is_overlapped,
+    is_tight,
+    way_in_ms,
+    way_out_ms,
+)
 
 IMPOSSIBLE: Final = -100.0
 
@@ -18,10 +27,10 @@ _CHANCE_MS: Final = 1000.0
 _FIRST_WIDTH_MS: Final = 5.0
 _LEAST_WIDTH_MS: Final = 0.25
 _CLOSING_MS: Final = 2.0
-# The inner leg may end this much later, as when its last frame only closes the stream.
-_OVERHANG_MS: Final = 20.0
-_LATE, _EARLY, _CLOCK_MOVED = -2.0, -6.0, -4.0
+_LATE, _EARLY, _CLOCK_MOVED = -3.0, -6.0, -4.0
+_ANSWER_MS: Final = 2.0
 _SAME_WRITE_MS: Final = 1.5
+_HEADER_BYTES: Final = 100.0
 _ERROR_BYTES: Final = 2000
 
 
@@ -50,12 +59,24 @@ def way_in_gain(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
 
 
 @kernel
+def failure_shows(gateway: Endpoint, outer: Leg, inner: Leg) -> int:
+    """1 if a multiplexed connection had a write just after an attempt failed, -1 if it had none, else 0."""
+    due = inner.finish - inner.request_end + outer.request_end
+    reach = int(MILLISECOND * (max(way_in_ms(outer, inner) - gateway.way_in.middle, 0) + _ANSWER_MS))
+    for write in outer.writes[: outer.written]:
+        if due - MILLISECOND <= write <= due + reach + gateway.excess.middle * MILLISECOND:
+            return 1
+    return -1 if outer.closed > due + 2 * reach and outer.written < WRITES else 0
+
+
+@kernel
 def _way_out_gain(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
     usual, width = gateway.way_out.middle, width_ms(gateway.way_out)
     if is_tight(outer, inner):
         return _delay_gain(way_out_ms(outer, inner) - usual, width)
-    if outer.multiplexed or inner.multiplexed:
-        return 0.0
+    if is_overlapped(outer, inner):
+        passed = failure_shows(gateway, outer, inner) if inner.failed and inner.retriable else 0
+        return 2.0 if passed > 0 else _LATE * (passed < 0)
     # Either side may close first, and under TLS a hang-up can pass for a whole answer.
     nearest = math.inf
     for outer_time, inner_time in (
@@ -71,14 +92,16 @@ def _way_out_gain(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
 @kernel
 def _timing(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool) -> float:
     excess = way_in_ms(outer, inner) + way_out_ms(outer, inner)
-    loose = outer.loose or inner.loose
-    if (is_tight(outer, inner) and excess < -_OVERHANG_MS) or (
+    loose = is_loose(outer, inner)
+    if (is_tight(outer, inner) and excess < -OVERHANG_MS) or (
         outer.tap == inner.tap and inner.start < outer.start
     ):
         return IMPOSSIBLE
     way_in = way_in_gain(gateway, outer, inner)
     # Of several failed attempts the last is wanted, and that need not have started at the usual time.
-    way_in = way_in / 2 if inner.failed and not inner.output and not loose else way_in
+    way_in = way_in / 2 if inner.retriable and not loose else way_in
+    # With no end to go by, a long hold leaves only the size.
+    way_in = way_in - 1 if loose and way_in <= _LATE else way_in
     steady = way_in + _way_out_gain(gateway, outer, inner)
     if not clocks_differ:
         return steady
@@ -87,19 +110,34 @@ def _timing(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool) -> f
 
 
 @kernel
+def _varied(gateway: Endpoint) -> float:
+    """From 0 to 1. Where requests are all alike, as in a load test, equal sizes and counts say nothing."""
+    return min(gateway.variety / _HEADER_BYTES, 1.0)
+
+
+@kernel
+def _growth_gain(gateway: Endpoint, outer_bytes: int, inner_bytes: int) -> float:
+    """Gateways add much the same to each request. Header compression and clients make for exceptions."""
+    growth = gateway.growth
+    size, deviation = max(outer_bytes, 400), inner_bytes - outer_bytes - growth.middle
+    roughly = _gain(deviation, max(growth.width, _HEADER_BYTES), 0.7 * size)
+    closely = _gain(deviation, max(growth.width, 3 + size / 1000), 0.7 * size) if growth.count else roughly
+    return min(max(closely, roughly, -3.0), math.log(1 + gateway.variety / 3))
+
+
+@kernel
 def _sizes(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
     score = 0.0
     if inner.request_bytes > 0:
-        growth, size = gateway.growth, max(outer.request_bytes, 400)
-        width = max(growth.width, 3 + size / 1000, 150 / (1 + growth.count) ** 2)
-        score = max(_gain(inner.request_bytes - outer.request_bytes - growth.middle, width, 0.7 * size), -3.0)
-    if outer.multiplexed or inner.multiplexed:
+        score = _growth_gain(gateway, outer.request_bytes, inner.request_bytes)
+    if is_overlapped(outer, inner):
         return score
     if inner.response_bytes == 0:
-        return IMPOSSIBLE if outer.response_bytes > _ERROR_BYTES else score
+        return IMPOSSIBLE if outer.response_bytes > _ERROR_BYTES else score + outer.ok * _EARLY
     if is_tight(outer, inner):
         # Headers, framing and compression differ between the legs.
-        score += max(1 - 2 * abs(math.log((outer.response_bytes + 300) / (inner.response_bytes + 300))), -3.0)
+        ratio = (outer.response_bytes + 300) / (inner.response_bytes + 300)
+        score += max(_varied(gateway) - 2 * abs(math.log(ratio)), -3.0)
     return score
 
 
@@ -115,27 +153,27 @@ def _texts(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
         _agreement(outer.request_id, inner.request_id, 0, 15.0, -8.0 if gateway.passes_ids else 0.0)
         + _agreement(outer.response_id, inner.response_id, 0, 15.0, 0.0)
         + _agreement(outer.trace_id, inner.trace_id, 0, 6.0, -4.0)
-        + _agreement(outer.prompt_tokens, inner.prompt_tokens, -1, 3.0, -3.0)
-        + _agreement(outer.output_tokens, inner.output_tokens, -1, 2.0, -3.0)
-        + _agreement(outer.status, inner.status, -1, 0.0, -3.0)
+        + _agreement(outer.prompt_tokens, inner.prompt_tokens, -1, 3 * _varied(gateway), -3.0)
+        + _agreement(outer.output_tokens, inner.output_tokens, -1, 2 * _varied(gateway), -3.0)
+        + _agreement(outer.status, inner.status, -1, 2.5 * (outer.status >= 400), -3.0)
         + (-3.0 if outer.probe != inner.probe and inner.request_bytes > 0 else 0.0)
         + (4.0 if inner.client == outer.host and outer.client != outer.host else 0.0)
     )
 
 
 @kernel
-def _rhythm(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
+def rhythm(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
     """Whether the inner leg's writes show again outside. TLS does not hide that.
 
-    Tokens come at an even pace, so one hit makes the next likely, and a gateway may hold writes back. So
-    this counts for little either way. Without the writes' times, the length of the stream stands in.
+    Tokens come at an even pace, so one hit makes the next likely, and the gain is capped. A miss costs
+    little at a gateway that holds writes back. Without the writes' times, the stream's length stands in.
     """
     tight = is_tight(outer, inner)
+    worst = -1 - max(gateway.rhythm, 0.0) if tight else -1.0
     if outer.written < 3 or inner.written < 3:
-        streams = tight and min(outer.stream_ms, inner.stream_ms) > _OVERHANG_MS
-        return (
-            max(_gain(outer.stream_ms - inner.stream_ms, _SAME_WRITE_MS, _CHANCE_MS), 0.0) if streams else 0.0
-        )
+        streams = tight and min(outer.stream_ms, inner.stream_ms) > OVERHANG_MS
+        alike = _gain(outer.stream_ms - inner.stream_ms, _SAME_WRITE_MS, _CHANCE_MS)
+        return max(alike, worst) if streams else 0.0
     lag = way_out_ms(outer, inner) if tight else gateway.excess.middle - way_in_ms(outer, inner)
     reach = max(_SAME_WRITE_MS, gateway.way_out.width)
     last = (outer.writes[outer.written - 1] - outer.writes[0]) / MILLISECOND
@@ -151,7 +189,7 @@ def _rhythm(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
             place += 1
         hit = abs((outer.writes[place] - outer.writes[0]) / MILLISECOND - due) <= reach
         hits, misses = hits + hit, misses + (not hit)
-    return min(max(hits * math.log(0.8 / chance) + misses * math.log(0.2 / (1 - chance)), -1.0), 6.0)
+    return min(max(hits * math.log(0.8 / chance) + misses * math.log(0.2 / (1 - chance)), worst), 6.0)
 
 
 @kernel
@@ -159,7 +197,7 @@ def fit(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool, least: f
     """A result under `least` may be too low."""
     score = _timing(gateway, outer, inner, clocks_differ) + _sizes(gateway, outer, inner)
     score += _texts(gateway, outer, inner)
-    return score + _rhythm(gateway, outer, inner) if score + 6 >= least else score
+    return score + rhythm(gateway, outer, inner) if score + 6 >= least else score
 
 
 @kernel

@@ -39,7 +39,8 @@ def best_account(paired: Paired) -> pa.Table:
     def worth(table: pa.Table) -> NDArray[np.int64]:
         answered, output = (integers(table, name) >= 0 for name in ("first_byte", "first_content"))
         seen_end = ~equals(table, "ending", *UNSEEN_ENDINGS) & ~flags(table, "multiplexed")
-        return 4 * output + 2 * seen_end + (answered & ~flags(table, "inferred"))
+        connected = integers(table, "request_bytes") > 0
+        return 4 * output + 2 * (seen_end & connected) + (answered & ~flags(table, "inferred"))
 
     if not paired.both.any() or not (better := worth(paired.inner) > worth(paired.outer)).any():
         return paired.outer

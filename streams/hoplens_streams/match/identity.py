@@ -69,7 +69,7 @@ class Identity:
         site = self._servers(table)
         rank = np.where(_valid(site["service"]), BY_SITE, BY_ENDPOINT)
         names = {name: site[name] for name in ("standing", "front", "node", "service", "replica", "version")}
-        names["usual_model"] = site["model"]
+        names["usual_model"], unready = site["model"], np.zeros(len(table), bool)
         if self.discovery:
             pods = self._discovered(table, "server")
             standing = _STANDING_OF_ROLE.take(pc.index_in(pods["role"], _ROLES))
@@ -82,10 +82,12 @@ class Identity:
                 "usual_model": pods["model"],
             } | {name: pods[name] for name in ("node", "service", "version")}
             names |= {name: pc.coalesce(names[name], values) for name, values in found.items()}
+            unready = equals(pods, "state", "not_ready", "terminating", "gone")
             rank = np.maximum(rank, _valid(pods["service"]) * BY_DISCOVERY)
         no_replica = equals(pa.table({"is": names["standing"]}), "is", "gateway", "virtual")
         return names | {
             "address_map": site["address_map"],
+            "unready": unready,
             "node": pc.coalesce(names["node"], table["server_ip"]),
             "service": pc.coalesce(names["service"], site["default_service"]),
             "service_rank": rank,

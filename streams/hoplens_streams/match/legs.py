@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hoplens_schemas.records.flow_fields import UNSEEN_ENDINGS
 from hoplens_schemas.site import Site
 from hoplens_schemas.structs import Int8, Int32, Struct
 from hoplens_streams.columns import NO_TIME, equals, flags, integers, ranks_in, span_ms
@@ -15,6 +16,7 @@ from hoplens_streams.match.outcome import (
     BROKEN_ENDINGS,
     CLIENT_LEFT,
     OK,
+    UNKNOWN,
     Flags,
     is_failure,
     is_multiplexed,
@@ -47,6 +49,8 @@ class Sighting(Struct):
     other: bool
     """These two by the site file or discovery, as are `gateway`, `virtual` and `named`."""
     output: bool
+    opaque: bool
+    """Of no known protocol."""
     shown: bool
     """An output: it is an attempt at a replica, to be reported now."""
 
@@ -91,22 +95,28 @@ class Leg(Sighting):
     gateway: bool
     virtual: bool
     named: bool
+    unready: bool
     sent_by_gateway: bool
     direct: bool
     probe: bool
-    opaque: bool
-    """Of no known protocol."""
     inference: bool
     """It shows by itself that it is an inference request."""
     ok: bool
     failed: bool
+    retriable: bool
+    """It ended so that a gateway may have tried again."""
     left: bool
     broken: bool
+    brief: bool
+    """It is encrypted, and looks like an error beside its endpoint's other answers."""
+    unmarked: bool
+    """The next request on its HTTP/2 connection ended it, so it may have been multiplexed after all."""
     multiplexed: bool
     loose: bool
     """Its end says little of when its partner ends."""
 
     voted: bool
+    doubted: bool
     reported: bool
     """It has been reported as an attempt."""
     # What the fields below hold leaves the stage in the step in which it is set.
@@ -127,11 +137,11 @@ class Leg(Sighting):
     """Its partner is a copy of the same connection."""
     at_gateway: bool
     """Its server is no replica."""
-    pairs_well: bool
-    """Its gateway's other requests have found their attempts."""
+    verdict: Int8
+    """The outcome that the requests around a brief answer suggest, or UNKNOWN."""
 
 
-KEPT: Final = ("voted", "reported")
+KEPT: Final = ("voted", "doubted", "reported")
 
 
 def is_one_sided(site: Site) -> bool:
@@ -157,6 +167,7 @@ def sightings_of(table: pa.Table, names: Names, kind: type[Sighting] = Sighting)
     rows["cluster"] = equals(table, "role", "cluster")
     rows["replica"] = equals(table, "standing", "replica")
     rows["other"] = equals(table, "standing", "other")
+    rows["opaque"] = equals(table, "protocol", "tcp") & (integers(table, "request_bytes") > 0)
     rows["output"] = integers(table, "first_content") != NO_TIME
     return rows
 
@@ -191,14 +202,14 @@ def legs_of(table: pa.Table, names: Names) -> Records:
         payload_bytes(table, "response"),
     )
     for name in ("request_id", "response_id"):
-        legs[name] = table[name].fill_null(0).to_numpy().view(np.int64) if name in table.column_names else 0
+        legs[name] = table[name].fill_null(0).to_numpy().view(np.int64)
     legs["trace_id"] = _hashes(table["trace_id"])
     legs["model"] = names.hashes(pc.coalesce(table["model"], table["usual_model"]))
     legs["stream_ms"] = np.nan_to_num(span_ms(table, "first_content", "last_content"))
     _add_writes(legs, table)
     _add_flags(legs, table)
     legs["finish"] = np.where(legs["broken"], legs["closed"], legs["end"])
-    legs["partner"] = NO_LEG
+    legs["partner"], legs["verdict"] = NO_LEG, UNKNOWN
     return legs
 
 
@@ -206,15 +217,19 @@ def _add_flags(legs: Records, table: pa.Table) -> None:
     outcome = integers(table, "outcome")
     for standing in ("gateway", "virtual"):
         legs[standing] = equals(table, "standing", standing)
-    legs["named"] = equals(table, "standing", "server")
+    legs["named"], legs["unready"] = equals(table, "standing", "server"), flags(table, "unready")
     legs["sent_by_gateway"] = pc.is_valid(table["via"]).to_numpy()
     legs["direct"], legs["probe"] = flags(table, "direct"), equals(table, "kind", "probe")
-    legs["opaque"] = equals(table, "protocol", "tcp") & (legs["request_bytes"] > 0)
     legs["inference"] = is_inference(table)
     legs["ok"], legs["failed"], legs["left"] = outcome == OK, is_failure(outcome), outcome == CLIENT_LEFT
     legs["broken"], legs["multiplexed"] = equals(table, "ending", *BROKEN_ENDINGS), is_multiplexed(table)
-    unseen = equals(table, "ending", "capture_end", "evicted", "lost")
-    legs["loose"] = legs["multiplexed"] | unseen | equals(table, "ending", "client_left")
+    legs["loose"] = legs["multiplexed"] | equals(
+        table, "ending", "client_left", "unreachable", *UNSEEN_ENDINGS
+    )
+    by_next = equals(table, "protocol", "tls-http2") & equals(table, "ending", "complete")
+    legs["unmarked"], legs["brief"] = by_next & ~flags(table, "end_marked"), flags(table, "brief")
+    no_output = ~legs["output"] | ~equals(table, "kind", "stream")
+    legs["retriable"] = ((legs["failed"] | legs["left"]) & no_output | legs["brief"]) & ~legs["probe"]
 
 
 def _add_writes(legs: Records, table: pa.Table) -> None:
@@ -233,4 +248,5 @@ def _key(*parts: np.ndarray) -> Ints:
 def _hashes(column: pa.ChunkedArray) -> Ints:
     if column.null_count == len(column):
         return np.zeros(len(column), np.int64)
-    return hash_text(column).view(np.int64) * pc.is_valid(column).to_numpy()
+    hashes: Ints = hash_text(column).view(np.int64) * pc.is_valid(column).to_numpy()
+    return hashes

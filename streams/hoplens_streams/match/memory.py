@@ -63,6 +63,9 @@ def use_record(records: Any, place: int, now: int) -> None:
 class Memory:
     """Records in the order of their keys. The last one stays blank."""
 
+    records: Records
+    _tidy_ns: int
+
     def __init__(self, name: str, kind: type[Learned], counters: Counter[str]) -> None:
         self._name, self._counters = name, counters
         self._blank = np.zeros(1, kind.dtype)
@@ -74,7 +77,7 @@ class Memory:
         wanted, known = np.concatenate(keys), np.ascontiguousarray(self.records["key"])
         new = np.unique(wanted[known[np.searchsorted(known, wanted)] != wanted])
         if len(new):
-            fresh = np.zeros(len(new), self.records.dtype)
+            fresh: Records = np.zeros(len(new), self.records.dtype)
             fresh["key"] = new
             known = np.concatenate([known, new])
             order = np.argsort(known, kind="stable")

@@ -1,6 +1,7 @@
 """Decides what a client got: first from one leg, then from both legs of a gateway."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class Judge:
         said, count = _said(legs), len(legs)
         answers = np.zeros(count + len(still_open), Answer.dtype)
         answers["time"] = np.concatenate([time, integers(still_open, "time")])
-        answers["direct"][:count] = both
+        answers["direct"][:count] = both & (integers(legs, "request_bytes") > 0)
         _describe(answers[:count], legs, said)
         shared = ["server_ip", "server_port", "seq", "start", "tap", "model"]
         rows = pa.concat_tables([legs.select(shared), still_open.select(shared)])
@@ -98,7 +99,7 @@ class Judge:
         columns = {
             "outcome": outcome,
             "outcome_inferred": (said == _UNSAID) & flags(legs, "inferred") & (outcome != REFUSED),
-            "common_error": done["brief"] & done["shared"],
+            "brief": done["brief"].copy(),
             "direct": done["direct"].copy(),
             "usual_model": models[:count],
         }
@@ -133,6 +134,7 @@ def _describe(answers: NDArray[np.void], legs: pa.Table, said: Ints) -> None:
     answers["wait_ms"] = np.where(
         output, span_ms(legs, "request_end", "first_content"), span_ms(legs, "request_end", "closed")
     )
+    answers["body_ms"] = np.nan_to_num(span_ms(legs, "first_byte", "end"))
     answers["stream"] = equals(legs, "kind", "stream")
     answers["whole"] = fit & output & equals(legs, "ending", "complete", "quiet") & ~is_multiplexed(legs)
     answers["by_shape"] = answers["whole"] & _is_unread(legs)
@@ -162,10 +164,14 @@ def _decide(legs: pa.Table, said: Ints, answers: NDArray[np.void]) -> Ints:
         (equals(legs, "ending", *UNSEEN_ENDINGS) | is_multiplexed(legs), UNKNOWN),
         (~_is_unread(legs) | equals(legs, "kind", "probe"), OK),
         (answers["brief"] & overdue, TIMEOUT),
-        (answers["surge"], SERVER_ERROR),
+        (answers["erred"], SERVER_ERROR),
         (answers["brief"] | ~output | (answers["size"] <= TINY_BYTES), UNKNOWN),
     )
-    return np.select(*zip(*rules, strict=True), OK)
+    return _first_that_applies(rules, OK)
+
+
+def _first_that_applies(rules: Sequence[tuple[Flags, Ints | int]], otherwise: Ints | int) -> Ints:
+    return np.select([applies for applies, _ in rules], [outcome for _, outcome in rules], otherwise)
 
 
 def through_gateway(outer: pa.Table, inner: pa.Table) -> tuple[Ints, Flags]:
@@ -189,7 +195,7 @@ def through_gateway(outer: pa.Table, inner: pa.Table) -> tuple[Ints, Flags]:
         (inside == REFUSED, SERVER_ERROR),
         ((inside == OK) & ~answered & ~delivered & ~is_multiplexed(outer), outside),
     )
-    outcome = np.select(*zip(*rules, strict=True), inside)
+    outcome = _first_that_applies(rules, inside)
     return outcome, unsure_outside | (outcome != outside)
 
 

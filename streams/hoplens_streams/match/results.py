@@ -14,7 +14,7 @@ from hoplens_streams.columns import NO_TIME, flags, integers, rows_at, with_colu
 from hoplens_streams.match.hops import count_tap_order
 from hoplens_streams.match.legs import LAST_ATTEMPT, NO_LEG, REQUEST, RETRIED, WRITES
 from hoplens_streams.match.memory import Ints, Names, Records
-from hoplens_streams.match.outcome import OK, SERVER_ERROR, UNKNOWN, Flags, of_attempt, through_gateway
+from hoplens_streams.match.outcome import OK, UNKNOWN, Flags, of_attempt, through_gateway
 from hoplens_streams.match.rows import Passage, attempts, requests
 from hoplens_streams.pairing import Paired
 
@@ -63,6 +63,7 @@ def _requests(
     tails = np.where(both, head["partner"], heads)
     tail, proxied = legs.take(tails), both & ~head["twin"]
     outer, inner = rows.take(heads), rows.take(tails)
+    outer = with_columns(outer, multiplexed=head["multiplexed"].copy())
     outcome, inferred = _outcomes(outer, inner, head, proxied)
     if tail["at_gateway"].any():
         only_model = pc.if_else(both, None, names.texts(head["model"]))
@@ -79,15 +80,11 @@ def _requests(
 
 def _outcomes(outer: pa.Table, inner: pa.Table, head: Records, proxied: Flags) -> tuple[Ints, Flags]:
     outcome, inferred = integers(outer, "outcome"), flags(outer, "outcome_inferred")
-    # A tiny answer that the gateway gave by itself, and to several clients, is no client's mistake.
-    own_error = (outcome == UNKNOWN) & head["pairs_well"] & flags(outer, "common_error")
     by_copy = head["twin"] & ((outcome == UNKNOWN) | (inferred & ~flags(inner, "outcome_inferred")))
-    rules = (proxied, by_copy, own_error)
     through, guessed = through_gateway(outer, inner) if proxied.any() else (outcome, inferred)
-    return (
-        np.select(rules, [through, integers(inner, "outcome"), SERVER_ERROR], outcome),
-        np.select(rules, [guessed, flags(inner, "outcome_inferred"), True], inferred),
-    )
+    outcome = np.select([proxied, by_copy], [through, integers(inner, "outcome")], outcome)
+    inferred = np.select([proxied, by_copy], [guessed, flags(inner, "outcome_inferred")], inferred)
+    return np.where(outcome == UNKNOWN, head["verdict"], outcome), inferred
 
 
 def _aligned(
@@ -118,7 +115,7 @@ def _aligned(
     outside = np.where(
         silent | (lends_out & (missed | ~sure)), NO_TIME, np.where(lends_out, outward, outside)
     )
-    inside = np.where(lends_in, inward, inside)
+    inside = np.where(lends_out & missed, NO_TIME, np.where(lends_in, inward, inside))
     borrowed = proxied & head["multiplexed"] & sure
     end = np.where(borrowed, np.maximum(tail["finish"] + lag, head["request_end"]), head["end"])
     return (

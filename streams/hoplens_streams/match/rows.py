@@ -200,7 +200,8 @@ def _attempt_ids(legs: pa.Table) -> Any:
 def _is_error(table: pa.Table, outcome: Ints) -> Flags:
     """Whether what was timed as first content is an error message. It must not pass for a quick answer."""
     output = equals(table, "kind", "stream") & (~flags(table, "inferred") | (outcome == CUT_OFF))
-    return is_failure(outcome) & ~output
+    error: Flags = is_failure(outcome) & ~output
+    return error
 
 
 def _end(table: pa.Table) -> Ints:
@@ -210,7 +211,7 @@ def _end(table: pa.Table) -> Ints:
 
 
 def _share_an_id(paired: Paired) -> Flags:
-    names = [name for name in ("request_id", "response_id", "trace_id") if name in paired.outer.column_names]
+    names = "request_id", "response_id", "trace_id"
     same = [pc.equal(paired.outer[name], paired.inner[name]).fill_null(False).to_numpy() for name in names]
     shared: Flags = np.logical_or.reduce(same)
     return shared

@@ -11,22 +11,21 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.jit import kernel
-from hoplens_streams.match.evidence import IMPOSSIBLE, fit, way_in_gain, width_ms
-from hoplens_streams.match.legs import NO_LEG, RETRIED, WAITING, Leg
+from hoplens_streams.match.evidence import IMPOSSIBLE, fit, width_ms
+from hoplens_streams.match.legs import NO_LEG, WAITING, Leg
 from hoplens_streams.match.memory import Records
 from hoplens_streams.match.topology import gateway_of, is_recent, is_tight, way_in_ms, way_out_ms
 
 SURE: Final = 12.0
 _MARGIN: Final = 2.5
 """A pair must be e to this power times as likely as any other for either leg."""
+_SAME_REQUEST_BYTES: Final = 4
 _NEAREST: Final = 12
 _NEAR_WIDTHS: Final = 30
 _FAR_NS: Final = 5 * SECOND
 _DURATION_REACH_MS: Final = 50
-_MOST_TRIES: Final = 64
-_SAME_REQUEST_BYTES: Final = 16
 
-_BY_ID, _BY_FINISH, _BY_START, _LOOSE_BY_START, _BY_DURATION, _BY_SEQ, _FAILED_BY_START = range(7)
+_BY_ID, _BY_FINISH, BY_START, _LOOSE_BY_START, _BY_DURATION, _BY_SEQ, FAILED_BY_START = range(7)
 
 
 class _Question(NamedTuple):
@@ -36,7 +35,6 @@ class _Question(NamedTuple):
     """The place of the endpoint whose delays say where to look."""
     proposed: int
     """A leg to leave out, or NO_LEG."""
-    last_chance: bool
     now: int
 
 
@@ -48,18 +46,15 @@ class _Best(NamedTuple):
 
 def indexes(legs: Records) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
     ids = np.where(legs["request_id"] != 0, legs["request_id"], legs["response_id"])
-    given_up = ~legs["output"] & legs["left"]
     keys = np.stack(
         [
             np.where(ids != 0, ids >> 1, END),
             legs["finish"],
             legs["request_end"],
-            np.where(legs["loose"], legs["request_end"], END),
+            np.where(legs["loose"] | legs["unmarked"], legs["request_end"], END),
             legs["finish"] - legs["request_end"],
             legs["seq"],
-            np.where(
-                legs["failed"] | given_up | ~(legs["ok"] | legs["left"] | legs["probe"]), legs["start"], END
-            ),
+            np.where(legs["retriable"], legs["start"], END),
         ]
     )
     order = np.argsort(keys, kind="stable")
@@ -67,7 +62,7 @@ def indexes(legs: Records) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
 
 
 @kernel
-def _waits(leg: Leg, other: Leg, now: int) -> bool:
+def waits(leg: Leg, other: Leg, now: int) -> bool:
     return other.fate == WAITING and other.time <= now and other.group == leg.group
 
 
@@ -88,15 +83,20 @@ def may_be_inner(world: Any, leg: Leg) -> bool:
 @kernel
 def _may_pair(world: Any, outer: Leg, inner: Leg, question: _Question) -> bool:
     across = inner.cluster and not outer.cluster
+    if outer.doubted or inner.doubted:
+        return False
     if outer.server == inner.server or (outer.cluster and not inner.cluster and not outer.gateway):
         return False
     if not (across or inner.client != outer.client or inner.client == outer.host):
         return False
     if inner.client != outer.host and is_recent(world.hosts[inner.at_client].relays_at, question.now):
         return False
-    # Nothing on a multiplexed connection shows whether a retry is under way.
-    may_retry = not question.last_chance or world.endpoints[outer.at_server].retries
-    if outer.multiplexed and inner.failed and not inner.output and may_retry:
+    if (
+        outer.multiplexed
+        and inner.failed
+        and inner.retriable
+        and world.endpoints[outer.at_server].passes_failures < 0
+    ):
         return False
     fits = outer.opaque or not inner.opaque
     return fits and may_be_outer(world, outer, question.now) and may_be_inner(world, inner)
@@ -113,15 +113,26 @@ def _score(world: Any, outer: Leg, inner: Leg, least: float) -> float:
 
 
 @kernel
+def may_precede(earlier: Leg, later: Leg) -> bool:
+    """Whether the later leg may be a retry of the earlier."""
+    sent = earlier.request_bytes > 0 and later.request_bytes > 0
+    # The replica's address is in the request, and may be longer.
+    same = abs(earlier.request_bytes - later.request_bytes) <= _SAME_REQUEST_BYTES
+    in_turn = earlier.client == later.client and earlier.finish <= later.start + MILLISECOND
+    return earlier.retriable and in_turn and (same or not sent)
+
+
+@kernel
 def _ranked(best: _Best, legs: Any, other: int, score: float, as_outer: bool) -> _Best:
-    """Failed attempts of one caller are no rivals, since they are likely to be tries of one request."""
+    """Tries of one request are no rivals. The last of them is wanted."""
     leader, leg = legs[max(best.leg, 0)], legs[other]
-    siblings = as_outer and best.leg != NO_LEG and leader.client == leg.client
-    siblings = siblings and leader.request_bytes == 0 and leg.request_bytes == 0
-    if siblings and min(score, best.score) > 0:
-        later = leg.start > leader.start and score > best.score - _MARGIN
-        earlier = leg.start <= leader.start and score > best.score + _MARGIN
-        return _Best(other, score, best.runner_up) if later or earlier else best
+    first, second = (leader, leg) if leader.start < leg.start else (leg, leader)
+    if as_outer and min(score, best.score) > 0 and may_precede(first, second):
+        by_id = leg.request_id != 0 and leg.request_id == leader.request_id
+        if by_id or (second.retriable and abs(score - best.score) < _MARGIN):
+            return _Best(
+                other if leg.start > leader.start else best.leg, max(score, best.score), best.runner_up
+            )
     if score > best.score:
         return _Best(other, score, best.score)
     return _Best(best.leg, best.score, max(best.runner_up, score))
@@ -138,7 +149,7 @@ def _scan(world: Any, question: _Question, index: int, centre: int, reach: int, 
         ):
             at = world.order[index, place]
             other, place = world.legs[at], place + step
-            if at == question.at or not _waits(leg, other, question.now):
+            if at == question.at or not waits(leg, other, question.now):
                 continue
             outer, inner = (leg, other) if question.as_outer else (other, leg)
             if _may_pair(world, outer, inner, question):
@@ -159,13 +170,16 @@ def _best(world: Any, question: _Question, best: _Best) -> _Best:
     duration = leg.finish - leg.request_end - int(sign * gateway.excess.middle)
     near = int(_NEAR_WIDTHS * MILLISECOND * max(width_ms(gateway.way_out), width_ms(gateway.way_in)))
     like = int(MILLISECOND * (_DURATION_REACH_MS + 4 * gateway.excess.width))
-    by_start, key = _BY_START if leg.loose else _LOOSE_BY_START, leg.request_id or leg.response_id
+    by_start, key = (
+        BY_START if leg.loose or leg.unmarked else _LOOSE_BY_START,
+        leg.request_id or leg.response_id,
+    )
     searches = (
         (_BY_ID, key >> 1, 0 if key else -1),
         (_BY_FINISH, finish, near),
         (by_start, start, near),
         (_BY_FINISH, finish, _FAR_NS),
-        (_BY_START, start, _FAR_NS),
+        (BY_START, start, _FAR_NS),
         (_BY_DURATION, duration, -1 if world.rules.one_tap else like),
     )
     for number in range(len(searches)):
@@ -181,14 +195,17 @@ def find_partner(world: Any, at: int, as_outer: bool, last_chance: bool, now: in
     """The leg that fits this one best, if each is clearly the other's best, and its score. Else NO_LEG."""
     leg = world.legs[at]
     gateway = leg.at_server if as_outer else gateway_of(world, leg, now)
-    question = _Question(at, as_outer, gateway, NO_LEG, last_chance, now)
+    question = _Question(at, as_outer, gateway, NO_LEG, now)
     best = _best(world, question, _Best(NO_LEG, IMPOSSIBLE / 2, IMPOSSIBLE))
     if best.leg == NO_LEG or best.score < 0 or best.score - best.runner_up < _MARGIN:
         return NO_LEG, 0.0
     gateway = gateway if as_outer else world.legs[best.leg].at_server
-    question = _Question(best.leg, not as_outer, gateway, at, last_chance, now)
+    question = _Question(best.leg, not as_outer, gateway, at, now)
     back = _best(world, question, _Best(at, best.score, IMPOSSIBLE))
     mutual = back.leg == at and back.score - back.runner_up >= _MARGIN
+    # This leg is about to leave, which must not make its rival a sure partner.
+    tied = abs(back.score - best.score) < _MARGIN and back.score - back.runner_up < _MARGIN
+    world.legs[best.leg].doubted |= last_chance and tied and best.score > _MARGIN
     return best.leg if mutual else NO_LEG, best.score
 
 
@@ -212,44 +229,6 @@ def find_twin(world: Any, at: int, now: int) -> int:
         other = world.legs[world.order[_BY_SEQ, place]]
         if keys[place] != leg.seq or other.time > now:
             break
-        if _waits(leg, other, now) and abs(other.start - leg.start) <= least and _is_twin(leg, other):
+        if waits(leg, other, now) and abs(other.start - leg.start) <= least and _is_twin(leg, other):
             found, least = world.order[_BY_SEQ, place], abs(other.start - leg.start)
     return found
-
-
-@kernel
-def _came_before(gateway: Any, outer: Leg, earlier: Leg, later: Leg) -> bool:
-    """Whether a failed leg is the try before `later`: it started as usual, or that followed it at once."""
-    pause = (later.start - earlier.finish) / MILLISECOND
-    if earlier.client != later.client or pause < -1 or earlier.probe:
-        return False
-    if outer.request_id != 0 and earlier.request_id == outer.request_id:
-        return True
-    sent = earlier.request_bytes > 0 and later.request_bytes > 0
-    if sent and (
-        earlier.request_id != later.request_id
-        or abs(earlier.request_bytes - later.request_bytes) > _SAME_REQUEST_BYTES
-    ):
-        return False
-    own_start = way_in_gain(gateway, outer, earlier) > max(way_in_gain(gateway, outer, later), 2.0)
-    return own_start or pause <= 1 + 3 * width_ms(gateway.way_in)
-
-
-@kernel
-def claim_retries(world: Any, request: int, outer: Leg, last: Leg, lag_ms: float, now: int) -> None:
-    """Give a request the failed legs that lie between its own start and that of its last attempt."""
-    gateway, keys, later = world.endpoints[outer.at_server], world.keys[_FAILED_BY_START], last
-    earliest, looked = outer.start - int(lag_ms * MILLISECOND) - MILLISECOND // 10, 0
-    for place in range(int(np.searchsorted(keys, last.start)) - 1, -1, -1):
-        leg = world.legs[world.order[_FAILED_BY_START, place]]
-        if keys[place] < earliest or looked == _MOST_TRIES:
-            break
-        if not _waits(outer, leg, now):
-            continue
-        looked += 1
-        if _came_before(gateway, outer, leg, later):
-            leg.fate, leg.left_at, leg.partner, later = RETRIED, now, request, leg
-            leg.shown, leg.shown_at, leg.service = True, now, last.service
-            world.legs[request].attempts += 1
-            world.legs[request].retry_ns += leg.finish - leg.start
-            gateway.retries = True

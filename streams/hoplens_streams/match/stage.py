@@ -158,7 +158,10 @@ class MatchStage(Stage):
         direct = paired.both & ~equals(outer, "standing", "gateway", "virtual")
         results = [Batch(LEGS, rows_where(outer, ~direct))]
         if direct.any():
-            internal = direct & equals(outer, "standing", "other") & ~is_inference(told)
+            # What meets a closed port that has never served, or is not ready, is a scan or a check.
+            unknown = ~verdicts["direct"] & pc.is_null(outer["standing"]).to_numpy()
+            stray = (integers(told, "request_bytes") == 0) & (unknown | servers["unready"])
+            internal = direct & (stray | (equals(outer, "standing", "other") & ~is_inference(told)))
             self.counters["internal_exchanges"] += int(internal.sum())
             inner = _extended(LEGS, paired.inner, columns | {"time": paired.time})
             kept = Paired(outer, inner, paired.both, paired.time).where(direct & ~internal)

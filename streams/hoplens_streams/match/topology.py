@@ -11,9 +11,14 @@ from hoplens_schemas.structs import Struct
 from hoplens_streams.match.legs import Leg
 from hoplens_streams.match.memory import Learned, Only
 
+OVERHANG_MS: Final = 20.0
+"""The inner leg may end this much later, as when its last frame only closes the stream."""
+ERROR_SIZES: Final = 4
+STEP: Final = 1 / 8
 _SAMPLES: Final = 11
 _RECENT_NS: Final = 3600 * SECOND
 _OUTSIDE_NS: Final = 300 * SECOND
+_MOST_FAILURES: Final = 6
 _VOTES: Final = 3
 _MOST_ASKED: Final = 64
 
@@ -40,18 +45,32 @@ class Endpoint(Learned):
     asked: float
     found: float
     """Of the requests that were asked about, those that had a leg inside. Both are halved now and then."""
+    crowd: float
+    crowd_at: int
+    """About how many requests it got in the second before that time."""
     caller: int
     """The client of the last such leg."""
     passes_ids: bool
-    retries: bool
+    passes_failures: int
+    """Above 0 if it has lately passed failed attempts on to the client, below if it has retried them."""
     way_in: Spread
     way_out: Spread
     """Milliseconds from one tap to the other. They include the clocks' offset, which their sum does not."""
     excess: Spread
     growth: Spread
     """The bytes that it adds to a request."""
+    last_bytes: int
+    variety: float
+    """By how many bytes one request differs from the next, as a running mean."""
+    rhythm: float
+    """How well its writes follow its replicas', as a running mean."""
     service: Only
     model: Only
+    failed_at: int
+    """When one of its attempts last failed."""
+    error_sizes: Annotated[list[int], ERROR_SIZES]
+    error_times: Annotated[list[int], ERROR_SIZES]
+    """The sizes of the brief answers that have surged, and when they last did."""
     called_as: int
     """For a replica, the service of its last request."""
 
@@ -66,6 +85,9 @@ class Host(Learned):
     relays_at: int
     """The same, for a request to this very address."""
     replica_at: int
+    probed_at: int
+    called_at: int
+    """When it last sent a probe, and a request since its first probe."""
     outside_at: int
 
 
@@ -126,13 +148,32 @@ def way_out_ms(outer: Leg, inner: Leg) -> float:
 
 
 @kernel
-def is_tight(outer: Leg, inner: Leg) -> bool:
-    """Whether both ended with the same last byte."""
-    return not (outer.loose or inner.loose or outer.broken or inner.broken)
+def is_overlapped(outer: Leg, inner: Leg) -> bool:
+    """Whether the answer on one leg cannot be told from others on its connection."""
+    outlasted = way_in_ms(outer, inner) + way_out_ms(outer, inner) < -OVERHANG_MS
+    return outer.multiplexed or inner.multiplexed or (outer.unmarked and outlasted)
 
 
 @kernel
-def ask(endpoint: Endpoint) -> None:
+def is_loose(outer: Leg, inner: Leg) -> bool:
+    return outer.loose or inner.loose or is_overlapped(outer, inner)
+
+
+@kernel
+def is_tight(outer: Leg, inner: Leg) -> bool:
+    """Whether both ended with the same last byte."""
+    return not (outer.broken or inner.broken or is_loose(outer, inner))
+
+
+@kernel
+def note_request(endpoint: Endpoint, leg: Leg) -> None:
+    change = abs(leg.request_bytes - endpoint.last_bytes)
+    endpoint.variety += (change - endpoint.variety) * (STEP if endpoint.last_bytes else 1.0)
+    endpoint.last_bytes = leg.request_bytes
+    endpoint.crowd = 1 + endpoint.crowd * math.exp((endpoint.crowd_at - leg.time) / SECOND)
+    endpoint.crowd_at = leg.time
+    if not leg.ok:
+        return
     if endpoint.asked >= _MOST_ASKED:
         endpoint.asked, endpoint.found = endpoint.asked / 2, endpoint.found / 2
     endpoint.asked += 1
@@ -154,6 +195,13 @@ def vote(endpoint: Endpoint, outer: Leg, inner: Leg, sure: bool, now: int) -> No
     enough = endpoint.found >= (1 if backed and sure else _VOTES)
     if endpoint.gateway_since == 0 and enough and endpoint.found >= endpoint.asked * (0.1 if backed else 0.6):
         endpoint.gateway_since = now
+
+
+@kernel
+def note_failure_passed(endpoint: Endpoint, passed: bool) -> None:
+    """On a busy connection a write may follow a failure by chance, so that counts for less."""
+    count = endpoint.passes_failures + (1 if passed else -2)
+    endpoint.passes_failures = min(max(count, -_MOST_FAILURES), _MOST_FAILURES)
 
 
 @kernel
@@ -195,7 +243,7 @@ def is_inside(world: Any, leg: Leg, now: int) -> bool:
     if leg.sent_by_gateway:
         outside_at = max(outside_at, world.hosts[leg.at_door].outside_at)
     # An idle gateway still checks its replicas, and a refused check looks like any other refusal.
-    return is_recent(outside_at, now) and (now - outside_at < _OUTSIDE_NS or not leg.output)
+    return is_recent(outside_at, now) and (leg.time - outside_at < _OUTSIDE_NS or not leg.output)
 
 
 @kernel
@@ -211,9 +259,34 @@ def is_at_replica(world: Any, leg: Leg, now: int) -> bool:
 
 
 @kernel
+def note_client(world: Any, leg: Leg, now: int) -> None:
+    client = world.hosts[leg.at_client]
+    if leg.probe:
+        client.seen = client.probed_at = now
+    elif leg.request_bytes > 0 and is_recent(client.probed_at, now):
+        client.seen = client.called_at = now
+
+
+@kernel
+def is_check(world: Any, leg: Leg, inside: bool, now: int) -> bool:
+    """Whether it got no connection, and is a health check, a scrape or a scan for all that shows.
+
+    A gateway's real attempts are told from those by the requests that they belong to.
+    """
+    if leg.request_bytes > 0:
+        return False
+    endpoint, client = world.endpoints[leg.at_server], world.hosts[leg.at_client]
+    if inside:
+        return leg.unready or not endpoint.replica
+    prober = is_recent(client.probed_at, now) and not is_recent(client.called_at, now)
+    serves = endpoint.replica or endpoint.gateway_since != 0 or endpoint.virtual or leg.direct
+    return leg.unready or prober or not (serves or leg.named or leg.replica or leg.virtual)
+
+
+@kernel
 def is_internal(world: Any, leg: Leg, now: int) -> bool:
     """For a leg that no gateway sent: whether it is the cluster's own traffic."""
-    if leg.inference or leg.replica or world.endpoints[leg.at_server].replica:
+    if leg.inference or leg.replica or leg.direct or world.endpoints[leg.at_server].replica:
         return False
     client, host = world.hosts[leg.at_client], world.hosts[leg.at_host]
     from_replica = is_recent(client.replica_at, now) and leg.client != leg.host

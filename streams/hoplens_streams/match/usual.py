@@ -3,16 +3,15 @@
 import math
 from typing import Annotated, Any, Final
 
-from hoplens_schemas.clock import SECOND
 from hoplens_schemas.jit import entry, kernel
 from hoplens_schemas.structs import Struct
 from hoplens_streams.match.memory import Learned, Only, note_name, only_name, use_record
 
 TINY_BYTES: Final = 512
 """Headers and the shortest completion take more than this. An error page or message takes less."""
+SAME_BYTES: Final = 2
 _SMALL_BYTES: Final = 1500
 _NO_FORWARD_PASS_MS: Final = 20.0
-_DIRECT_NS: Final = 900 * SECOND
 # An overload must not soon make its own waits the usual ones.
 _SLOWEST_STEP: Final = 1 / 256
 
@@ -24,9 +23,8 @@ _FIRST_PATIENCE_MS: Final = 10_000.0
 # clients' own mistakes.
 _HIT: Final = math.log(0.3 / 0.05)
 _MISS: Final = math.log(0.7 / 0.95)
-_SURGE: Final = 4.5
+_SURGE: Final = 4.2
 _SIZES: Final = 4
-_SAME_BYTES: Final = 2
 _LATELY: Final = 64
 
 
@@ -58,7 +56,7 @@ class Usual(Learned):
     answers: int
     errors: Annotated[list[ErrorSize], _SIZES]
     model: Only
-    direct_at: int
+    direct: bool
 
 
 class Answer(Struct):
@@ -69,10 +67,12 @@ class Answer(Struct):
     size: int
     wait_ms: float
     """Until first content, or until it was given up."""
+    body_ms: float
+    """From the first byte of the answer to the last."""
     model: int
     """Comes back as the only model that the endpoint has confirmed, or 0."""
     direct: bool
-    """Both taps saw it. Comes back as whether they lately saw any request to the endpoint."""
+    """Both taps saw it. Comes back as whether they have seen any request to the endpoint."""
     stream: bool
     whole: bool
     """It ended in good order, and no text says that it failed."""
@@ -84,10 +84,8 @@ class Answer(Struct):
     """Comes back as the wait that is far longer than such requests take."""
     brief: bool
     """Comes back set if it looks like an error beside the others."""
-    shared: bool
-    """And other clients lately got one of the same size."""
-    surge: bool
-    """And far more often than clients make mistakes."""
+    erred: bool
+    """And is no mistake of the client's: its size comes far too often, or it began as a good answer."""
 
 
 @kernel
@@ -131,19 +129,19 @@ def _is_brief(usual: Usual, answer: Answer) -> bool:
 def _count_error(usual: Usual, answer: Answer) -> None:
     slot = 0
     for other in range(_SIZES):
-        if abs(usual.errors[other].size - answer.size) <= _SAME_BYTES:
+        if abs(usual.errors[other].size - answer.size) <= SAME_BYTES:
             slot = other
             break
         if usual.errors[other].last < usual.errors[slot].last:
             slot = other
     error = usual.errors[slot]
     between = usual.answers - error.last - 1
-    if abs(error.size - answer.size) > _SAME_BYTES or between > _LATELY:
+    if abs(error.size - answer.size) > SAME_BYTES or between > _LATELY:
         error.size, error.surge, error.client, error.shared = answer.size, 0.0, answer.client, False
     error.surge = min(max(error.surge + between * _MISS, 0.0) + _HIT, 2 * _SURGE)
     error.last, error.shared = usual.answers, error.shared or error.client != answer.client
     # One client alone may just have a wrong key. But behind a gateway there is only one.
-    answer.shared, answer.surge = error.shared, error.surge >= (_SURGE if error.shared else 1.5 * _SURGE)
+    answer.erred = error.surge >= (_SURGE if error.shared else 1.5 * _SURGE)
 
 
 @entry
@@ -154,14 +152,16 @@ def compare(answers: Any, endpoints: Any) -> bool:
         usual = endpoints[answer.place]
         note_name(usual.model, answer.model)
         answer.model = only_name(usual.model)
-        usual.direct_at = answer.time if answer.direct else usual.direct_at
-        answer.direct = answer.time - usual.direct_at < _DIRECT_NS
+        usual.direct = answer.direct = usual.direct or answer.direct
         answer.patience_ms = _patience(usual, answer)
         usual.deadline_ms = answer.wait_ms if answer.abandoned else usual.deadline_ms
         usual.answers += answer.whole
         answer.brief = answer.by_shape and _is_brief(usual, answer)
         if answer.brief:
             _count_error(usual, answer)
+            # A request is turned away in one go. Headers, a wait and then next to nothing is an error event.
+            waited = answer.body_ms > max(usual.stream_wait.value / 3, _NO_FORWARD_PASS_MS)
+            answer.erred |= waited and answer.size <= TINY_BYTES and usual.stream_wait.count > 0
         elif answer.whole and not (answer.by_shape and answer.size <= TINY_BYTES):
             _follow(usual.stream_wait if answer.stream else usual.unary_wait, answer.wait_ms)
             _follow(usual.size, answer.size)
