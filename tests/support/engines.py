@@ -25,6 +25,8 @@ SHARED = (
     "litellm",
     "dynamo",
 )
+RECORDED = ("timeouts", "rejections", "tls-both-errors", "haproxy-held", "sglang-router", "vllm-router")
+"""Those in tests/recordings, from `python -m benchmarks.gateways`."""
 TAPS = {"edge": {}, "cluster": {}}
 _SAME_START_NS = 20_000_000
 
@@ -156,4 +158,4 @@ def gateway_shares(scenario, rows):
             true_wait + true["ttft_ms"],
         )
         found, waited = found + (row.get("gateway_ms") or 0), waited + (row.get("wait_ms") or 0)
-    return found / waited, true_gateway / true_wait
+    return (found / waited, true_gateway / true_wait) if waited else (0, 0)
