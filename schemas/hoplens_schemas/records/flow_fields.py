@@ -20,6 +20,10 @@ ADDRESSES = (
 MODEL = optional("model", f.LABEL, "The model that the server confirmed")
 TENANT = optional("tenant", f.LABEL, "Who pays for it")
 TRACE_ID = optional("trace_id", f.TEXT, "The trace id in traceparent, as 32 hex digits")
+TRACE_PARENT = (
+    optional("parent_span_id", f.HASH, "The caller's span in that trace"),
+    optional("trace_sampled", f.BOOL, "Whether the caller records that trace"),
+)
 
 PROGRESS = (
     Field("start", f.TIME, "First request byte"),

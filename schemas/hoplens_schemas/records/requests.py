@@ -14,6 +14,7 @@ from hoplens_schemas.records.flow_fields import (
     TAP,
     TENANT,
     TRACE_ID,
+    TRACE_PARENT,
 )
 
 ARRIVALS = Record(
@@ -68,6 +69,7 @@ _REQUEST = (
     *_REPLICA,
     TENANT,
     TRACE_ID,
+    *TRACE_PARENT,
     optional("x_request_id_hash", f.HASH, "Hash of X-Request-Id, by which `hoplens explain` finds it"),
 )
 

@@ -17,6 +17,8 @@ ALTER TABLE hoplens.requests_data
     ADD COLUMN IF NOT EXISTS `version` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
     ADD COLUMN IF NOT EXISTS `tenant` LowCardinality(Nullable(String)) CODEC(ZSTD(1)),
     ADD COLUMN IF NOT EXISTS `trace_id` Nullable(String) CODEC(ZSTD(1)),
+    ADD COLUMN IF NOT EXISTS `parent_span_id` Nullable(UInt64) CODEC(LZ4),
+    ADD COLUMN IF NOT EXISTS `trace_sampled` Nullable(Bool) CODEC(ZSTD(1)),
     ADD COLUMN IF NOT EXISTS `x_request_id_hash` Nullable(UInt64) CODEC(LZ4),
     ADD COLUMN IF NOT EXISTS `queue_ms` Nullable(Float32) CODEC(ZSTD(1));
 
