@@ -19,11 +19,17 @@ site: ""
 metrics:
   # Collectors use their node's network. They listen on its cluster address, or, if false, on loopback.
   onNodeAddress: true
-  # Every pod has prometheus.io annotations. Where the Prometheus Operator is installed, there is also a
-  # PodMonitor. kube-prometheus-stack reads it only if it has the label `release` with that stack's name.
-  podMonitor:
-    enabled: true
-    labels: {}
+  # Every pod has prometheus.io annotations. Where the Prometheus Operator is installed, there are also a
+  # PodMonitor and alert rules. kube-prometheus-stack needs the label `release` with its name on both.
+  podMonitor: true
+  alertRules: true
+  labels: {}
+
+# Spans of requests that have a sampled traceparent.
+otlp:
+  endpoint: ""  # Such as http://otel-collector:4318. Empty sends none.
+  share: 1  # Of those traces.
+  secret: hoplens-otlp  # If it exists, for variables such as OTEL_EXPORTER_OTLP_HEADERS.
 
 # Every part also takes args, env, nodeSelector, tolerations and priorityClassName.
 worker:

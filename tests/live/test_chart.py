@@ -112,6 +112,7 @@ def test_other_values_give_pods_that_the_server_accepts(kubernetes):
         host={"runtimeClassName": "nvidia", "mig": True, "priorityClassName": "monitoring"},
         worker={"env": {"HOPLENS_DB_CA_FILE": "/etc/hoplens-certificates/ca.crt"}, "tolerations": []},
         metrics={"onNodeAddress": False},
+        otlp={"endpoint": "http://traces:4318", "share": 0.25},
         certificates="authorities",
         site='[services."a b"]\nendpoints = [":8000"]  # {{ stays text }}\n',
     )
@@ -122,6 +123,9 @@ def test_other_values_give_pods_that_the_server_accepts(kubernetes):
     pods = templates(documents)
     packets = arguments(pods["hoplens-packets"])
     assert (list(packets["taps"]), packets["listen"]) == (["cluster=eth2", "edge=eth1"], "127.0.0.1:9742")
+    worker = arguments(pods["hoplens-worker"])
+    assert (worker["otlp"], worker["otlp_share"]) == ("http://traces:4318", 0.25)
+    assert "hoplens-otlp" in str(pods["hoplens-worker"]["spec"]["containers"][0]["envFrom"])
     rights = pods["hoplens-host"]["spec"]["containers"][0]["securityContext"]
     assert (rights.get("privileged"), rights["capabilities"]) == (
         None,

@@ -20,7 +20,7 @@ FAILED, RETRIED, SLOWEST = 2402, 2405, 1333
 """Requests' ids. A request's X-Request-Id is req-ID, and its trace id is its id in hexadecimal."""
 
 
-def put(store, view, rows, start_ns=T0):
+def batch(view, rows, start_ns=T0):
     """Each row is a second and the values that matter."""
     record = all_records()[view]
     blanks = {"string": "", "bool": False, "list<item: string>": []}
@@ -34,9 +34,13 @@ def put(store, view, rows, start_ns=T0):
 
     required = [field for field in record.arrow if not field.nullable]
     full = [{field.name: blank(field, second) for field in required} | values for second, values in rows]
-    batch, rollup = Batch(record, record.from_rows(full)), Rollup(store.client)
-    store.insert(batch)
-    rollup.note(batch)
+    return Batch(record, record.from_rows(full))
+
+
+def put(store, view, rows, start_ns=T0):
+    made, rollup = batch(view, rows, start_ns), Rollup(store.client)
+    store.insert(made)
+    rollup.note(made)
     rollup.refresh()
 
 

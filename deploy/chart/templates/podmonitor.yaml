@@ -1,10 +1,9 @@
-{{- $monitor := .Values.metrics.podMonitor }}
-{{- if and $monitor.enabled (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor") }}
+{{- if and .Values.metrics.podMonitor (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor") }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ .Release.Name }}
-  labels: {{ toJson $monitor.labels }}
+  labels: {{ toJson .Values.metrics.labels }}
 spec:
   selector:
     matchLabels: {hoplens/metrics: {{ quote .Release.Name }}}

@@ -1,6 +1,10 @@
 {{- $pod := dict "root" $ "part" "worker" "port" 9741 "args" (list "worker") }}
 {{- $_ := set $pod "env" (dict "HOPLENS_DB" (include "hoplens.database" $)) }}
 {{- $_ := set $pod "secrets" (list .Values.clickhouse.secret) }}
+{{- if .Values.otlp.endpoint }}
+{{- $_ := set $pod "args" (list "worker" "--otlp" .Values.otlp.endpoint "--otlp-share" (toString .Values.otlp.share)) }}
+{{- $_ := set $pod "secrets" (append $pod.secrets .Values.otlp.secret) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -20,6 +20,7 @@ from hoplens_streams.worker import heap, layout
 from hoplens_streams.worker.app import Agents
 from hoplens_streams.worker.cluster import Cluster
 from hoplens_streams.worker.loop import Worker
+from hoplens_streams.worker.messages import COORDINATOR
 from hoplens_streams.worker.reader import Reader
 from hoplens_streams.worker.sink import Exporter, Sink, sync_to_disk
 
@@ -58,6 +59,10 @@ class Process:
 
     def problem(self) -> str | None:
         return next((outage.problem for outage in self._outages if outage.problem), None)
+
+    def leads(self) -> bool:
+        """True for one of the workers."""
+        return COORDINATOR in self._agents.assigned
 
     def run(self, stop: threading.Event) -> None:
         """Work until `stop` is set. After any failure the state is left to the next process to replay."""

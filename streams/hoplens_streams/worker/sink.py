@@ -17,6 +17,7 @@ from hoplens_sql.store import Store
 from hoplens_streams.worker import metrics
 from hoplens_streams.worker.cluster import Outage
 from hoplens_streams.worker.messages import Output
+from hoplens_streams.worker.repeats import Repeats
 
 MAX_BUFFERED_BYTES = 32 << 20
 """With so much waiting for ClickHouse the worker stops reading, and Kafka holds the rest."""
@@ -35,7 +36,7 @@ AND engine NOT LIKE 'Shared%' AND engine_full NOT LIKE '%fsync_after_insert%' AN
 _SYNC = "MODIFY SETTING fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1"
 
 Exporter = Callable[[Batch], None]
-"""Gets each batch once ClickHouse has it, and again after a replay. It must neither block nor raise."""
+"""Gets each batch once ClickHouse has it, less repeated requests. It must neither block nor raise."""
 
 
 class Checkpoint(NamedTuple):
@@ -64,7 +65,7 @@ class Sink:
         """`refuse` gets the dead letters for rows that ClickHouse does not take."""
         self._refuse = refuse
         self._store, self._pipeline_id, self._exporters = store, pipeline_id, exporters
-        self._rollup = Rollup(store.client)
+        self._rollup, self._repeats = Rollup(store.client), Repeats(store)
         self._buffered: dict[Record, list[pa.Table]] = defaultdict(list)
         self._bytes = 0
         self._due_at = 0.0
@@ -91,6 +92,7 @@ class Sink:
         )
 
     def load(self, name: str) -> bytes | None:
+        self._repeats.expect()
         parameters, found = {"pipeline": self._pipeline_id, "name": name}, []
         query = self._store.client.query_arrow
         while not self._try(lambda: found.append(query(_LOAD, parameters, use_strings=False))):
@@ -104,6 +106,7 @@ class Sink:
         self._bytes = 0
 
     def _insert(self, batch: Batch) -> None:
+        new = self._repeats.without(batch) if self._exporters else batch
         try:
             # A token from the content could drop a row's newer version after a replay has stored its older.
             self._store.insert(batch, uuid.uuid4().hex)
@@ -121,7 +124,7 @@ class Sink:
         self._rollup.note(batch)
         metrics.ROWS_STORED.labels(batch.record.name).inc(len(batch.table))
         for export in self._exporters:
-            export(batch)
+            export(new)
         self.outage.note(None)
 
     def _save(self, checkpoints: Sequence[Checkpoint]) -> None:

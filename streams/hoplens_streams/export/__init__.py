@@ -1,0 +1,1 @@
+"""What workers hand to other tools: metrics for Prometheus, and spans over OTLP."""
