@@ -16,7 +16,7 @@ _LEAST_VOTES = 3
 _BUSIEST = 100_000
 _NOTABLE_PEAK_BPS = 1e9
 _ONE_WAY_SHARE = 0.1
-_NO_DROPS = ("taps_in_order", "taps_reversed", "sessions_evicted", "lossy_flows_skipped")
+_NO_DROPS = ("taps_in_order", "taps_reversed", "sessions_evicted", "internal_exchanges")
 _LIMITS = "docs/reference/limits.md"
 _DROPS = {
     "late": "{} records came after their window had closed; they are in late_records",

@@ -15,6 +15,7 @@ from hoplens_collectors.packets.files import read_capture
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.site import Site
 from hoplens_sql.store import Store
+from tests.support import needs
 from tests.support.cli import hoplens, query
 from tests.support.packets import SSE_HEAD, Connection, chat, chunk, delta, in_order, pcap, post
 
@@ -171,6 +172,11 @@ def test_database_that_refuses_the_rows_is_bad_input(monkeypatch):
 
 def test_right_inputs_get_no_warning():
     assert package.analyze(taps=demo.TAPS, **NAMED).warnings == []
+
+
+def test_engines_internal_traffic_gets_no_warning_of_a_limit():
+    taps = {tap: needs.shared("engines", "dynamo", f"{tap}.pcap.xz") for tap in ("edge", "cluster")}
+    assert package.analyze(taps=taps, link_rate="100Gbit").warnings == []
 
 
 def test_swapped_taps_get_a_warning():
