@@ -39,8 +39,8 @@ class Client:
     address: str
     start_s: float
     node: str
-    lanes: list[list[Turn]]
-    """Each lane sends one request at a time, on its own connection."""
+    threads: list[list[Turn]]
+    """Each thread sends one request at a time, on its own connection."""
     streamed: bool
     tls: bool
     delay_s: float
@@ -177,7 +177,7 @@ def draw_clients(scenario: Scenario) -> list[Client]:
         dice = Dice(scenario.seed, 1, number)
         workload = dice.pick(dict(scenario.mix))
         draw, streamed, tls = _WORKLOADS[workload]
-        lanes = [[replace(lane[0], pause_s=0), *lane[1:]] for lane in draw(dice)]
+        threads = [[replace(thread[0], pause_s=0), *thread[1:]] for thread in draw(dice)]
         in_office = dice.chance(scenario.office_share) and workload == "U2"
         clients.append(
             Client(
@@ -186,7 +186,7 @@ def draw_clients(scenario: Scenario) -> list[Client]:
                 OFFICE if in_office else str(_FIRST_ADDRESS + number),
                 start_s,
                 media_node if workload == "U3" else dice.pick(weights),
-                lanes,
+                threads,
                 dice.chance(streamed),
                 dice.chance(tls),
                 0.004 if in_office else dice.around(0.006 if workload[0] == "U" else 0.0008, 0.5),
@@ -197,9 +197,9 @@ def draw_clients(scenario: Scenario) -> list[Client]:
             dice = Dice(scenario.seed, 2, index)
             for node in [fault.node] if fault.node else replicas:
                 count = int(per_s * fault.duration_s)
-                lanes = [[Turn(dice.count(14_000, 0.2), 30, at_s=n / per_s)] for n in range(count)]
+                threads = [[Turn(dice.count(14_000, 0.2), 30, at_s=n / per_s)] for n in range(count)]
                 clients.append(
-                    Client(len(clients), "A3", TENANT, fault.start_s, node, lanes, False, True, 0.0005)
+                    Client(len(clients), "A3", TENANT, fault.start_s, node, threads, False, True, 0.0005)
                 )
     return clients
 

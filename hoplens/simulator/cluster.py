@@ -1,6 +1,6 @@
 """The simulation: clients, network, engines and storage, in the order of time.
 
-Each lane of each client is a generator that yields the time at which it wants to go on.
+Each thread of each client is a generator that yields the time at which it wants to go on.
 """
 
 import heapq
@@ -57,7 +57,7 @@ class Cluster:
         self._storage_pools: dict[str, list[Connection]] = {node: [] for node in scenario.nodes}
 
     def run(self) -> None:
-        processes = [self._lane(client, n) for client in self.clients for n in range(len(client.lanes))]
+        processes = [self._thread(client, n) for client in self.clients for n in range(len(client.threads))]
         processes += [self._probes(node) for node in self.engines]
         queue = [(next(process), n) for n, process in enumerate(processes)]
         heapq.heapify(queue)
@@ -87,7 +87,7 @@ class Cluster:
         loss = (conditions.switch_loss, lost, conditions.tap_loss)
         return Path("edge", "cluster", client_s, between_s, 0.00003, rate, 1448, *loss)
 
-    def _lane(self, client: Client, lane: int) -> Iterator[float]:
+    def _thread(self, client: Client, thread: int) -> Iterator[float]:
         media = client.workload == "U3"
         ports = (
             (layout.MEDIA_PLAIN_PORT, layout.MEDIA_TLS_PORT)
@@ -99,8 +99,8 @@ class Cluster:
         kind: Literal["media", "stream", "whole"] = (
             "media" if media else "stream" if client.streamed else "whole"
         )
-        dice, done_s, closed_s = Dice(self.scenario.seed, 4, client.number, lane), client.start_s, -1e9
-        for turn in client.lanes[lane]:
+        dice, done_s, closed_s = Dice(self.scenario.seed, 4, client.number, thread), client.start_s, -1e9
+        for turn in client.threads[thread]:
             yield (now_s := max(done_s + turn.pause_s, client.start_s + turn.at_s))
             if opens := now_s >= closed_s:
                 outer = self._connect(client.address, outside, client.tls)

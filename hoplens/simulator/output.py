@@ -123,7 +123,7 @@ def _truth(cluster: Cluster) -> dict[str, Any]:
                 "address": client.address,
                 "workload": client.workload,
                 "shared": client.address == layout.OFFICE,
-                "whole": counts[client.number] == sum(map(len, client.lanes)),
+                "whole": counts[client.number] == sum(map(len, client.threads)),
             }
             for client in cluster.clients
             if client.number in counts
