@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from hoplens_collectors.packets import text
 from hoplens_schemas.clock import MILLISECOND
 
-Rows = NDArray[np.void]
 Columns = dict[str, Any]
 
 _BOOL = pa.bool_()

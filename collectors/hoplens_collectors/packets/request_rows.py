@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import names, text
-from hoplens_collectors.packets.columns import Columns, Partial, Rows, ends, milliseconds
+from hoplens_collectors.packets.columns import Columns, Partial, ends, milliseconds
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.site import Site
@@ -26,18 +26,18 @@ class RequestColumns:
         # One for each table, since the order of rows is fixed only within a table.
         self._models, self._open_models = names.Bounded(names.MAX_MODELS), names.Bounded(names.MAX_MODELS)
 
-    def exchanges(self, rows: Rows) -> Columns:
+    def exchanges(self, rows: NDArray[np.void]) -> Columns:
         columns = self._described(rows, self._models)
         has_forwarded = (rows["forwarded"]["high"] | rows["forwarded"]["low"]) != 0
         return (
             columns
             | _chunks(rows)
             | _errors(rows)
+            | _trace(rows["trace"])
             | {
                 "ending": text.names(rows["ending"], exchange.ENDINGS),
                 "end_marked": rows["terminated"],
                 "tenant": text.texts(rows["tenant"], self._names.tenant),
-                "trace_id": text.hex_digits(rows["trace_id"]),
                 "forwarded_for": text.spread(text.addresses(rows["forwarded"][has_forwarded]), has_forwarded),
                 "client_rtt_ms": milliseconds(rows["client_rtt"]),
                 "server_rtt_ms": milliseconds(rows["server_rtt"]),
@@ -53,10 +53,10 @@ class RequestColumns:
             }
         )
 
-    def progress(self, rows: Rows) -> Columns:
+    def progress(self, rows: NDArray[np.void]) -> Columns:
         return self._described(rows, self._open_models)
 
-    def _described(self, rows: Rows, models: names.Bounded) -> Columns:
+    def _described(self, rows: NDArray[np.void], models: names.Bounded) -> Columns:
         paths, at = text.distinct(rows["route"])
         routes = [*map(self._names.route, paths), names.Route(None, False)]
         agents = text.texts(rows["agent"], self._names.agent)
@@ -84,7 +84,7 @@ def _among(values: pa.Array, choices: list[str]) -> NDArray[np.bool_]:
     return found
 
 
-def _models(rows: Rows, listed: NDArray[np.bool_], models: names.Bounded) -> pa.Array:
+def _models(rows: NDArray[np.void], listed: NDArray[np.bool_], models: names.Bounded) -> pa.Array:
     """A name that a successful answer gave, or one in a request that an earlier such answer gave."""
     raw, at = text.distinct(rows["model"])
     spelt = [*map(names.model, raw), None]
@@ -102,7 +102,7 @@ def _models(rows: Rows, listed: NDArray[np.bool_], models: names.Bounded) -> pa.
     return text.names(np.where(named, at, len(raw)), spelt)
 
 
-def _chunks(rows: Rows) -> Columns:
+def _chunks(rows: NDArray[np.void]) -> Columns:
     has_content, is_stream = rows["first_content"] != 0, rows["kind"] == exchange.STREAM
     timed = has_content & is_stream & (rows["last_content"] != 0)
     gaps = np.where(timed & (rows["chunks"] > 1), rows["chunks"] - 1, np.nan)
@@ -119,7 +119,7 @@ def _chunks(rows: Rows) -> Columns:
     }
 
 
-def _errors(rows: Rows) -> Columns:
+def _errors(rows: NDArray[np.void]) -> Columns:
     grpc_status = rows["grpc_status"]
     failed = (rows["error_in_body"] | (grpc_status > 0)) & (rows["status"] < _FIRST_FAILURE)
     status = np.where(grpc_status > 0, _HTTP_OF_GRPC.take(grpc_status, mode="clip"), rows["error_status"])
@@ -129,7 +129,16 @@ def _errors(rows: Rows) -> Columns:
     }
 
 
-def _write_times(rows: Rows) -> pa.Array:
+def _trace(raw: NDArray[np.int8]) -> Columns:
+    span = np.ascontiguousarray(raw[:, exchange.TRACE_SPAN_AT : exchange.TRACE_FLAGS_AT]).view(">u8")[:, 0]
+    return {
+        "trace_id": text.hex_digits(raw[:, : exchange.TRACE_SPAN_AT]),
+        "parent_span_id": Partial(span, span != 0),
+        "trace_sampled": Partial(raw[:, exchange.TRACE_FLAGS_AT] & 1 == 1, span != 0),
+    }
+
+
+def _write_times(rows: NDArray[np.void]) -> pa.Array:
     counts: NDArray[Any] = np.minimum(rows["written"], exchange.WRITES)
     offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
     times = rows["writes"][np.arange(exchange.WRITES) < counts[:, None]]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import text
-from hoplens_collectors.packets.columns import Columns, Partial, Rows, ends, milliseconds, to_arrow
+from hoplens_collectors.packets.columns import Columns, Partial, ends, milliseconds, to_arrow
 from hoplens_collectors.packets.request_rows import RequestColumns
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_collectors.packets.state.fabric import RATE_BIN_NS
@@ -42,7 +42,7 @@ class RowMaker:
         # Done now, before a live capture's buffer fills: the first imports pandas, and the second compiles.
         pa.array([0])
         text.addresses(np.zeros(0, Address.dtype))
-        self._outputs: dict[str, tuple[Record, Callable[[Rows], Columns]]] = {
+        self._outputs: dict[str, tuple[Record, Callable[[NDArray[np.void]], Columns]]] = {
             "start_rows": (REQUEST_STARTS, lambda rows: ends(rows["ends"])),
             "request_rows": (EXCHANGES, requests.exchanges),
             "progress_rows": (REQUEST_PROGRESS, requests.progress),
@@ -55,7 +55,7 @@ class RowMaker:
             "pause_rows": (PFC_PAUSES, self._pauses),
         }
 
-    def take(self, engine: Any, tables: dict[str, Rows]) -> Iterator[Batch]:
+    def take(self, engine: Any, tables: dict[str, NDArray[np.void]]) -> Iterator[Batch]:
         """Empty the engine's output tables."""
         for name, (record, convert) in self._outputs.items():
             rows = tables[name][1 : engine[name]["count"]]
@@ -63,7 +63,7 @@ class RowMaker:
             if len(rows):
                 yield Batch(record, self._table(record, rows, {"time": rows["reported"]} | convert(rows)))
 
-    def _table(self, record: Record, rows: Rows, columns: Columns) -> pa.Table:
+    def _table(self, record: Record, rows: NDArray[np.void], columns: Columns) -> pa.Table:
         """A field that `columns` lacks comes from the engine's field of the same name."""
         arrays = []
         for field in record.fields:
@@ -74,13 +74,13 @@ class RowMaker:
             arrays.append(values if isinstance(values, pa.Array) else to_arrow(values, field.type.arrow))
         return pa.Table.from_arrays(arrays, schema=record.arrow)
 
-    def _captures(self, rows: Rows) -> Columns:
+    def _captures(self, rows: NDArray[np.void]) -> Columns:
         return {
             "dropped": np.maximum(rows["reported_drops"], rows["missed_segments"]),
             "reported_drops": Partial(rows["reported_drops"], np.full(len(rows), self.drops_known)),
         }
 
-    def _port(self, rows: Rows) -> Columns:
+    def _port(self, rows: NDArray[np.void]) -> Columns:
         return {
             "port": pc.coalesce(text.names(rows["named"], self._port_names), text.addresses(rows["address"])),
             "rate_bps": np.where(
@@ -88,7 +88,7 @@ class RowMaker:
             ),
         }
 
-    def _bursts(self, rows: Rows) -> Columns:
+    def _bursts(self, rows: NDArray[np.void]) -> Columns:
         return self._port(rows) | {
             "duration_us": (rows["end"] - rows["start"]) / MICROSECOND,
             "peak_rate_bps": rows["peak_bin_bytes"] * 8.0 * _BINS_PER_SECOND,
@@ -97,18 +97,18 @@ class RowMaker:
             "top_flows": _top_flows(rows["top"]),
         }
 
-    def _port_rates(self, rows: Rows) -> Columns:
+    def _port_rates(self, rows: NDArray[np.void]) -> Columns:
         peak_bps = rows["peak_bin_bytes"] * 8.0 * _BINS_PER_SECOND
         return self._port(rows) | {"mean_bps": rows["bytes"] * 8.0, "peak_bps": peak_bps}
 
-    def _pauses(self, rows: Rows) -> Columns:
+    def _pauses(self, rows: NDArray[np.void]) -> Columns:
         return {
             "source_mac": pa.array([mac.to_bytes(8)[2:].hex(":") for mac in rows["mac"].tolist()]),
             "requested_us": rows["quanta"] * _BITS_PER_QUANTUM / self._link_rate * (SECOND / MICROSECOND),
         }
 
 
-def open_exchanges(engine: Any, tables: dict[str, Rows]) -> pa.Table:
+def open_exchanges(engine: Any, tables: dict[str, NDArray[np.void]]) -> pa.Table:
     rows = tables["exchanges"][1 : engine["exchanges"]["count"]]
     rows = rows[rows["index"] != 0]
     empty = EXCHANGES.empty().select(["client_ip", "client_port", "server_ip", "server_port", "seq", "start"])
@@ -117,7 +117,7 @@ def open_exchanges(engine: Any, tables: dict[str, Rows]) -> pa.Table:
     return pa.table(ends(rows["ends"]) | {name: rows[name] for name in ("seq", "start")}).cast(empty.schema)
 
 
-def _operations(rows: Rows) -> Columns:
+def _operations(rows: NDArray[np.void]) -> Columns:
     finished = np.isin(rows["ending"], (exchange.COMPLETE, exchange.QUIET))
     return ends(rows["ends"]) | {
         "protocol": text.names(rows["protocol"], _STORAGE_PROTOCOLS),
@@ -130,7 +130,7 @@ def _operations(rows: Rows) -> Columns:
     }
 
 
-def _connections(rows: Rows) -> Columns:
+def _connections(rows: NDArray[np.void]) -> Columns:
     client, server = rows["sides"][:, flow.CLIENT], rows["sides"][:, flow.SERVER]
     # Segments from the server time the way to the client, and the other way round.
     to_client, to_server = (milliseconds(side["round_trip"]["least"]) for side in (server, client))
@@ -156,7 +156,7 @@ def _connections(rows: Rows) -> Columns:
     return columns
 
 
-def _queue_pairs(rows: Rows) -> Columns:
+def _queue_pairs(rows: NDArray[np.void]) -> Columns:
     samples = np.where(rows["rtt_count"] > 0, rows["rtt_count"], np.nan)
     return {
         "source_ip": text.addresses(rows["source"]),

@@ -44,10 +44,8 @@ _BURST_NS = 100_000
 _HOT = (Flow, Exchange, fabric.Port)
 _HUGE_PAGE_BYTES = 2 << 20
 
-Rows = NDArray[np.void]
 
-
-def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
+def allocate(site: Site, tap: str) -> tuple[Any, dict[str, NDArray[np.void]]]:
     """An Engine as a NumPy record, and its tables by name. The engine is valid while they are alive."""
     flows = site.capture.max_flows
     exchanges = max(flows, LEAST_EXCHANGES)
@@ -96,7 +94,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, Rows]]:
     return engine, tables
 
 
-def _zeroed(struct: type[Struct], rows: int) -> Rows:
+def _zeroed(struct: type[Struct], rows: int) -> NDArray[np.void]:
     """Pages cost nothing until they are touched, so a table takes memory as it is used."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
     memory = mmap.mmap(-1, struct.dtype.itemsize * rows + 2 * _HUGE_PAGE_BYTES, flags=flags)
@@ -108,7 +106,7 @@ def _zeroed(struct: type[Struct], rows: int) -> Rows:
     return np.frombuffer(memory, struct.dtype, rows, padding)
 
 
-def _configure(engine: Any, tables: dict[str, Rows], site: Site, tap: str) -> None:
+def _configure(engine: Any, tables: dict[str, NDArray[np.void]], site: Site, tap: str) -> None:
     settings, on_storage = site.taps.get(tap, Tap()), site.role_of(tap) == "storage"
     engine["stamps"] = STAMPS.index(settings.timestamps)
     engine["clock_offset"] = round(settings.clock_offset_s * SECOND)
@@ -130,7 +128,7 @@ def _configure(engine: Any, tables: dict[str, Rows], site: Site, tap: str) -> No
     )
 
 
-def _configure_ports(engine: Any, tables: dict[str, Rows], site: Site) -> None:
+def _configure_ports(engine: Any, tables: dict[str, NDArray[np.void]], site: Site) -> None:
     engine["link_bytes_per_ns"], engine["link_threshold"] = _drain_and_threshold(site.link_rate or 0, None)
     rules = []
     for index, port in enumerate(site.ports.values(), start=1):
@@ -148,7 +146,10 @@ def _drain_and_threshold(rate_bps: float, threshold: int | None) -> tuple[float,
 
 
 def _set_rules(
-    engine: Any, tables: dict[str, Rows], name: str, rules: Iterable[tuple[Network | None, int, int]]
+    engine: Any,
+    tables: dict[str, NDArray[np.void]],
+    name: str,
+    rules: Iterable[tuple[Network | None, int, int]],
 ) -> None:
     rows = [(*network_and_mask(network), port, value) for network, port, value in rules]
     tables[name] = np.array(rows, Rule.dtype)

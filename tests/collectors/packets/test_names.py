@@ -230,6 +230,21 @@ def test_ids_are_the_same_on_both_versions_of_http_and_as_typed(id):
     ] * 2
 
 
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("-f0f067aa0ba902b7-01", (TRACE, 0xF0F067AA0BA902B7, True)),
+        ("-00f067aa0ba902b7-02", (TRACE, 0xF067AA0BA902B7, False)),
+        ("-0000000000000000-01", (TRACE, None, None)),
+        ("-00f067aa0ba902bx-01", (None, None, None)),
+        ("-00f067aa0ba902b7-0", (None, None, None)),
+    ],
+)
+def test_traceparent_gives_its_parent_span_and_whether_it_is_sampled(rest, expected):
+    row = asked(headers=f"traceparent: 00-{TRACE}{rest}\r\n")
+    assert pick(row, "trace_id", "parent_span_id", "trace_sampled") == expected
+
+
 def test_request_id_that_only_the_response_has_is_kept():
     row = asked(headers="traceparent: 00-hunter\r\n", status="200 OK\r\nX-Request-Id: made")
     assert pick(row, "request_id", "trace_id") == (request_id_hash("made"), None)

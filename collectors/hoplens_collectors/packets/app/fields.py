@@ -17,6 +17,8 @@ from hoplens_collectors.packets.state.exchange import (
     LINES,
     MESSAGES,
     READ,
+    TRACE_FLAGS_AT,
+    TRACE_SPAN_AT,
     UNKNOWN,
     WRITE,
     Exchange,
@@ -61,7 +63,7 @@ _JSON_LINES = (
 )
 _SLASH, _QUESTION, _HASH, _SEMICOLON, _COMMA = b"/?#;,"
 _LOWER_CASE = word(b" " * 7)
-_TRACE_ID_AT, _TRACE_ID_DIGITS = len(b"00-"), 32
+_TRACE_ID_AT = len(b"00-")
 
 
 @kernel
@@ -133,7 +135,7 @@ def _note_request_field(exchange: Exchange, name: int, value: Bytes) -> None:
     elif name == _AGENT:
         copy(bytes_of(exchange.agent), part(value, 0, min(find(value, _SLASH), find(value, SPACE))))
     elif name == _TRACE:
-        _note_trace(exchange, part(value, _TRACE_ID_AT, _TRACE_ID_AT + _TRACE_ID_DIGITS))
+        _note_trace(exchange, value)
     elif name == _FORWARDED:
         # The last address is the one that the nearest proxy saw. A client may have written the others.
         while find(value, _COMMA) < value.size:
@@ -142,15 +144,15 @@ def _note_request_field(exchange: Exchange, name: int, value: Bytes) -> None:
 
 
 @kernel
-def _note_trace(exchange: Exchange, digits: Bytes) -> None:
-    """It stays all zeros, which is no valid id, unless it has its 32 hex digits."""
-    trace_id = bytes_of(exchange.trace_id)
-    for at in range(trace_id.size if digits.size == _TRACE_ID_DIGITS else 0):
-        high, low = hex_digit(u8(digits, 2 * at)), hex_digit(u8(digits, 2 * at + 1))
-        if high < 0 or low < 0:
-            zero(trace_id)
+def _note_trace(exchange: Exchange, value: Bytes) -> None:
+    """All stays zero, which is no valid id, unless each of the three fields has its hex digits."""
+    trace = bytes_of(exchange.trace)
+    for at in range(trace.size):
+        digits = _TRACE_ID_AT + 2 * at + (at >= TRACE_SPAN_AT) + (at >= TRACE_FLAGS_AT)
+        if digits + 2 > value.size or min(hex_digit(u8(value, digits)), hex_digit(u8(value, digits + 1))) < 0:
+            zero(trace)
             return
-        put(trace_id, at, high << 4 | low)
+        put(trace, at, leading_number(part(value, digits, digits + 2), 16))
 
 
 @kernel

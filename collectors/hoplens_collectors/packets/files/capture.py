@@ -11,6 +11,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hoplens_collectors.packets.files import pcap, pcapng
 from hoplens_collectors.packets.files.directions import clock_leads
@@ -193,7 +194,8 @@ def _parse(window: Window) -> Iterator[Frames]:
 
 
 def _head(blocks: Iterator[Frames]) -> Frames:
-    index, contents = [], []
+    index = []
+    contents: list[NDArray[np.uint8]] = []
     with suppress(Damage):
         for frames in blocks:
             index.append(frames.index[: _HEAD_FRAMES - len(contents)].copy())

@@ -47,7 +47,7 @@ def clock_leads(heads: Mapping[str, Frames], beginning: Callable[[str], Frames])
 
 
 def _tcp(headers: Headers) -> Headers:
-    return headers[headers["transport"] == TCP]
+    return headers.compress(headers["transport"] == TCP)
 
 
 def _is_one_way(tcp: Headers) -> bool:

@@ -43,7 +43,6 @@ _JUMP = np.dtype(
         ("time", np.int64, (2, 2, len(_NEAREST))),
     ]
 )
-Rows = NDArray[np.void]
 
 
 class SteadyClock:
@@ -75,7 +74,7 @@ class SteadyClock:
             yield frames
 
     @cached_property
-    def _witnessed(self) -> Rows:
+    def _witnessed(self) -> NDArray[np.void]:
         """Every doubtful jump, with what the other taps make of it. All captures are read again for this."""
         jumps = np.concatenate([jumps for _, jumps in _with_jumps(self._capture, again=True)])
         by_senders = jumps["step"].copy()
@@ -90,7 +89,7 @@ class SteadyClock:
         return jumps[["number", "step"]].astype([("number", np.int64), ("step", np.int64)])
 
 
-def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, Rows]]:
+def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, NDArray[np.void]]]:
     """Each block, and its jumps that no sender's clock shows to be silence.
 
     A file's block does not end just after a jump, since what follows is needed to judge it. The engine needs
@@ -119,7 +118,7 @@ def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, Rows]]:
 
 def _examine(
     blocks: Sequence[Frames], times: NDArray[np.int64], places: NDArray[np.intp], first_number: int
-) -> Rows:
+) -> NDArray[np.void]:
     """Silences are common, so many frames are looked at only where a few raise a suspicion."""
     # Where many connections take turns, the few do not show one of them twice.
     wide = (places >= _FEW_FRAMES) & (times[places - 1] - times[(places - _FEW_FRAMES).clip(0)] < _BUSY_NS)
@@ -142,7 +141,7 @@ def _near(places: NDArray[np.intp], reach: NDArray[np.int64], count: int) -> NDA
     return near
 
 
-def _samples(blocks: Sequence[Frames], chosen: NDArray[np.intp], first_number: int) -> Rows:
+def _samples(blocks: Sequence[Frames], chosen: NDArray[np.intp], first_number: int) -> NDArray[np.void]:
     """`chosen` counts through all the blocks."""
     samples, at = np.zeros(len(chosen), _SAMPLE), 0
     samples["number"] = first_number + chosen
@@ -160,7 +159,7 @@ def _samples(blocks: Sequence[Frames], chosen: NDArray[np.intp], first_number: i
     return samples
 
 
-def _judge(window: Rows, places: NDArray[np.intp]) -> Rows:
+def _judge(window: NDArray[np.void], places: NDArray[np.intp]) -> NDArray[np.void]:
     """The jumps before these samples, less those that are silence."""
     stamped = np.flatnonzero(window["timestamp"])
     order = stamped[np.argsort(window["sender"][stamped], kind="stable")]
@@ -196,7 +195,7 @@ def _judge(window: Rows, places: NDArray[np.intp]) -> Rows:
     return jumps
 
 
-def _lead(window: Rows, before: NDArray[np.intp], after: NDArray[np.intp]) -> NDArray[np.int64]:
+def _lead(window: NDArray[np.void], before: NDArray[np.intp], after: NDArray[np.intp]) -> NDArray[np.int64]:
     """How much further the capture's clock went between two packets than their sender's, which counts ms."""
     ticks = (window["timestamp"][after] - window["timestamp"][before]).astype(np.int32).astype(np.int64)
     lead: NDArray[np.int64] = window["time"][after] - window["time"][before] - ticks * MILLISECOND
@@ -211,7 +210,7 @@ def _spanning(
     return np.cumsum(begun - ended)
 
 
-def _by_senders(window: Rows, place: int, packets: NDArray[np.intp]) -> int:
+def _by_senders(window: NDArray[np.void], place: int, packets: NDArray[np.intp]) -> int:
     """The step that senders in both directions agree on, or 0. A delay on the way shows in only one."""
     steps: tuple[list[int], list[int]] = [], []
     for packet in packets:
@@ -226,7 +225,7 @@ def _by_senders(window: Rows, place: int, packets: NDArray[np.intp]) -> int:
     return int(np.median(steps[0] + steps[1]))
 
 
-def _by_other_tap(jumps: Rows, other: Capture) -> NDArray[np.int64]:
+def _by_other_tap(jumps: NDArray[np.void], other: Capture) -> NDArray[np.int64]:
     """How far each jump moved this tap's clock from the other's, or 0 where that cannot be told."""
     wanted, inverse = np.unique(jumps["content"].ravel(), return_inverse=True)
     first, last = np.full(len(wanted), END), np.zeros(len(wanted), np.int64)

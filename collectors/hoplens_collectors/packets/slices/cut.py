@@ -109,7 +109,8 @@ class Cut:
         return concerned
 
     def _thin(self) -> None:
-        records, sizes, flows = (np.concatenate(each) for each in (self._records, self._sizes, self._flows))
+        records, sizes = np.concatenate(self._records), np.concatenate(self._sizes)
+        flows = np.concatenate(self._flows)
         distinct, inverse = np.unique(flows, return_inverse=True)
         # Some room is left, so that this is not done again for every page.
         count = max(int(np.searchsorted(np.bincount(inverse, sizes).cumsum(), self._most_bytes * 7 // 8)), 1)

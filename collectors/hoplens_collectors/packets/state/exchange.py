@@ -31,6 +31,9 @@ AGENT_BYTES: Final = 32
 MODEL_BYTES: Final = 96
 TENANT_BYTES: Final = 64
 WRITES: Final = 16
+# What traceparent says, as bytes: the trace's id, its parent span's id, and flags.
+TRACE_SPAN_AT: Final = 16
+TRACE_FLAGS_AT: Final = 24
 
 
 class Piece(Struct):
@@ -141,7 +144,7 @@ class Summary(Entry):
     server_rtt: int
     request_id: int
     response_id: int
-    trace_id: Annotated[list[Int8], 16]
+    trace: Annotated[list[Int8], TRACE_FLAGS_AT + 1]
     microburst: int
     forwarded: Address
     method: int
