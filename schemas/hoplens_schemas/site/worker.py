@@ -22,7 +22,7 @@ class Worker(Section):
     """Rows that may pile up while results wait for a collector. Past it they stop waiting."""
     step_s: float = Field(default=2, ge=0.1, le=10)
     """Time between steps, and so how long a row may wait to be read. Shorter ones take more CPU time."""
-    step_mb: int = Field(default=96, ge=1, le=1000)
+    step_mb: int = Field(default=96, ge=1, le=10_000)
     """How much of a backlog is routed in one step. Less takes less memory and more CPU time."""
     checkpoint_s: float = Field(default=5, ge=0.1, le=3600)
     """Time between checkpoints, and so the work that is done again after a crash. Large state waits more."""

@@ -8,6 +8,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Final
 
 from hoplens_schemas.clock import BEGINNING, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
@@ -31,8 +32,8 @@ STEPS_IN_FLIGHT = 2
 """No step is planned while so many are unfinished, so that a backlog stays in Kafka."""
 _STALLED_NS = 60 * SECOND
 """After so long one is planned anyway, since word of an earlier one may have expired."""
-_APPENDED = 4
-"""Of a header's fields."""
+_APPENDED: Final = 4
+"""The index of a header's append time."""
 
 
 class Coordinator:
@@ -115,8 +116,9 @@ class Coordinator:
         for offer, header in headers:
             partition, source, first, end, appended_ns, sequence, watermark_ns, time_ns, age_ms, rows = header
             # An offer that was made again, or by a router's former owner, repeats what has been planned.
-            if first < self.offsets.get(at := offer.partitions[partition], 0):
+            if end <= (planned := self.offsets.get(at := offer.partitions[partition], 0)):
                 continue
+            first = max(first, planned)
             self.offsets[at], name = end, None
             self.timelines.pass_time(min(appended_ns, now_ns))
             if source != protocol.UNREADABLE:
@@ -128,7 +130,7 @@ class Coordinator:
                     held |= {other: held.get(other, (0, 0)) for other in self.timelines.open}
                 elif time_ns is not None:
                     sighting = Sighting(time_ns, appended_ns - age_ms * MILLISECOND, labels)
-                    name = self.timelines.place(source_name, sighting, epoch).name
+                    name = self.timelines.assign(source_name, sighting, epoch).name
                     if rows:
                         latest_ns, count = held.get(name, (0, 0))
                         held[name] = max(latest_ns, time_ns), count + rows

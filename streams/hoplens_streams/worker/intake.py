@@ -35,7 +35,7 @@ _LABELS = ("recorded", topics.COMMAND_LABEL, "host", "taps", "expects", "begins_
 _IPV4 = "^" + r"\.".join(["(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4) + "$"
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """One message's part of a table."""
 
     record: Record
@@ -52,7 +52,7 @@ class Decoded(NamedTuple):
     watermark_ns: int
     time_ns: int | None
     """Of its latest row or its watermark, if it has either."""
-    rows: Rows | None
+    rows: RowRange | None
 
 
 def decode_all(messages: Sequence[Message]) -> Iterator[Decoded | Exception]:
@@ -65,7 +65,7 @@ def decode_all(messages: Sequence[Message]) -> Iterator[Decoded | Exception]:
             yield error
 
 
-def joined(parts: Sequence[Rows]) -> Batch:
+def joined(parts: Sequence[RowRange]) -> Batch:
     runs = [parts[0]]
     first = [parts[0].first]
     for part in parts[1:]:
@@ -78,7 +78,7 @@ def joined(parts: Sequence[Rows]) -> Batch:
     return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks())
 
 
-def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, Rows]]:
+def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, RowRange]]:
     """By index, the messages that are laid out as this release's collectors write them."""
     groups: dict[Record, dict[int, bulk.Peeked]] = defaultdict(dict)
     for at, message in enumerate(messages):
@@ -94,11 +94,11 @@ def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked
             for (at, peeked), end, latest_ns in zip(
                 group.items(), ends.tolist(), latest.tolist(), strict=True
             ):
-                found[at] = peeked, Rows(record, table, end - peeked.rows, end, latest_ns)
+                found[at] = peeked, RowRange(record, table, end - peeked.rows, end, latest_ns)
     return found
 
 
-def _decode(message: Message) -> tuple[wire.Message, Rows | None]:
+def _decode(message: Message) -> tuple[wire.Message, RowRange | None]:
     if message.problem:
         raise WireError(message.problem)
     if len(message.value) > topics.MAX_MESSAGE_BYTES:
@@ -111,10 +111,10 @@ def _decode(message: Message) -> tuple[wire.Message, Rows | None]:
     if table.get_total_buffer_size() > wire.MAX_UNPACKED_BYTES:
         raise WireError(f"oversized: its rows take {table.get_total_buffer_size()} bytes when unpacked")
     latest_ns = int(integers(table, "time").max(initial=0)) if record.topic else 0
-    return content, Rows(record, table, 0, len(table), latest_ns)
+    return content, RowRange(record, table, 0, len(table), latest_ns)
 
 
-def _checked(message: Message, header: wire.Message | bulk.Peeked, rows: Rows | None) -> Decoded:
+def _checked(message: Message, header: wire.Message | bulk.Peeked, rows: RowRange | None) -> Decoded:
     source, sequence, watermark_ns = header.source, header.sequence, header.watermark_ns
     if not (0 < len(source) <= _MAX_NAME and source.isprintable()):
         raise WireError(f"source: expected up to {_MAX_NAME} printable characters")

@@ -12,8 +12,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
-from confluent_kafka import KafkaException
-
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site import Site
 from hoplens_streams.worker import metrics, snapshot
@@ -23,6 +21,7 @@ from hoplens_streams.worker.coordinator import Coordinator
 from hoplens_streams.worker.layout import START_AFRESH, Layout
 from hoplens_streams.worker.messages import (
     COORDINATOR,
+    FATAL,
     INTERNAL,
     ROUTERS,
     STEP_BITS,
@@ -79,7 +78,7 @@ def process(task: Task, message: Message, output: Output) -> None:
     try:
         with metrics.timed(task.name):
             task.handle(message, output)
-    except (MemoryError, InputError, KafkaException):
+    except FATAL:
         raise
     except Exception as error:  # A replay would fail in the same way, so the message is set aside.
         output.dead_letter(task.name, message.origin, message.value, error)
@@ -107,7 +106,7 @@ class Worker:
             pass
 
     def step(self, *, last: bool = False) -> bool:
-        """Whether it ended with a checkpoint."""
+        """Read, process, write, save, commit. Returns whether it got as far as the commit."""
         output = Output()
         for message in self._read():
             process(self._tasks[message.partition], message, output)
@@ -150,7 +149,7 @@ class Worker:
         if data := self._sink.load(str(partition)):
             try:
                 task.restore(data)
-            except MemoryError:
+            except (MemoryError, ImportError):
                 raise
             except Exception as error:  # Damaged state may fail in any way.
                 raise InputError(
@@ -218,11 +217,9 @@ class Worker:
         metrics.CHECKPOINTS.inc(len(checkpoints))
         self._saved |= saved
         for partition in gone:
-            task, _, _ = (
-                self._tasks.pop(partition),
-                self._saved.pop(partition),
-                self._delivered.pop(partition, 0),
-            )
+            task = self._tasks.pop(partition)
+            del self._saved[partition]
+            self._delivered.pop(partition, None)
             for read in (partition, *(task.offsets if isinstance(task, Router) else ())):
                 self._reader.forget(read)
         return True

@@ -4,8 +4,11 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from confluent_kafka import KafkaException
+
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import BEGINNING
+from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_streams.worker import metrics
@@ -13,6 +16,8 @@ from hoplens_streams.worker import metrics
 INTERNAL = "hoplens.internal."
 STEP_BITS = 28
 """Steps and checkpoints are numbered by an offset shifted so far, to rank above those of release 0.1."""
+FATAL = (MemoryError, OSError, ImportError, InputError, KafkaException)
+"""The machine is at fault, and not the rows. The worker ends, so that another replays them whole."""
 _DEAD_LETTER_BYTES = 900_000
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from hoplens_schemas.record import Record
 from hoplens_schemas.site import Site
 from hoplens_streams import pipeline
 from hoplens_streams.worker import intake, metrics, protocol, snapshot
-from hoplens_streams.worker.intake import Decoded, Rows
-from hoplens_streams.worker.messages import COORDINATOR, Message, Outgoing, Output, Partition
+from hoplens_streams.worker.intake import Decoded, RowRange
+from hoplens_streams.worker.messages import COORDINATOR, FATAL, Message, Outgoing, Output, Partition
 from hoplens_streams.worker.protocol import Header, Offer, Plan
 from hoplens_streams.worker.shuffle import Shuffle
 from hoplens_streams.worker.timelines import Labels
@@ -72,7 +72,7 @@ class Router:
         if plan.step <= self._step:
             return  # The coordinator is replaying its log.
         self._step = plan.step
-        rows: dict[tuple[str, Record], list[tuple[Message, Rows]]] = defaultdict(list)
+        rows: dict[tuple[str, Record], list[tuple[Message, RowRange]]] = defaultdict(list)
         for timeline, planned in self._planned(plan):
             decoded = self._decoded[planned.partition].pop(planned.offset, None)
             if planned.expired:
@@ -145,12 +145,14 @@ class Router:
                     at += 1
                 yield runs[at].timeline, message
 
-    def _route(self, timeline: str, parts: Sequence[tuple[Message, Rows]], output: Output) -> None:
+    def _route(self, timeline: str, parts: Sequence[tuple[Message, RowRange]], output: Output) -> None:
         """Send many messages' rows on as one batch."""
         batch = intake.joined([rows for _, rows in parts])
         try:
             intake.check_values(batch)
             taken = self._shuffle.add(timeline, batch)
+        except FATAL:
+            raise
         except Exception as error:  # A stage's keys may fail in any way on values that it did not expect.
             if half := len(parts) // 2:
                 self._route(timeline, parts[:half], output)

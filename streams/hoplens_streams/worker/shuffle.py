@@ -82,7 +82,7 @@ class Envelope(NamedTuple):
 class Shuffle:
     """Gathers one task's rows for later stages, and sends each partition its share in few messages.
 
-    Sequence numbers follow from the offset that the task is reading, so a replay repeats them.
+    A partition's sequence numbers follow from the offset that the task reads, so a replay repeats them.
     """
 
     def __init__(self, site: Site, source: str, number: int, partitions: int, own: range = range(0)) -> None:
@@ -113,11 +113,11 @@ class Shuffle:
         shares, self._shares = self._shares, defaultdict(list)
         for number in range(self._partitions) if watermarks and self._next_topic else ():
             shares.setdefault(Partition(str(self._next_topic), number), [])
-        sequence = offset << _SEQUENCE_BITS
         for partition, share in shares.items():
+            # A stage that was restored may give its records in another order.
+            share.sort(key=lambda item: item[1].record.name)
             is_next, packs = partition.topic == self._next_topic, _packed(share)
-            for batches in packs:
-                sequence += 1
+            for sequence, batches in enumerate(packs, (offset << _SEQUENCE_BITS) + 1):
                 ending = watermarks if is_next and batches is packs[-1] else {}
                 envelope = Envelope(self._source, sequence, self._number, batches, ending)
                 if len(value := envelope.encode()) > topics.MAX_MESSAGE_BYTES and batches:

@@ -19,7 +19,15 @@ from hoplens_schemas.site.model import ROLES, Tap
 from hoplens_streams import pipeline
 from hoplens_streams.stage import Stage, State
 from hoplens_streams.worker import metrics, protocol, snapshot
-from hoplens_streams.worker.messages import COORDINATOR, Message, Outgoing, Output, Partition, Watermark
+from hoplens_streams.worker.messages import (
+    COORDINATOR,
+    FATAL,
+    Message,
+    Outgoing,
+    Output,
+    Partition,
+    Watermark,
+)
 from hoplens_streams.worker.shuffle import EVERY_TIMELINE, Envelope, Group, Shuffle, groups
 
 MAX_COMMANDS = 1000
@@ -39,8 +47,8 @@ class TimelineStages:
         self.pending: list[Batch] = []
         self.stages: dict[int, Stage] = {}
 
-    def advance(self, output: Output) -> Iterator[tuple[int, Batch]]:
-        """Each batch that comes out, with its stage's index."""
+    def advance(self, output: Output, commands: list[Batch]) -> Iterator[tuple[int, Batch]]:
+        """Each batch that comes out, with its stage's index. A stage that starts over gets the `commands`."""
         before, self.done = self.done, min(self.watermarks)
         if not self.stages or before.taps != self.done.taps:
             self._make_stages(self._states())
@@ -50,16 +58,17 @@ class TimelineStages:
         self.pending = []
         for record, parts in tables.items():
             batch = Batch(record, pa.concat_tables(parts).combine_chunks())
-            try:
-                self._feed(batch, self._group.stages.start - 1)
-            except MemoryError:
-                raise
-            except Exception as error:  # A stage may fail in any way on values that it did not expect.
-                output.dead_rows(self._group.name, batch, error)
+            self._feed(batch, self._group.stages.start - 1, output)
         for index, stage in self.stages.items():
-            for batch in stage.advance(self.done.ns):
+            try:
+                results = stage.advance(self.done.ns)
+            except FATAL:
+                raise
+            except Exception as error:  # The rows at fault are in its state, and would fail every later step.
+                results, self.stages[index] = [], _start_over(stage, commands, output, error)
+            for batch in results:
                 if len(batch.table):
-                    self._feed(batch, index)
+                    self._feed(batch, index, output)
                     yield index, batch
 
     def save(self) -> tuple[dict[str, Any], State]:
@@ -77,12 +86,17 @@ class TimelineStages:
         if values["made"]:
             self._make_stages(tables)
 
-    def _feed(self, batch: Batch, after: int) -> None:
+    def _feed(self, batch: Batch, after: int, output: Output) -> None:
         later = [stage for index, stage in self.stages.items() if index > after]
         takers = [stage for stage in later if batch.record in stage.inputs][:1]
         for stage in takers + [stage for stage in later if batch.record in stage.broadcast]:
             metrics.ROWS_IN.labels(stage.name, batch.record.name).inc(len(batch.table))
-            stage.feed(batch)
+            try:
+                stage.feed(batch)
+            except FATAL:
+                raise
+            except Exception as error:  # A stage may fail in any way on values that it did not expect.
+                output.dead_rows(stage.name, batch, error)
 
     def _folder(self, index: int) -> str:
         return "stage" if index == self._group.stages.start else f"stage.{pipeline.STAGES[index].name}"
@@ -97,10 +111,11 @@ class TimelineStages:
         # A tap that only its collector's site file knows has no role here.
         if taps and all(tap in site.taps or tap in ROLES for tap in taps):
             site = site.model_copy(update={"taps": {tap: site.taps.get(tap, Tap()) for tap in taps}})
-        self.stages = {index: pipeline.STAGES[index](site) for index in self._group.stages}
-        for index, stage in self.stages.items():
+        stages = {index: pipeline.STAGES[index](site) for index in self._group.stages}
+        for index, stage in stages.items():
             if state := _within(self._folder(index), tables):
                 stage.restore(state)
+        self.stages = stages
 
 
 class StageTask:
@@ -143,6 +158,7 @@ class StageTask:
             timelines[name], own = timeline.save()
             tables |= {f"{name}/{key}": table for key, table in own.items()}
         commands = [batch.record.name for batch in self._commands]
+        # The keys are those that release 0.1 stored.
         values = {"offset": self.offset, "seen": self._sequences, "lanes": timelines, "commands": commands}
         return snapshot.pack(values, tables)
 
@@ -161,13 +177,8 @@ class StageTask:
         return self._timelines[name]
 
     def _advance(self, name: str, timeline: TimelineStages, output: Output) -> None:
-        try:
-            for index, batch in timeline.advance(output):
-                self._emit(name, index, batch, output)
-        except MemoryError:
-            raise
-        except Exception as error:  # The rows at fault are in the state, and would fail every later step.
-            self._start_over(timeline, output, error)
+        for index, batch in timeline.advance(output, self._commands):
+            self._emit(name, index, batch, output)
         for stage in timeline.stages.values():
             for event, count in stage.counters.items():
                 metrics.EVENTS.labels(stage.name, event).inc(count)
@@ -184,22 +195,27 @@ class StageTask:
                 output.messages.append(Outgoing(Partition(topics.INCIDENTS, 0), value, key))
         try:
             self._shuffle.add(timeline, batch, index)
-        except MemoryError:
+        except FATAL:
             raise
         except Exception as error:  # The next stage's keys failed on these values.
             output.dead_rows(self.name, batch, error)
 
-    def _start_over(self, timeline: TimelineStages, output: Output, error: Exception) -> None:
-        place = f"{self.name}/{self._number}"
-        log.error("%s failed, and starts over without its open windows", place, exc_info=error)
-        tables: State = {}
-        with contextlib.suppress(Exception):
-            _, tables = timeline.save()
-        timeline.stages, timeline.pending = {}, list(self._commands)
-        for key, table in tables.items():
-            for piece in topics.cut(table):
-                value = snapshot.pack({}, {key: piece})
-                output.dead_letter(self.name, f"the state of {place}", value, repr(error))
+
+def _start_over(stage: Stage, commands: list[Batch], output: Output, error: Exception) -> Stage:
+    """Set a stage's state aside and return a new one. The others in its group keep their rows."""
+    log.error("%s failed, and starts over without its open windows", stage.name, exc_info=error)
+    tables: State = {}
+    with contextlib.suppress(Exception):
+        tables = stage.save()
+    for key, table in tables.items():
+        for piece in topics.cut(table):
+            value = snapshot.pack({}, {key: piece})
+            output.dead_letter(stage.name, f"the state of {stage.name}", value, repr(error))
+    new = type(stage)(stage.site)
+    for command in commands:
+        if command.record in new.broadcast:
+            new.feed(command)
+    return new
 
 
 def _batches(names: list[str], tables: State) -> list[Batch]:

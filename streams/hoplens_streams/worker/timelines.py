@@ -113,7 +113,7 @@ class Timelines:
             self._incomplete[name] = None
         return fresh
 
-    def place(self, name: str, sighting: Sighting, epoch: str) -> Timeline:
+    def assign(self, name: str, sighting: Sighting, epoch: str) -> Timeline:
         """The timeline of a message that was taken. `epoch` makes a new one's name unique."""
         source = self._sources[name]
         live = not sighting.labels.recorded and abs(sighting.time_ns - sighting.sent_ns) <= self._tolerance_ns

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -9,15 +10,19 @@ import pytest
 from hoplens_schemas import topics, wire
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch, Report
+from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
+from hoplens_streams.detect.windows.stages import NodeWindows
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.worker import protocol, snapshot
 from hoplens_streams.worker.coordinator import STEPS_IN_FLIGHT
-from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Partition
+from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Output, Partition
+from hoplens_streams.worker.shuffle import Envelope, Shuffle
 from hoplens_streams.worker.sources import Source
+from tests.formats.sets import sample
 from tests.streams.worker.chain import Chain
 from tests.support.traffic import exchanges, reports, straight_run
 
@@ -198,3 +203,39 @@ def test_stage_that_fails_sets_its_state_aside_and_goes_on(monkeypatch):
     send(chain, messages[4:])
     chain.run()
     assert len(chain.rows[REQUESTS]) >= 240
+
+
+def test_stage_that_fails_takes_no_rows_from_the_one_that_shares_its_partition(monkeypatch):
+    chain, expected = Chain(Site(), partitions=1), straight_run(Site(), *TAPS.values())
+    messages = published()
+    with monkeypatch.context() as patch:
+        patch.setattr(NodeWindows, "advance", lambda *_: 1 / 0)
+        for part in (messages[:8], messages[8:]):
+            send(chain, part)
+            chain.run()
+    assert {letter["stage"] for letter in chain.dead_letters} == {b"node_windows"}
+    assert chain.rows[REQUESTS] == expected[REQUESTS]
+
+
+@pytest.mark.parametrize("method", ["keys", "feed", "advance"])
+@pytest.mark.parametrize("error", [OSError, ImportError, MemoryError])
+def test_fault_of_the_machine_ends_the_worker_and_sets_no_row_aside(monkeypatch, method, error):
+    chain = Chain(Site(), partitions=1)
+    send(chain, published()[:4])
+    monkeypatch.setattr(MatchStage, method, mock.Mock(side_effect=error))
+    with pytest.raises(error):
+        chain.run()
+    assert not chain.dead_letters
+
+
+def test_replay_sends_the_same_messages_in_whatever_order_a_stage_gives_its_records():
+    def sent(batches):
+        shuffle = Shuffle(Site(), "source", 0, 4)
+        for batch in batches:
+            shuffle.add("timeline", batch)
+        shuffle.send(output := Output(), 7, {})
+        return sorted(output.messages)
+
+    batches = [sample(CAPTURES), Batch(EXCHANGES, exchanges("edge", 3000))]
+    assert sum(len(b.table) for m in sent(batches) for _, b in Envelope.decode(m.value).batches) == 3001
+    assert sent(batches) == sent(batches[::-1])

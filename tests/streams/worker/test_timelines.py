@@ -210,7 +210,9 @@ def test_last_requests_come_out_when_every_source_is_silent():
 def test_lone_live_tap_waits_for_no_copy_until_another_tap_appears():
     chain = Chain(Site())
     live = live_taps(chain)
+    # A request waits 3 s for a gateway's other leg, where a copy would be given 10.
     capture(chain, {"edge": live["edge"]}, 3)
+    capture(chain, {}, 3, [(live["edge"], 0)])
     assert len(requests(chain)) == 15
     capture(chain, live, 3)
     assert (len(requests(chain)), matched(chain)) == (30, 15)
