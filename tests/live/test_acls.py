@@ -127,7 +127,7 @@ def test_documented_rights_are_enough_for_every_client(stack, login, issuer, tmp
     stack.produce(topics.INCIDENTS, b"not JSON", incident_message(1))
     for tap in ("edge", "cluster"):
         publish(stack, tap, reports(tap, 50, steps=2), kafka=login("packets"))
-    for account in ("packets", "host", "discovery"):
+    for account in ("packets", "host", "discovery", "probe"):
         own = {name for who, operation, _, name in RIGHTS if (who, operation) == (account, "Write")}
         with open_publisher(account, kafka=login(account), out=None, recording="all") as publisher:
             publisher.publish(Report([sample(r) for r in all_records().values() if r.topic in own], START_NS))

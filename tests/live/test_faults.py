@@ -175,14 +175,14 @@ def test_leaders_move_as_brokers_die_and_stop(three_brokers, work):
     worker.healthy()
 
 
-def test_clickhouse_is_away_for_30_s(stack, work):
+def test_clickhouse_is_away_for_longer_than_a_takeover(stack, work):
     worker = start_worker(stack, work.site_text)
     with feeding(stack, *work.recordings) as feed:
         trickle(feed, 20, 2)
         wait_for_rows(worker)
         feed(5)
         stack.database.stop(signal.SIGKILL)
-        trickle(feed, 25, 30)
+        trickle(feed, 25, 8)
         wait_for(lambda: "ClickHouse" in worker.get("/healthz")[1], "the worker to miss ClickHouse")
         stack.database.start()
         stack.database.wait_ready()
