@@ -1,6 +1,6 @@
 """The live pipeline against the real broker. Needs Java and Maven, and root for the capture.
 
-python -m benchmarks.live [latency] [takeover]
+python -m benchmarks.live [latency] [takeover] [sync]
 """
 
 import argparse
@@ -9,15 +9,21 @@ import signal
 import tempfile
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.support.pinned import cpu_seconds
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.requests import REQUESTS
+from hoplens_schemas.site import Site
+from hoplens_sql.ddl import table_of
+from hoplens_streams.worker.sink import sync_to_disk
 from tests.live.checks import publish
 from tests.support.network import SERVER, Network
 from tests.support.stack import Stack, wait_for
-from tests.support.traffic import reports
+from tests.support.traffic import reports, straight_run
 
 _TAPS = ("edge", "cluster")
 
@@ -73,8 +79,29 @@ def takeover(stack: Stack) -> None:
     print(f"| Takeover after `kill -9` | {time.monotonic() - began:.1f} s |")
 
 
+def sync(stack: Stack) -> None:
+    """Inserts of 1,000 requests, in turns without and with the workers' settings for syncing."""
+    rows = straight_run(Site(), *(reports(tap, 1000, steps=1) for tap in _TAPS))[REQUESTS]
+    reset = "RESET SETTING fsync_after_insert, fsync_part_directory, min_rows_to_fsync_after_merge"
+    walls_s: dict[bool, list[float]] = {False: [], True: []}
+    cpu_s = dict.fromkeys(walls_s, 0.0)
+    for synced in (False, True) * 4:
+        stack.store.client.command(f"ALTER TABLE {table_of(REQUESTS)} {reset}")
+        if synced:
+            sync_to_disk(stack.store)
+        before_s = cpu_seconds(stack.database.pid)
+        for _ in range(10):
+            began = time.monotonic()
+            stack.store.insert(Batch(REQUESTS, rows), uuid.uuid4().hex)
+            walls_s[synced].append(time.monotonic() - began)
+        cpu_s[synced] += cpu_seconds(stack.database.pid) - before_s
+    for synced, own in walls_s.items():
+        cost = f"Median {np.median(own) * 1000:.0f} ms, and {cpu_s[synced] / len(own) * 1000:.0f} ms of CPU"
+        print(f"| An insert, {'synced' if synced else 'not synced'} | {cost} |")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (latency, takeover)}
+    parts = {part.__name__: part for part in (latency, takeover, sync)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     arguments = parser.parse_args()

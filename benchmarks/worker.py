@@ -1,12 +1,17 @@
 """Workers with all stages on, from the real Kafka to ClickHouse, beside a Faust agent that decodes JSON.
 
-python -m benchmarks.worker [peer] [scale] [proxy] [four] [paced] [--nodes 32] [--save costs.json]
+python -m benchmarks.worker [backlog] [paced] [four] [proxy] [scale] [--nodes 32] [--save costs.json]
+
+Workers are warmed up, frozen while the rest of the cluster's time is published, and measured until all is
+stored. Their time is that of the whole process. The peer runs right after each load.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import operator
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +20,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import median
 
 from confluent_kafka import Producer
 
@@ -31,14 +35,14 @@ from hoplens_streams.worker.messages import INTERNAL
 from hoplens_streams.worker.shuffle import groups
 from tests.support.stack import Command, Stack, wait_for
 
-PARTS = ("peer", "scale", "proxy", "four", "paced")
+PARTS = ("backlog", "paced", "four", "proxy", "scale")
 BACKLOG, LARGER, PACED = "backlog", "backlog, ten times the cluster", "at the cluster's pace"
-FOUR = "backlog, four workers"
+FOUR, PROXIED = "backlog, four workers", "backlog, through a proxy"
 UNITS = ("coordinator", "route", *(group.name for group in groups()))
 
 _WARM_UP_S = 25
 _PACED_S = 40
-_PEER_RECORDS = 30_000
+_PEER_RECORDS = 15_000
 _PATIENCE_S = 3000
 _STORED = """SELECT sum(bytes_on_disk) AS n FROM system.parts
 WHERE active AND database = 'hoplens' AND table != 'checkpoints'"""
@@ -49,29 +53,35 @@ class Run:
     """What a load cost. Lists have an item for each worker."""
 
     rows: int
-    node_seconds: float
+    nodes: int
+    seconds: float
+    """Of the cluster's time."""
     messages: int
     wall_s: float
     worker_s: list[float]
-    unit_s: list[dict[str, float]]
+    unit_s: list[dict[str, list[float]]]
+    """By kind of task, the CPU time of each partition."""
     clickhouse_s: float
     broker_s: float
     peak_mb: list[int]
     public_bytes: int
     internal_bytes: int
     stored_bytes: int
+    peer_rate: float = 0
 
     @property
     def rate(self) -> float:
         return self.rows / sum(self.worker_s)
 
 
-def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1, paced: bool = False) -> Run:
-    """Warm workers up on the first seconds. The rest piles up while they are frozen, unless it is paced."""
+def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1, paced: float = 0) -> Run:
+    """If `paced`, a second of the cluster and of the workers' intervals takes so many."""
     stack.reset()
     site = stack.folder / "site.toml"
     # The group must not give up on a frozen worker.
-    site.write_text(mix.site + "[worker]\ntakeover_s = 300\n")
+    settings = {name: getattr(Worker(), name) * (paced or 1) for name in ("step_s", "checkpoint_s")}
+    settings["takeover_s"] = 300
+    site.write_text(mix.site + "[worker]\n" + "".join(f"{name} = {s}\n" for name, s in settings.items()))
     started = [stack.run("worker", "--config", site) for _ in range(workers)]
     everything = 1 + Worker().partitions * (len(UNITS) - 1)
 
@@ -81,8 +91,8 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
 
     wait_for(shared, "a share each")
     turns = iter(turns)
-    rows, _ = _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
-    wait_for(lambda: _total(started, "rows_in", '"route"') == rows and stack.count("sessions"), "the warm-up")
+    warm, _ = _publish(stack, itertools.islice(turns, _WARM_UP_S * TURNS_PER_S))
+    wait_for(lambda: _total(started, "rows_in", '"route"') == warm and stack.count("sessions"), "the warm-up")
     units_before, sizes_before = [_unit_s(worker) for worker in started], _disk_bytes(stack)
     if not paced:
         with _frozen(started):
@@ -90,7 +100,11 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
     measured = (*started, stack.database, stack.broker)
     before, began = [cpu_seconds(child.pid) for child in measured], time.monotonic()
     if paced:
-        rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S)))
+        rows, messages = _publish(stack, _paced(itertools.islice(turns, _PACED_S * TURNS_PER_S), paced))
+        # One that fell behind would take fewer and larger steps, and seem cheap.
+        patience_s = 2 * settings["step_s"]
+        wait_for(lambda: _total(started, "rows_in", '"route"') == warm + rows, "it to keep up", patience_s)
+        time.sleep(settings["step_s"] / 2)
     else:
         wait_for(
             lambda: _total(started, "rows_stored", '"requests"') >= mix.requests, "the rows", _PATIENCE_S
@@ -102,13 +116,13 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
     assert paced or stack.count("requests") == mix.requests, "requests were lost or doubled"
     assert not any(w.metric("hoplens_worker_dead_letters_total") for w in started), "messages were set aside"
     units = [
-        {name: seconds - earlier[name] for name, seconds in _unit_s(worker).items()}
+        {name: list(map(operator.sub, seconds, earlier[name])) for name, seconds in _unit_s(worker).items()}
         for worker, earlier in zip(started, units_before, strict=True)
     ]
     sizes = (now - then for now, then in zip(_disk_bytes(stack), sizes_before, strict=True))
-    node_seconds = mix.nodes * (_PACED_S if paced else mix.seconds - _WARM_UP_S)
+    load = rows, mix.nodes, _PACED_S if paced else mix.seconds - _WARM_UP_S, messages
     peaks = [peak_bytes(worker.pid) >> 20 for worker in started]
-    return Run(rows, node_seconds, messages, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
+    return Run(*load, wall_s, worker_s, units, clickhouse_s, broker_s, peaks, *sizes)
 
 
 def peer_rate(stack: Stack, turns: list[list[Letter]]) -> float:
@@ -130,19 +144,21 @@ def _publish(stack: Stack, turns: Iterable[list[Letter]]) -> tuple[int, int]:
     settings = {"compression.type": "zstd", "batch.num.messages": 1, "partitioner": "murmur2_random"}
     producer = Producer(Kafka(stack.kafka).settings() | settings | {"message.max.bytes": 2_000_000})
     rows = messages = 0
-    for turn in turns:
+    for number, turn in enumerate(turns):
         for letter in turn:
             age = topics.AGE_HEADER, b"%d" % ((time.time_ns() - letter.created_ns) // MILLISECOND)
             producer.produce(letter.topic, letter.value, letter.source.encode(), headers=[age])
-        producer.flush()
+        if number % TURNS_PER_S == 0:
+            producer.flush()
         rows, messages = rows + sum(letter.rows for letter in turn), messages + len(turn)
+    producer.flush()
     return rows, messages
 
 
-def _paced(turns: Iterable[list[Letter]]) -> Iterator[list[Letter]]:
+def _paced(turns: Iterable[list[Letter]], second_s: float) -> Iterator[list[Letter]]:
     began = time.monotonic()
     for number, turn in enumerate(turns, 1):
-        time.sleep(max(began + number / TURNS_PER_S - time.monotonic(), 0))
+        time.sleep(max(began + number * second_s / TURNS_PER_S - time.monotonic(), 0))
         yield turn
 
 
@@ -156,12 +172,16 @@ def _frozen(workers: list[Command]) -> Iterator[None]:
 
 
 def _total(workers: list[Command], counter: str, label: str) -> float:
-    time.sleep(1)  # Each look at the metrics costs the worker a little.
+    time.sleep(2)  # Each look at the metrics costs the worker a little.
     return sum(worker.metric(f"hoplens_worker_{counter}_total", label) for worker in workers)
 
 
-def _unit_s(worker: Command) -> dict[str, float]:
-    return {name: worker.metric("hoplens_worker_stage_seconds_total", f'"{name}"') for name in UNITS}
+def _unit_s(worker: Command) -> dict[str, list[float]]:
+    series = r'(?m)^hoplens_worker_stage_seconds_total\{partition="(\d+)",stage="(\w+)"\} (\S+)$'
+    units = {name: [0.0] * Worker().partitions for name in UNITS}
+    for partition, name, seconds in re.findall(series, worker.get("/metrics")[1]):
+        units[name][int(partition)] = float(seconds)
+    return units
 
 
 def _disk_bytes(stack: Stack) -> tuple[int, int, int]:
@@ -183,9 +203,9 @@ def print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
     )
 
 
-def _show(runs: dict[str, Run], peers: list[float]) -> None:
+def _show(runs: dict[str, Run]) -> None:
     def line(name: str, run: Run) -> list[str]:
-        ratio = f"{run.rate / median(peers):.1f}" if peers else ""
+        ratio = f"{run.rate / run.peer_rate:.1f}"
         others = (f"{seconds / run.rows * 1e6:.1f}" for seconds in (run.clickhouse_s, run.broker_s))
         sizes = f"{run.public_bytes / run.rows:.0f} + {run.internal_bytes / run.rows:.0f}"
         cost = f"{run.rate:,.0f}", ratio, f"{1e6 / run.rate:.1f}"
@@ -198,7 +218,8 @@ def _show(runs: dict[str, Run], peers: list[float]) -> None:
     shares = []
     for name, run in runs.items():
         for number, (seconds, units) in enumerate(zip(run.worker_s, run.unit_s, strict=True), 1):
-            parts = (*units.values(), seconds - sum(units.values()), seconds)
+            tasks = [sum(partitions) for partitions in units.values()]
+            parts = (*tasks, seconds - sum(tasks), seconds)
             shares.append([name, str(number), *(f"{part / sum(run.worker_s):.0%}" for part in parts)])
     print_table(["Load", "Worker", *UNITS, "Kafka, inserts, checkpoints", "All"], shares)
 
@@ -208,39 +229,33 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--nodes", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=180, help="of the cluster's time")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--slow", type=float, default=1, help="stretch `paced` so, on a busy machine")
     parser.add_argument("--save", type=Path, help="write the runs here, for benchmarks.sizing")
     arguments = parser.parse_args()
     parts, mix = arguments.parts or PARTS, Mix(arguments.nodes, arguments.seconds)
-    turns, runs, peers = list(mix.letters()), dict[str, Run](), list[float]()
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"no part is called {min(unknown)}")
+    turns, runs = list(mix.letters()), dict[str, Run]()
     total = mix.rows.total()
     print_table(
         ["Record", "Share of rows"], ([name, f"{n / total:.1%}"] for name, n in mix.rows.most_common())
     )
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Stack(Path(folder))) as stack:
-        repeats = []
-        for _ in range(arguments.repeats if "peer" in parts else 1):
-            peers += [peer_rate(stack, turns)] if "peer" in parts else []
-            repeats.append(run(stack, mix, turns))
-        runs[BACKLOG] = sorted(repeats, key=lambda one: one.rate)[(len(repeats) - 1) // 2]
-        series = {"JSON agent": peers, "One worker": [one.rate for one in repeats]}
-        lines = (
-            [name, ", ".join(f"{rate:,.0f}" for rate in rates)] for name, rates in series.items() if rates
-        )
-        print_table(["In turn", "Rows per CPU-second"], lines)
-        if "scale" in parts:
-            larger = Mix(10 * mix.nodes, mix.seconds)
-            runs[LARGER] = run(stack, larger, larger.letters())
-        if "proxy" in parts:
-            proxied = Mix(mix.nodes, mix.seconds, proxied=True)
-            runs["backlog, through a proxy"] = run(stack, proxied, proxied.letters())
-        if "four" in parts:
-            runs[FOUR] = run(stack, mix, turns, workers=4)
-        if "paced" in parts:
-            runs[PACED] = run(stack, mix, turns, paced=True)
-    _show(runs, peers)
-    if arguments.save:
-        arguments.save.write_text(json.dumps({name: asdict(one) for name, one in runs.items()}, indent=1))
+        larger, proxied = Mix(10 * mix.nodes, mix.seconds), Mix(mix.nodes, mix.seconds, proxied=True)
+        loads = {
+            "backlog": (BACKLOG, lambda: run(stack, mix, turns)),
+            "paced": (PACED, lambda: run(stack, mix, turns, paced=arguments.slow)),
+            "four": (FOUR, lambda: run(stack, mix, turns, workers=4)),
+            "proxy": (PROXIED, lambda: run(stack, proxied, proxied.letters())),
+            "scale": (LARGER, lambda: run(stack, larger, larger.letters())),
+        }
+        for name, measure in (loads[part] for part in parts):
+            runs[name] = measure()
+            runs[name].peer_rate = peer_rate(stack, turns)
+            print(f"{name}: {runs[name].rate / runs[name].peer_rate:.1f} times the peer", file=sys.stderr)
+            if arguments.save:
+                arguments.save.write_text(json.dumps({name: asdict(one) for name, one in runs.items()}))
+    _show(runs)
 
 
 if __name__ == "__main__":

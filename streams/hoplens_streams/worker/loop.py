@@ -76,7 +76,7 @@ def process(task: Task, message: Message, output: Output) -> None:
         output.expired(time.time_ns(), message)
         return
     try:
-        with metrics.timed(task.name):
+        with metrics.timed(task.name, message.partition.number):
             task.handle(message, output)
     except FATAL:
         raise
@@ -179,7 +179,7 @@ class Worker:
             own | {at: unread for router in routers for at, unread in router.unread(ends).items()}
         )
         for router in ready:
-            with metrics.timed(router.name):
+            with metrics.timed(router.name, router.number):
                 router.offer(ends, now, output)
         if len(ready) == len(routers):
             self._offer_again_at = now + _OFFER_AGAIN_S

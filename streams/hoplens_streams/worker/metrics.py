@@ -10,7 +10,7 @@ ROWS_IN = Counter("hoplens_worker_rows_in", "Rows that a router or a stage took"
 ROWS_OUT = Counter("hoplens_worker_rows_out", "Rows that a stage gave", ["stage", "record"])
 ROWS_STORED = Counter("hoplens_worker_rows_stored", "Rows that ClickHouse confirmed", ["record"])
 EVENTS = Counter("hoplens_worker_events", "Rows that were late or dropped, by cause", ["stage", "event"])
-SECONDS = Counter("hoplens_worker_stage_seconds", "CPU time of each kind of task", ["stage"])
+SECONDS = Counter("hoplens_worker_stage_seconds", "CPU time of each task", ["stage", "partition"])
 REPEATS = Counter("hoplens_worker_repeated_messages", "Messages dropped as repeats", ["stage"])
 DEAD_LETTERS = Counter("hoplens_worker_dead_letters", "Messages sent to the dead-letter topic", ["stage"])
 GAPS = Counter("hoplens_worker_gap_messages", "Messages that never arrived", ["cause"])
@@ -26,7 +26,7 @@ BUFFERED = Gauge("hoplens_worker_buffered_bytes", "Results that wait to be writt
 
 
 @contextmanager
-def timed(stage: str) -> Iterator[None]:
+def timed(stage: str, partition: int) -> Iterator[None]:
     began_s = time.thread_time()
     yield
-    SECONDS.labels(stage).inc(time.thread_time() - began_s)
+    SECONDS.labels(stage, partition).inc(time.thread_time() - began_s)

@@ -38,14 +38,14 @@ class Router:
         """Whether it waits for a plan."""
         self.has_backlog = False
         self._step = 0
-        self._number, self._partitions, self._read = number, partitions, read
+        self.number, self._partitions, self._read = number, partitions, read
         self._step_bytes = site.worker.step_mb * 1_000_000 // partitions
         self._shuffle = Shuffle(site, f"{self.name}/{number}@{pipeline_id}", number, partitions)
         self._decoded: dict[Partition, dict[int, Decoded | Exception]] = defaultdict(dict)
 
     def unread(self, ends: Mapping[Partition, int]) -> dict[Partition, range]:
         """Its share of the public partitions, which reach to `ends`."""
-        own = (partition for partition in ends if partition.number % self._partitions == self._number)
+        own = (partition for partition in ends if partition.number % self._partitions == self.number)
         return {partition: range(self.offsets.get(partition, 0), ends[partition]) for partition in own}
 
     def offer(self, ends: Mapping[Partition, int], asked_at: float, output: Output) -> None:
@@ -61,7 +61,7 @@ class Router:
         sources, headers = self._headers(messages, {partition: at for at, partition in enumerate(unread)})
         more = len(headers) < len(messages) or next(stream, None) is not None
         offer = Offer(
-            self._number, list(unread), sources, headers, more, round((time.monotonic() - asked_at) * 1000)
+            self.number, list(unread), sources, headers, more, round((time.monotonic() - asked_at) * 1000)
         )
         output.messages.append(Outgoing(COORDINATOR, protocol.encode(offer)))
         self.offered = True

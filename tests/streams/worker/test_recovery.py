@@ -19,6 +19,7 @@ from hoplens_streams.detect.windows.stages import NodeWindows
 from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.worker import protocol, snapshot
 from hoplens_streams.worker.coordinator import STEPS_IN_FLIGHT
+from hoplens_streams.worker.layout import internal_topics
 from hoplens_streams.worker.messages import COORDINATOR, ROUTERS, Output, Partition
 from hoplens_streams.worker.shuffle import Envelope, Shuffle
 from hoplens_streams.worker.sources import Source
@@ -80,6 +81,20 @@ def test_backlog_is_taken_in_bounded_steps_and_in_order_of_time():
     chain.run()
     assert len(chain.logs[ROUTERS, 0]) > 3
     assert chain.rows == straight_run(site, *taps.values())
+
+
+def test_tasks_with_one_partition_get_no_more_for_five_times_the_requests():
+    def bytes_in(requests):
+        chain = Chain(Site())
+        for tap in TAPS:
+            chain.replay("a", tap, reports(tap, requests, steps=10, seconds=10))
+        chain.run()
+        assert len(chain.rows[REQUESTS]) == requests
+        single = [name for name in internal_topics() if name.endswith(("route", "gateway", "incidents"))]
+        logs = (log for partition, log in chain.logs.items() if partition.topic in single)
+        return sum(len(message.value) for log in logs for message in log)
+
+    assert bytes_in(10_000) < 1.1 * bytes_in(2000)
 
 
 def test_no_step_is_planned_while_the_stages_are_behind():
