@@ -1,4 +1,4 @@
-"""How well the detect stage finds simulated faults, and how often it cries wolf.
+"""How well the simulator's faults of each hop and layer are found. `detection` has those of replicas.
 
 python -m benchmarks.incidents [--faults N] [--healthy-hours N] [--seed N] [--cache DIR] [--verbose]
 """

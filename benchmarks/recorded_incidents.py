@@ -49,13 +49,13 @@ def main() -> None:
     print("| Recording | Fault | Incidents | Seconds to open |\n|---|---|---|---|")
     for file in (f for folder in parser.parse_args().folders for f in sorted(folder.glob("*/truth.json"))):
         truth = json.loads(file.read_text())
-        site, fault = load_site(None, truth["servers"], truth["storage"]), truth["fault"]
-        batches = stored_from({tap: next(file.parent.glob(f"{tap}.pcap*")) for tap in truth["tcpdump"]}, site)
+        site, fault = load_site(None, truth.get("servers", []), truth.get("storage", [])), truth["fault"]
+        batches = stored_from({path.name.split(".")[0]: path for path in file.parent.glob("*.pcap*")}, site)
         rows = detected(site, batches)
-        verdicts = ", ".join(f"{row['hop']}: {row['cause']}" for row in rows) or "none"
+        verdicts = ", ".join(" ".join([row["cause"], *row["replicas"]]) for row in rows) or "none"
         seconds = f"{(rows[0]['opened'] - fault['start_ns']) / SECOND:.0f}" if rows and fault else ""
-        print(f"| {file.parent.name} | {fault['hop'] if fault else 'none'} | {verdicts} | {seconds} |")
-        if not fault or fault["hop"] not in ("cluster", "storage"):
+        print(f"| {file.parent.name} | {fault['kind'] if fault else 'none'} | {verdicts} | {seconds} |")
+        if "servers" in truth and (not fault or fault["hop"] not in ("cluster", "storage")):
             attempts = pa.concat_tables(batch.table for batch in batches if batch.record is ATTEMPTS)
             found = {ms: count + found_inside(site, attempts, ms) for ms, count in found.items()}
             runs += len(PHASES_S)

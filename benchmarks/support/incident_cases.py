@@ -85,6 +85,8 @@ def revisions(site: Site, given: list[Batch]) -> list[dict[str, Any]]:
     """Times are integers of nanoseconds."""
     pipeline = Pipeline(site)
     for batch in given:
+        for stage in (stage for stage in pipeline.stages if batch.record in stage.broadcast):
+            stage.feed(batch)
         if (index := next_stage(batch.record, STAGES.index(NodeWindows) - 1)) is not None:
             pipeline.stages[index].feed(batch)
     results = (batch.table for batch in pipeline.step([], END) if batch.record is INCIDENTS)

@@ -135,9 +135,11 @@ def _clients_leave(trial: Trial) -> None:
 
 
 def _unlike_gpus(trial: Trial) -> None:
+    """A half or a quarter of them take 1.8 times as long as the others, and get as many requests."""
     replicas = trial.cluster.replicas
-    for own in replicas[: len(replicas) // (2, 4)[trial.seed % 2]]:
-        own.speed, own.gpu = 1.8, "A100"
+    for number, own in enumerate(replicas):
+        older = number < len(replicas) // (2, 4)[trial.seed % 2]
+        own.speed, own.gpu = (1.35, "A100") if older else (0.75, "H100")
 
 
 FAULTS = {

@@ -1,5 +1,6 @@
 """Plain dataclasses and NumPy rows as tables of a checkpoint."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,9 +12,7 @@ from pydantic import TypeAdapter
 T = TypeVar("T")
 
 
-@cache
-def codec(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+codec: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def json_table(value: object) -> pa.Table:

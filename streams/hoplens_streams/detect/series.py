@@ -69,7 +69,8 @@ class Steps:
 
     def gaps(self) -> Ints:
         """For each sample, the steps since its series' step before."""
-        return self._gaps[self._of]
+        gaps: Ints = self._gaps[self._of]
+        return gaps
 
     def test(self, thresholds: Floats, no_data_minutes: float) -> Batch | None:
         block, state, slots, signal = self._block, self._state, self._slots, self._signal

@@ -20,7 +20,9 @@ Columns = Mapping[str, tuple[type, tuple[int, ...]]]
 class Slots:
     def __init__(self, columns: Columns) -> None:
         self._kinds: Columns = {"key": (np.uint64, ()), **columns}
-        self._columns = {name: np.zeros((1, *shape), kind) for name, (kind, shape) in self._kinds.items()}
+        self._columns: dict[str, NDArray[Any]] = {
+            name: np.zeros((1, *shape), kind) for name, (kind, shape) in self._kinds.items()
+        }
         self._count = 1
         self._index()
 
@@ -79,7 +81,8 @@ class Slots:
     def restore(self, table: pa.Table) -> None:
         self._count = len(table) + 1
         for name, (kind, shape) in self._kinds.items():
-            column, own = table[name].combine_chunks(), np.zeros((self._count, *shape), kind)
+            column = table[name].combine_chunks()
+            own: NDArray[Any] = np.zeros((self._count, *shape), kind)
             if shape:
                 lengths = column.value_lengths().to_numpy().astype(np.int64)
                 own[np.repeat(np.arange(1, self._count), lengths), ranks_in(lengths)] = (

@@ -44,6 +44,8 @@ class DetectStage(Stage):
     name = "detect"
     inputs = (*_WINDOWS, ACCEPTANCES, MOVED_BASELINES, *upgrade.FORMER_INPUTS)
     broadcast = (GAPS,)
+    _judge: Judge
+    _former: upgrade.Former
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

@@ -161,6 +161,21 @@ def test_error_budget_counts_failures_as_the_dashboards_do(told, requests_and_mi
     assert [rate["requests"], rate["missed"]] == requests_and_missed
 
 
+def test_a_model_and_a_tenant_have_their_own_objectives_and_the_budget_that_remains():
+    def change(t, node):
+        return {
+            "model": "atlas",
+            "tenant": node,
+            "outcome": "rejected" if (node, t % 20) == ("a", 0) else "ok",
+        }
+
+    own = {"objectives": {"error_ratio": 0.1}}
+    promised = site(models={"atlas": own}, tenants={"a": own, "b": own})
+    rates = rows_of("burn_rates", detect(requests(400, change, nodes="ab"), site=promised))
+    left = {(row["model"], row["tenant"]): row["budget_left"] for row in rates if row["time"] == at(360)}
+    assert left == pytest.approx({("atlas", ""): 0.75, ("", "a"): 0.5, ("", "b"): 1}, abs=0.01)
+
+
 def test_a_fault_that_burns_the_budget_is_still_one_incident():
     found = incidents(requests(900, during(100, 500, {"switch_ms": 900})), site=promising(ttft_ms=800))
     assert [row["cause"] for row in found] == ["switch_delay"]

@@ -192,6 +192,26 @@ def test_a_job_is_blamed_only_if_it_started_with_the_trouble(start_s, cause):
     assert verdicts(job, gpus, requests(160, during(100, 160, SLOW))) == [("cluster", cause, ["a"])]
 
 
+def test_a_job_s_incident_lasts_through_a_lull_in_slow_requests_and_ends_with_the_job():
+    job = {"start": 98, "node": "a", "id": "77", "name": "train"}
+    jobs = batch(JOBS, [job | {"time": 98}, job | {"time": 400, "end": 400}])
+    gpus = samples(GPU_SAMPLES, 520, during(100, 400, {"utilization": 1}, otherwise={"utilization": 0.3}))
+    (row,) = incidents(
+        jobs, gpus, requests(520, lambda t, _: SLOW if 100 <= t < 160 or 300 <= t < 400 else {})
+    )
+    assert (row["cause"], row["resolution"]) == ("job_started", "recovered")
+    assert at(390) <= row["end"] <= at(400)
+
+
+def test_a_busy_gpu_at_its_usual_power_cap_is_not_throttled():
+    def gpus(t, _):
+        capped = {"throttled": True, "throttle_reasons": ["power_cap"], "sm_clock_mhz": 1750}
+        return capped if t % 40 == 0 or t >= 600 else {"throttled": False, "sm_clock_mhz": 1980}
+
+    given = samples(GPU_SAMPLES, 700, gpus), requests(700, during(600, 700, SLOW), since_s=500)
+    assert verdicts(*given) == [("cluster", "unknown", ["a"])]
+
+
 def test_a_misplaced_rnic_is_ranked_but_is_not_the_verdict():
     places = [
         {"time": 1, "node": "a", "kind": kind, "numa_node": n} for n, kind in enumerate(("gpu", "rnic"))
@@ -248,6 +268,15 @@ def test_an_xid_needs_no_baseline_and_is_over_only_when_the_node_answers_again()
     assert incidents(xid(onset_known=False)) == incidents(xid(action="restart_application")) == []
 
 
+def test_an_xid_lasts_until_its_own_gpu_works_again_though_the_node_serves():
+    def gpu(uuid, utilization):
+        return samples(GPU_SAMPLES, 400, lambda t, node: {"uuid": uuid, "utilization": utilization(t)})
+
+    gpus = gpu("GPU-1", lambda t: 0.5 * (not 20 <= t < 300)), gpu("GPU-2", lambda t: 0.5)
+    (row,) = incidents(xid(uuid="GPU-1"), *gpus, requests(400))
+    assert (row["cause"], row["resolution"], row["end"]) == ("xid", "recovered", at(295))
+
+
 def connections(edge, cluster):
     flow = {
         "time": 10,
@@ -275,6 +304,15 @@ def test_a_lossy_tap_is_a_monitoring_fault_and_its_loss_is_not_blamed_on_the_swi
     )
     (row,) = incidents(tap, connections("client_repeats", "client_refills"))
     assert (row["scope"], row["hop"], row["cause"]) == ("monitoring", None, "lossy_tap")
+
+
+def test_a_tap_that_sees_one_direction_is_a_monitoring_fault_and_no_failure_is_believed():
+    tap = batch(
+        CAPTURES, [{"time": t, "tap": "edge", "frames": 50, "one_way_frames": 50} for t in range(120)]
+    )
+    unanswered = requests(120, lambda t, node: {"outcome": "timeout", "cluster_ms": None})
+    assert verdicts(unanswered) == [("cluster", "errors", ["a"])]
+    assert verdicts(tap, unanswered) == [(None, "one_way_tap", [])]
 
 
 def test_a_silent_collector_or_tap_is_a_monitoring_fault():

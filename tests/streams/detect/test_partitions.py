@@ -15,6 +15,7 @@ from hoplens_streams.columns import integers
 from hoplens_streams.detect.windows.stages import NodeWindows
 from hoplens_streams.pipeline import STAGES, next_stage
 from hoplens_streams.worker import snapshot
+from tests.support import needs
 from tests.support.detect import MIDNIGHT, at, batch, during, requests, rows_of, samples
 
 SITE = Site.model_validate({"services": {"web": {"endpoints": "10.0.0.1", "objectives": {"ttft_ms": 500}}}})
@@ -23,6 +24,7 @@ FIRST = STAGES.index(NodeWindows)
 
 @pytest.fixture(scope="module")
 def given():
+    needs.shared("public", "traces")
     trial = trials.make("Prefill twice as slow", 0, 0, replicas=4, start_s=200)
     hung = trial.cluster.replicas[min({0, 1} - trial.faulty)]
     hung.broken, hung.broken_s = "hangs", (330, 380)

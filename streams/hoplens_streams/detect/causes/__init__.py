@@ -22,15 +22,18 @@ from hoplens_streams.detect.causes import (
     monitoring,
     network,
     objective,
+    probes,
     speed,
     storage,
 )
-from hoplens_streams.detect.causes.family import Reader
+from hoplens_streams.detect.causes.family import Family, Reader
 from hoplens_streams.detect.signals import Mask, Mode
 from hoplens_streams.detect.windows.rows import Context, Rows, Samples, joined
 
-_FILES = (network, storage, gpu, host, fabric, engine, failures, speed, load, deploy, monitoring, objective)
-FAMILIES: Final = tuple(file.FAMILY for file in _FILES)
+_LAYERS = (network, storage, gpu, host, fabric, engine)
+FAMILIES: Final[tuple[Family, ...]] = tuple(
+    file.FAMILY for file in (*_LAYERS, failures, speed, load, deploy, probes, monitoring, objective)
+)
 CAUSES: Final = {cause.name: cause for family in FAMILIES for cause in family.causes}
 SIGNALS: Final = {signal.name: signal for family in FAMILIES for signal in family.signals}
 READERS: Final[dict[Record, list[Reader]]] = {}

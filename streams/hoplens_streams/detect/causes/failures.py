@@ -10,7 +10,7 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.windows import REPLICA_WINDOWS
 from hoplens_streams.columns import equals, flags, floats
-from hoplens_streams.detect.causes.family import Cause, Family
+from hoplens_streams.detect.causes.family import Cause, Family, share
 from hoplens_streams.detect.causes.monitoring import sees_both_ways, sees_everything
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
 from hoplens_streams.detect.signals import STEP_NS, Signal
@@ -48,55 +48,29 @@ _CAUSES = (
 )
 
 
-def _share(name: str, cause: str, text: str, **more: Any) -> Signal:
-    return Signal(
-        name, "share", "cluster", cause, text, "ratio", **{"place": "replica", "chance": 0.001} | more
-    )
-
-
+_SILENT = "requests wait, and none has had output for {now}"
+_FAIL = "fail, usually {usual}"
 _SIGNALS = (
-    _share(
-        "refused",
-        "replica_down",
-        "{now} of attempts get no connection",
-        chance=0.0001,
-        faulty=(0.8,),
-        lasts_s=6,
-    ),
-    Signal(
-        "silent",
-        "silence",
-        "cluster",
-        "hung_replica",
-        "requests wait, and none has had output for {now}",
-        "ms",
-        place="replica",
-        steps=1,
-    ),
-    _share(
-        "unanswered",
-        "hung_replica",
-        "{now} of attempts get no output before they are given up",
-        faulty=(0.8,),
-    ),
-    _share(
-        "failed", "errors", "{now} of attempts fail, usually {usual}", faulty=(0.2, 0.7), steps=3, lasts_s=8
-    ),
-    _share(
+    share("refused", "replica_down", "{now} of attempts get no connection", 0.8, chance=0.0001, lasts_s=6),
+    Signal("silent", "silence", "cluster", "hung_replica", _SILENT, "ms", place="replica", steps=1),
+    share("unanswered", "hung_replica", "{now} of attempts get no output before they are given up", 0.8),
+    share("failed", "errors", "{now} of attempts " + _FAIL, 0.2, 0.7, steps=3, lasts_s=8),
+    share(
         "failed_requests",
         "errors",
-        "{now} of requests fail, usually {usual}",
+        "{now} of requests " + _FAIL,
+        0.06,
+        0.3,
         place="group",
-        faulty=(0.06, 0.3),
         steps=5,
         lasts_s=20,
     ),
-    _share(
+    share(
         "tenant_failures",
         "errors",
-        "{now} of the requests of {subject} fail, usually {usual}",
+        "{now} of the requests of {subject} " + _FAIL,
+        0.3,
         place="group",
-        faulty=(0.3,),
         steps=8,
         lasts_s=45,
     ),
@@ -123,17 +97,17 @@ def _replicas(rows: Rows) -> Iterator[Samples]:
 
 def _requests(rows: Rows) -> Iterator[Samples]:
     """What no single replica shows: a gateway's own errors, a few on every replica, or one tenant's."""
-    table, failed, ones = rows.table, flags(rows.table, "failed"), np.ones(len(rows.table))
-    known, place = pc.is_valid(table["failed"]).to_numpy(), {"node": "", "group": "called", "at": "start"}
+    table, failed = rows.table, flags(rows.table, "failed")
+    known = pc.is_valid(table["failed"]).to_numpy()
+    place: dict[str, Any] = {"node": "", "group": "called", "at": "start", "size": np.ones(len(table))}
     rows.name("called", called(table))
     errors = failed & ~equals(table, "outcome", "rejected")
-    yield rows.read("failed_requests", errors, known, subject="model", size=ones, **place)
+    yield rows.read("failed_requests", errors, known, subject="model", **place)
     yield rows.read(
         "tenant_failures",
         failed,
         known & pc.is_valid(table["tenant"]).to_numpy(),
         subject="tenant",
-        size=ones,
         **place,
     )
 

@@ -1,7 +1,7 @@
 """What a family of causes declares."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from hoplens_streams.directory import Directory
 
 Reader = Callable[[Rows], Iterable[Samples]]
 Rule = Callable[[Alarm, Scene], bool]
+
+_USUALLY = " {now}, usually {usual}"
 
 
 @dataclass(frozen=True)
@@ -46,42 +48,30 @@ class Family:
 
 
 def latency(name: str, hop: str, cause: str, text: str, **more: Any) -> Signal:
-    return Signal(name, "latency", hop, cause, text + " {now}, usually {usual}", "ms", **{"rise": 0.5} | more)
+    return replace(Signal(name, "latency", hop, cause, text + _USUALLY, "ms", rise=0.5), **more)
 
 
 def level(
     name: str, cause: str, text: str, unit: str, rise: float, power: Power = "opens", **more: Any
 ) -> Signal:
-    more = {"hop": "cluster", "steps": 3, "chance": 0.002} | more
-    return Signal(
-        name,
-        "level",
-        cause=cause,
-        text=text + " {now}, usually {usual}",
-        unit=unit,
-        power=power,
-        rise=rise,
-        **more,
+    own = Signal(
+        name, "level", "cluster", cause, text + _USUALLY, unit, power, rise=rise, chance=0.002, steps=3
     )
+    return replace(own, **more)
 
 
 def state(name: str, cause: str, text: str) -> Signal:
     """Something that is so or not."""
-    return Signal(
-        name,
-        "level",
-        "cluster",
-        cause,
-        text + ", which is not usual",
-        "ratio",
-        rise=0.5,
-        chance=0.002,
-        steps=3,
-    )
+    return replace(level(name, cause, "", "ratio", 0.5), text=text + ", which is not usual")
+
+
+def share(name: str, cause: str, text: str, *faulty: float, **more: Any) -> Signal:
+    own = Signal(name, "share", "cluster", cause, text, "ratio", place="replica", chance=0.001, faulty=faulty)
+    return replace(own, **more)
 
 
 def event(name: str, hop: str | None, cause: str, text: str, enough: float = 1, **more: Any) -> Signal:
-    return Signal(name, "event", hop, cause, text, rise=enough, **{"steps": 1} | more)
+    return replace(Signal(name, "event", hop, cause, text, rise=enough, steps=1), **more)
 
 
 def rate(table: pa.Table, *names: str) -> Floats:
@@ -105,5 +95,5 @@ def nodes_at(rows: Rows, column: str) -> pa.Array:
 
 def per_request(rows: Rows, name: str, values: Any, where: Any = True, **more: Any) -> Samples:
     """A signal of the sampled requests, for each service and node."""
-    place = {"subject": "service", "group": "service", "note": "client_id", "at": "start", "sampled": True}
-    return rows.read(name, values, where, **place | more)
+    more = {"note": "client_id", "at": "start", "sampled": True} | more
+    return rows.read(name, values, where, subject="service", group="service", **more)

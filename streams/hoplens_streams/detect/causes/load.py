@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.windows import REPLICA_WINDOWS, REQUEST_WINDOWS, WORK_WINDOWS
 from hoplens_streams.columns import equals, floats
-from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request
+from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request, share
 from hoplens_streams.detect.causes.monitoring import sees_both_ways
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
 from hoplens_streams.detect.signals import Signal
@@ -32,6 +32,7 @@ _CAUSES = (
     Cause("overload", 420, "Add replicas or shed load. Taking a replica out would make it worse."),
 )
 
+_REJECTED = "{now} of requests are rejected, usually {usual}"
 _SIGNALS = (
     latency(
         "queue",
@@ -44,19 +45,7 @@ _SIGNALS = (
         steps=9,
         chance=0.2,
     ),
-    Signal(
-        "rejected",
-        "share",
-        "cluster",
-        "overload",
-        "{now} of requests are rejected, usually {usual}",
-        "ratio",
-        place="group",
-        chance=0.001,
-        faulty=(0.1, 0.4),
-        steps=8,
-        lasts_s=35,
-    ),
+    share("rejected", "overload", _REJECTED, 0.1, 0.4, place="group", steps=8, lasts_s=35),
     Signal(
         "savings",
         "savings",
@@ -121,9 +110,12 @@ def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
     return alarm.lasted_s >= _PINNED_S and not crowded
 
 
-def _same_demand(alarm: Alarm, scene: Scene) -> bool:
-    """New conversations have nothing in the cache, whatever the routing."""
-    return not scene.of(alarm.group, "group_demand") and alarm.group not in scene.overloaded
+def _same_demand_and_speed(alarm: Alarm, scene: Scene) -> bool:
+    """New conversations have nothing in the cache, and on slow replicas a hit takes as long as a miss."""
+    surges, members = scene.of(alarm.group, "group_demand"), scene.members(alarm.group)
+    slow = 3 * len(scene.blamed.intersection(members)) >= max(len(members), 1)
+    alarm.muted |= slow or any(own.firing for own in surges)
+    return not surges and not alarm.muted
 
 
 def _refine(finding: Finding, scene: Scene) -> bool:
@@ -179,6 +171,6 @@ FAMILY: Final = Family(
         REQUEST_WINDOWS: _windows,
         REQUEST_TIMINGS: _requests,
     },
-    {"savings": _same_demand, "queue": sees_both_ways},
+    {"savings": _same_demand_and_speed, "queue": sees_both_ways},
     refine=_refine,
 )

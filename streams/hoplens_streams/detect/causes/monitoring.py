@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
@@ -76,7 +76,7 @@ _SIGNALS = (
 
 def _captures(rows: Rows) -> Iterator[Samples]:
     lost, frames = floats(rows.table, "dropped"), floats(rows.table, "frames")
-    place = {"node": "", "subject": "tap", "group": "tap"}
+    place: dict[str, Any] = {"node": "", "subject": "tap", "group": "tap"}
     yield rows.read("tap_loss", lost, size=lost + frames, **place)
     yield rows.read("one_way", floats(rows.table, "one_way_frames"), size=frames, **place)
     # A storage tap may rightly be silent while requests go on, and so may one that sees a single node.

@@ -22,10 +22,10 @@ from hoplens_streams.detect.causes.family import (
     nodes_at,
     per_request,
     rate,
+    share,
 )
 from hoplens_streams.detect.causes.monitoring import sees_everything
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
-from hoplens_streams.detect.signals import Signal
 from hoplens_streams.detect.windows.memory import Flow
 from hoplens_streams.detect.windows.rows import Rows, Samples
 from hoplens_streams.directory import Directory
@@ -72,16 +72,15 @@ _SIGNALS = (
         pooled=True,
     ),
     latency("gateway_time", "gateway", "gateway", "the gateway takes", pooled=True),
-    Signal(
+    share(
         "resent",
-        "share",
-        "switch",
         "unknown",
         "{now} of requests meet loss or a burst",
-        "ratio",
-        "explains",
+        0.3,
+        hop="switch",
+        power="explains",
+        place="node",
         chance=0.002,
-        faulty=(0.3,),
         steps=1,
     ),
     # A connection is reported once a minute, so the window is longer than that.

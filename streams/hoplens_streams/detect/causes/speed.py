@@ -1,6 +1,7 @@
 """Replicas whose own work takes too long, and slowness inside a node that nothing explains."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Final
 
 import numpy as np
@@ -36,9 +37,8 @@ _CAUSES = (
 
 def _work(name: str, text: str, rise: float, **more: Any) -> Signal:
     text += " {times} times as long as expected"
-    return Signal(
-        name, "work", "cluster", "slow_replica", text, "ms", place="replica", rise=rise, **{"steps": 3} | more
-    )
+    own = Signal(name, "work", "cluster", "slow_replica", text, "ms", place="replica", rise=rise, steps=3)
+    return replace(own, **more)
 
 
 def _inside(name: str, text: str, **more: Any) -> Signal:
@@ -102,7 +102,7 @@ def _prefill_matters(alarm: Alarm, scene: Scene) -> bool:
 
 
 def _decode_matters(alarm: Alarm, scene: Scene) -> bool:
-    return sees_both_ways(alarm, scene) and alarm.factor() >= _FAR_SLOWER
+    return sees_both_ways(alarm, scene) and max(alarm.factor(), alarm.factor(0.9) / 3) >= _FAR_SLOWER
 
 
 def _whole_matters(alarm: Alarm, scene: Scene) -> bool:

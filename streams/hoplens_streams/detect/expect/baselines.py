@@ -85,7 +85,7 @@ class Baselines(Slots):
         self["written"][slots[first]] = steps[first]
         written = steps - self["written"][slots] >= _WRITTEN_EVERY
         self["written"][slots[written]] = steps[written]
-        return slots[written]
+        return np.compress(written, slots)
 
     def forget(self, slots: Ints) -> None:
         self.clear(slots, "values", "sizes", "hours", "learned", "fitted", "placed", "offset")

@@ -117,4 +117,5 @@ class History:
         latency = np.maximum(latency, np.minimum(_TAILS[signal] * baselines["tail"][used], _MOST_FOR_TAIL_MS))
         ratio = usual + rise * np.maximum(1 - usual, _LEAST_HEADROOM)
         level = usual + np.maximum(np.maximum(rise, sigmas * baselines["jitter"][used]), usual)
-        return np.where(_LEVEL[signal], np.where(_RATIO[signal], ratio, level), latency)
+        limits: Floats = np.where(_LEVEL[signal], np.where(_RATIO[signal], ratio, level), latency)
+        return limits

@@ -22,6 +22,7 @@ _GRID = np.arange(-6, 4, _BIN)
 _PER_CLASS = 150
 _MOST_CLASSES = 6
 _LEAST_SHARED = 30
+_LEAST_FOR_HITS = 100
 _CROWDING = 0.08
 _BORROWED = 20
 """The weight, in samples, that a class of sizes gives to the distribution of all sizes."""
@@ -60,10 +61,9 @@ class Shape:
         # In some engines a prompt's time grows with the others', and then tells more of load than of speed.
         if shared.any() and self.beyond_ceiling(residuals[shared], sizes[shared]).mean() > _CROWDING:
             self._ratios[1] *= 0.4
-        savings = -residuals[~shared & (residuals < -_SAVED)]
-        self.deep = _quantiles(savings, 0.55)[0] if len(savings) else np.inf
-        self.deep_share = (savings >= self.deep).sum() / max((~shared).sum(), 1)
-        """The share of prompts that saved at least `deep`: the better part of the cache's hits."""
+        self.hits = np.array([_hits(residuals[own]) for own in (~shared, shared)])
+        """Of prompts alone and of shared ones: the residual below which the better part of the cache's hits
+        lies, and the share of prompts that lie there."""
 
     def usual(self, sizes: Floats) -> Floats:
         """In ms. Most take no longer."""
@@ -107,7 +107,8 @@ class Shape:
         far = _quantiles(residuals, 0.99)[0] + _SLOWDOWNS[1][0] < _GRID
         ratios[:, far, 1:] = np.maximum.accumulate(ratios[:, :, 1:] * (_GRID > 0)[:, None], axis=1)[:, far]
         # Healthy outliers come in clumps, and evidence near 0 should fade and not wander.
-        return ratios.clip(-_MOST_AGAINST, _MOST_FOR) * (1, 1, 0.5) - _LEAK
+        faded: Floats = ratios.clip(-_MOST_AGAINST, _MOST_FOR) * (1, 1, 0.5) - _LEAK
+        return faded
 
 
 def _quantiles(values: Floats, *shares: float) -> Floats:
@@ -115,8 +116,16 @@ def _quantiles(values: Floats, *shares: float) -> Floats:
     return ordered
 
 
+def _hits(residuals: Floats) -> tuple[float, float]:
+    if len(residuals) < _LEAST_FOR_HITS or not len(hits := residuals[residuals < -_SAVED]):
+        return -np.inf, 0
+    deep = _quantiles(hits, 0.45)[0]
+    return deep, float((residuals <= deep).mean())
+
+
 def _bin(residuals: Floats) -> Ints:
-    return ((residuals - _GRID[0]) / _BIN).round().clip(0, len(_GRID) - 1).astype(np.int64)
+    bins: Ints = ((residuals - _GRID[0]) / _BIN).round().clip(0, len(_GRID) - 1).astype(np.int64)
+    return bins
 
 
 def _smoothed(counts: Floats) -> Floats:
@@ -133,7 +142,7 @@ def _smoothed(counts: Floats) -> Floats:
 def _blur(shift: float, width: float) -> Floats:
     """The matrix that moves and widens a distribution over the grid."""
     weights: Floats = np.exp(-0.5 * ((_GRID[None, :] - _GRID[:, None] - shift) / width) ** 2)
-    return weights * (_BIN / (width * np.sqrt(2 * np.pi)))
+    return weights * float(_BIN / (width * np.sqrt(2 * np.pi)))
 
 
 @cache

@@ -98,9 +98,7 @@ class Work:
             if profile.shape:
                 residuals, cold = self._weigh_work(profile, rows, was_firing[rows])
                 if block["signal"][rows[0]] == block.labels.ranks["prefill"]:
-                    savings[block["row"][rows]] = _savings(
-                        profile, residuals, cold | (block["count"][rows] > 0)
-                    )
+                    savings[block["row"][rows]] = _savings(profile, residuals, block["count"][rows] > 0, cold)
         rows = block.of_mode("savings")
         block.evidence[rows, 0], block.usual[rows] = savings[block["row"][rows]].T
         block.abnormal[rows] = block.evidence[rows, 0] > 0
@@ -174,7 +172,7 @@ class Work:
         evidence = shape.evidence(residuals - _GROWTH[signal] * oversize, sizes, shared)
         if not _FINE[signal]:
             # Answers that are decoded together share their luck, so they say less than their number.
-            evidence = evidence * (0, 0.6, 0) * ~shared[:, None]
+            evidence = evidence * (0, 0.6, 1) * ~shared[:, None]
         beyond = shape.beyond_ceiling(residuals, sizes)
         # How much the cache saves depends on the conversation, and a conversation stays on one replica.
         evidence = np.where((evidence > 0) & ~beyond[:, None], _CACHE_MAY_EXPLAIN * evidence, evidence)
@@ -190,7 +188,7 @@ class Work:
         block.evidence[rows] = evidence * (judged & (slots != NONE))[:, None]
         block.abnormal[rows] = block.evidence[rows].max(axis=1) > 0
         return np.where(
-            beyond | (oversize > 0) | ~placed, np.nan, residuals + offsets - baselines["offset"][slots]
+            (oversize > 0) | ~placed, np.nan, residuals + offsets - baselines["offset"][slots]
         ), new
 
     def _weigh_silences(self, rows: Ints) -> None:
@@ -227,16 +225,18 @@ class Work:
 def _peers_too(evidence: Floats, steps: Ints, series: Ints) -> Mask:
     """For each sample, whether the other replicas' samples of its step together speak for a fault."""
     whole = (evidence * 1000).astype(np.int64)
-    step, cell = np.unique(steps, return_inverse=True)[1], heads(series, steps).cumsum() - 1
+    step = np.unique(steps, return_inverse=True)[1]
+    cell = heads(series, steps).cumsum() - 1
     others = [np.bincount(step, own)[step] - np.bincount(cell, own)[cell] for own in whole.T]
     too: Mask = np.max(others, axis=0) > 0
     return too
 
 
-def _savings(profile: Profile, residuals: Floats, excluded: Mask) -> Floats:
+def _savings(profile: Profile, residuals: Floats, shared: Mask, excluded: Mask) -> Floats:
     """Each prompt's evidence that the cache is hit less often than usual, and the usual share of hits."""
     assert profile.shape is not None
-    usual, deep = min(profile.shape.deep_share, 0.6), residuals <= -profile.shape.deep
+    limit, usual = profile.shape.hits[shared.astype(np.int64)].T
+    deep = residuals <= limit
     evidence = np.where(deep, np.log(_CACHE_LOSS), np.log((1 - _CACHE_LOSS * usual) / (1 - usual)))
     evidence *= ~excluded & ~np.isnan(residuals) & (usual >= _LEAST_DEEP_SHARE) & (len(profile.basis) >= 300)
-    return np.column_stack([evidence, np.full(len(evidence), usual)])
+    return np.column_stack([evidence, usual])

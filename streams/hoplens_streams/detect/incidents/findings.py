@@ -12,7 +12,7 @@ _NOTABLE = 1.2
 """Where most samples are not even this much slower than expected, the slowest few tell the story."""
 _RULES: Final = {name: rule for family in FAMILIES for name, rule in family.rules.items()}
 _LINGERS: Final = {name: rule for family in FAMILIES for name, rule in family.lingers.items()}
-_RANKS: Final = {name: rank for rank, name in enumerate(SIGNALS)}
+_RANKS: Final[dict[str, int]] = {name: rank for rank, name in enumerate(SIGNALS)}
 
 
 def expire(scene: Scene) -> set[str]:

@@ -141,6 +141,7 @@ class Replica:
     load: tuple[float, ...] = (0, 0, 0, 0, 0)
     """Fading sums of arrivals, streams and their work, and of ended attempts and whole answers' work."""
     events: list[Fact] = field(default_factory=list)
+    probes: list[Fact] = field(default_factory=list)
 
     def faded(self, step: int) -> tuple[float, ...]:
         share = exp((self.seen - step) / _FADES)
@@ -270,7 +271,7 @@ class Scene:
 
     def note_alarm(
         self,
-        place: tuple[str, ...],
+        place: tuple[str, str, str, str],
         sign: Sign,
         abnormal: bool,
         state: tuple[int, bool, int],

@@ -14,6 +14,7 @@ from hoplens_schemas.records.controls import INCIDENT_CONTROLS
 from hoplens_schemas.records.discovery import POD_EVENTS
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.records.incidents import INCIDENTS
+from hoplens_schemas.records.probes import PROBE_FINDINGS
 from hoplens_schemas.records.windows import (
     ACCEPTANCES,
     ALARMS,
@@ -37,6 +38,7 @@ from hoplens_streams.stage import Stage, State
 _REQUESTS_KEPT_NS = 150 * SECOND
 """An incident's figures can reach this far back from when it opens."""
 _MAX_VERSIONS = 8
+_FACTS = (POD_EVENTS, PROBE_FINDINGS)
 _TOLD = tuple(name for name, signal in SIGNALS.items() if signal.mode == "told")
 
 
@@ -45,7 +47,7 @@ class IncidentStage(Stage):
 
     name = "incidents"
     inputs = (ALARMS, REPLICA_WINDOWS, JUDGED_REQUESTS, MOVED_INCIDENTS)
-    broadcast = (INCIDENT_CONTROLS, POD_EVENTS, GAPS)
+    broadcast = (INCIDENT_CONTROLS, GAPS, *_FACTS)
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
@@ -94,7 +96,7 @@ class IncidentStage(Stage):
         }
 
     def restore(self, state: State) -> None:
-        self._held.restore(state, (*self.inputs, POD_EVENTS))
+        self._held.restore(state, (*self.inputs, *_FACTS))
         self._tracker = Tracker(saved.from_json_table(Knowledge, state["known"]), self.counters)
         self._tracker.requests = JUDGED_REQUESTS.conform(state["requests"])
 
@@ -109,7 +111,7 @@ class IncidentStage(Stage):
                 for time, *row in select(table):
                     news[time // STEP_NS + 1].append((note, tuple(row)))
                 # What was worked out from the watermark does not show that time has passed for anyone else.
-                ticks = ~equals(table, "signal", *_TOLD) if record is ALARMS else record is not POD_EVENTS
+                ticks = ~equals(table, "signal", *_TOLD) if record is ALARMS else record not in _FACTS
                 clock.update(
                     np.unique(
                         step_of(integers(table, "time"))[np.flatnonzero(ticks | np.zeros(len(table), bool))]
@@ -121,8 +123,8 @@ class IncidentStage(Stage):
         times = integers(requests, "time")
         for step in sorted(news.keys() | clock):
             scene = self._scene(step)
-            for note, row in news.get(step, ()):
-                note(scene, *row)
+            for note, values in news.get(step, ()):
+                note(scene, *values)
             if step in clock:
                 if tracker.known.incidents or tracker.known.fleet.alarms:
                     begin, end = times.searchsorted((scene.now_ns - _REQUESTS_KEPT_NS, scene.now_ns))
@@ -213,6 +215,14 @@ def _note_pod(scene: Scene, name: str, event: str, detail: str, time: int) -> No
         scene.note_fact(scene.note_replica(name).events, Fact(time, event, detail=detail))
 
 
+def _note_probe(scene: Scene, subject: str, kind: str, text: str, time: int) -> None:
+    if kind == "replica":
+        facts = scene.note_replica(subject).probes
+    else:
+        facts = scene.note_node(subject).facts.setdefault("probe", [])
+    scene.note_fact(facts, Fact(time, text, detail=kind))
+
+
 def _note_alarm(
     scene: Scene,
     name: str,
@@ -268,5 +278,6 @@ _NOTES: dict[Record, tuple[Callable[[pa.Table], Iterable[tuple[Any, ...]]], Call
         _note_replica,
     ),
     POD_EVENTS: (_sorted_rows(3, "time", "replica", "event", "detail", "time"), _note_pod),
+    PROBE_FINDINGS: (_sorted_rows(4, "time", "subject", "kind", "text", "time"), _note_probe),
     ALARMS: (_sorted_rows(8, "time", *_ALARM, "start", "total", "trials"), _note_alarm),
 }

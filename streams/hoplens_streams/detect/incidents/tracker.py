@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import pyarrow as pa
 
-from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.records.windows import JUDGED_REQUESTS
 from hoplens_streams.detect.alarm import FIRES
 from hoplens_streams.detect.causes import SIGNALS
@@ -15,16 +15,20 @@ from hoplens_streams.detect.incidents import findings, rows
 from hoplens_streams.detect.incidents.controls import Controls
 from hoplens_streams.detect.incidents.incident import Incident, model_of, services_of
 from hoplens_streams.detect.incidents.scene import Finding, Fleet, Scene
-from hoplens_streams.detect.signals import MINUTE
+from hoplens_streams.detect.signals import MINUTE, STEP_NS
 
 MAX_OPEN: Final = 1000
 
 _CALM = MINUTE // 2
 """An incident is over when nothing has spoken for it in this many steps."""
+_LONGEST_CALM = 6 * MINUTE
+_PROMPTLY = MINUTE // 3
 _DRAINS = MINUTE
 """A fault's queue may last this long after it."""
 _AFTERMATH = 7 * MINUTE
 """A fault stays in the short window of a burn rate for this long."""
+_SETTLES_NS = 20 * SECOND
+"""After a job's end, only what still shows by then keeps its incident open."""
 _LEARNED = {"latency", "level", "work", "savings"}
 
 
@@ -147,7 +151,7 @@ class Tracker:
     def _stays_open(self, incident: Incident, scene: Scene) -> bool:
         if incident.lasts_with:
             self._follow_fact(incident, scene)
-        if scene.step - incident.found >= _CALM:
+        if scene.step - incident.found >= _calm(incident, scene):
             self._write(incident, scene, "no_data" if incident.starved else "recovered")
             self.known.faults = {
                 name: step for name, step in self.known.faults.items() if scene.step - step <= _AFTERMATH
@@ -162,22 +166,15 @@ class Tracker:
     def _follow_fact(self, incident: Incident, scene: Scene) -> None:
         """A job's incident lasts while the job runs and its node is not as usual, and ends with the job."""
         name, note = incident.lasts_with or ("", "")
-        ends = [
-            own.value
-            for node in incident.nodes
-            for own in scene.node(node).facts.get(name, ())
-            if own.note == note
-        ]
-        if ends and min(ends) >= 0:
-            if incident.found < scene.step:
-                incident.last_ns = min(incident.last_ns, int(max(ends)) * MILLISECOND)
-        elif alarms := [
-            own for key in incident.alarms if (own := scene.fleet.alarms.get(key)) and own.firing
-        ]:
-            incident.found, incident.last_ns = (
-                scene.step,
-                max(incident.last_ns, *(own.last_ns for own in alarms)),
-            )
+        facts = (own for node in incident.nodes for own in scene.node(node).facts.get(name, ()))
+        ends = [int(own.value) * MILLISECOND for own in facts if own.note == note]
+        alarms = [own for key in incident.alarms if (own := scene.fleet.alarms.get(key)) and own.firing]
+        if ends and min(ends) >= 0 and max(ends) <= scene.now_ns - _SETTLES_NS:
+            for alarm in alarms:
+                alarm.muted |= alarm.last_ns <= max(ends) + _SETTLES_NS // 2
+        elif alarms:
+            incident.found = scene.step
+            incident.last_ns = max(incident.last_ns, *(own.last_ns for own in alarms))
 
     def _is_normal_now(self, incident: Incident, scene: Scene) -> bool:
         """Unasked, only what is judged against a baseline can become normal."""
@@ -227,3 +224,13 @@ class Tracker:
             rows.row_of(incident, scene, resolution)
             | {"silenced_until": self._silenced_until(incident, scene)}
         )
+
+
+def _calm(incident: Incident, scene: Scene) -> int:
+    """The steps without a finding that end it. Slowness that took long to see can hide for longer still."""
+    if incident.causes[0] not in ("slow_replica", "bad_deploy") or incident.starved:
+        return _CALM
+    suspects = (own for key in incident.alarms if (own := scene.fleet.alarms.get(key)) and not own.muted)
+    if any(SIGNALS[own.name].mode == "work" and own.signed > scene.step - _CALM for own in suspects):
+        return _LONGEST_CALM
+    return min(max(6 * (incident.opened - incident.start_ns // STEP_NS - _PROMPTLY), _CALM), _LONGEST_CALM)

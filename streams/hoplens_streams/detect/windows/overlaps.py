@@ -56,8 +56,7 @@ class Pairs(NamedTuple):
     other: dict[str, NDArray[Any]]
 
     def total(self, values: NDArray[Any]) -> Floats:
-        sums: Floats = np.bincount(self.query, values, self.queries.stop - self.queries.start)
-        return sums
+        return np.bincount(self.query, values, self.queries.stop - self.queries.start).astype(np.float64)
 
     def most(self, values: Floats, where: Mask) -> Floats:
         greatest = np.zeros(self.queries.stop - self.queries.start)
@@ -90,7 +89,7 @@ class Overlaps:
         return queued
 
     def prefill(self, own: Reports, steps: Ints) -> dict[str, NDArray[Any]]:
-        """Each attempt's own work, from the last first token before its own, and that work's size."""
+        """The time since earlier prompts were done, and the size of all that were done in that time."""
         begin, size, shared, follows = (np.zeros(len(own)) for _ in range(4))
         for pairs in self._around(own["replica"], steps, own["arrival"] - _UNSEEN_PREFILL_MS, own["first"]):
             other, span = pairs.other, pairs.queries
@@ -100,9 +99,10 @@ class Overlaps:
             waits = stream & ~mate & (np.minimum(other["first"], other["end"]) > arrival)
             unseen = other["whole"] & (other["arrival"] > arrival - _UNSEEN_PREFILL_MS)
             earlier = (other["arrival"] < arrival) | ((other["arrival"] == arrival) & (other["id"] < name))
-            begin[span] = pairs.most(other["first"], waits & (other["first"] < first))
-            size[span] = pairs.total(other["bytes"] * mate)
-            shared[span] = pairs.total(waits | mate | (unseen & (other["arrival"] < first)))
+            overtook = waits & ~earlier & (other["first"] < first)
+            begin[span] = pairs.most(other["first"], waits & earlier & (other["first"] < first))
+            size[span] = pairs.total(other["bytes"] * (mate | overtook))
+            shared[span] = pairs.total((waits & ~overtook) | mate | (unseen & (other["arrival"] < first)))
             follows[span] = pairs.total(mate & earlier)
         begin = np.maximum(begin, own["arrival"])
         # Of prompts that were computed in one pass, the first stands for all.
@@ -153,4 +153,4 @@ class Overlaps:
 
 
 def _oldest_ms(steps: Ints) -> Floats:
-    return (steps - KEPT + 1) * (1000.0 * STEP_S)
+    return ((steps - KEPT + 1) * (1000 * STEP_S)).astype(np.float64)

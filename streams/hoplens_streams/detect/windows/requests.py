@@ -1,7 +1,7 @@
 """Requests become a few samples for each service, node and replica, and counts for each objective."""
 
-from collections.abc import Iterator
-from typing import Final
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +42,11 @@ def sample(table: pa.Table) -> tuple[pa.Table, Floats]:
 
 def promises(site: Site) -> dict[tuple[str, str], Objectives]:
     """By owner and name, the objectives of the services, models and tenants that have any."""
-    owners = {"service": site.services, "model": site.models, "tenant": site.tenants}
+    owners: dict[str, Mapping[str, Any]] = {
+        "service": site.services,
+        "model": site.models,
+        "tenant": site.tenants,
+    }
     found = {(owner, name): own.objectives for owner, all_ in owners.items() for name, own in all_.items()}
     return {key: own for key, own in found.items() if any(getattr(own, o) is not None for o in OBJECTIVES)}
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ SAMPLE: Final = np.dtype(
 that it stands for, and what `count` holds depends on the signal's mode."""
 
 Samples = NDArray[Any]
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 class Labels:
@@ -54,7 +54,8 @@ class Labels:
         return codes
 
     def hashes(self, codes: NDArray[np.integer]) -> Keys:
-        return self._hashes[codes]
+        hashes: Keys = self._hashes[codes]
+        return hashes
 
     def is_blank(self, codes: NDArray[np.integer]) -> Mask:
         blank: Mask = self._hashes[codes] == self._hashes[self.blank]
@@ -132,7 +133,7 @@ class Rows:
         """
         mode, values = self.context.signals[name].mode, values.astype(np.float64, copy=False)
         wanted, place = np.isfinite(values) & where, (node if group is None else group, node, subject)
-        rows, sums = np.flatnonzero(wanted), {}
+        rows, sums = np.flatnonzero(wanted), dict[str, Floats]()
         if len(rows) and not sampled and mode != "fact":
             order = self._order(place, at, note)
             rows = order[wanted[order]]

@@ -79,6 +79,7 @@ class NodeWindows(_Windows):
     name = "node_windows"
     inputs = (ATTEMPTS, OPEN_ATTEMPTS, *(r for r in READERS if r not in (REQUEST_TIMINGS, *WINDOW_RECORDS)))
     broadcast = (ENDPOINTS,)
+    _unsent: list[Batch]
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
         table = batch.table
@@ -121,7 +122,7 @@ class NodeWindows(_Windows):
         super()._start()
         self._memory, self._attempts = Memory(), Attempts(self.counters)
         self._discovery = Discovery(self.counters)
-        self._unsent: list[Batch] = []
+        self._unsent = []
 
     def _summarise(self, tables: dict[Record, pa.Table], step: int) -> list[Batch]:
         results, alarms, heard = [], [], None

@@ -1,0 +1,191 @@
+"""How soon replicas' faults are found under real arrivals, and how often a healthy fleet is blamed.
+
+python -m benchmarks.detection [faults] [healthy] [large] [packets] [vllm] [--trials N] [--hours N] [--tuning]
+
+The engines are simulated, but for `vllm`, which needs HOPLENS_ENGINE_TOOLS (see support/vllm_runs.py).
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator
+
+from benchmarks.support import vllm_runs
+from benchmarks.support.fleet import baselines, rows, scoring, trials
+from benchmarks.support.fleet.cluster import Replica
+from benchmarks.support.fleet.engines import Model
+from benchmarks.support.fleet.traffic import Request
+from benchmarks.support.incident_cases import detected
+from hoplens_schemas.site import Site
+
+_BASELINES = (baselines.p95_threshold, baselines.envoy)
+_THROUGH_PACKETS = (
+    "It hangs",
+    "It fails a fifth of its requests",
+    "Prefill twice as slow",
+    "Decode three times as slow",
+)
+_VLLM = {
+    # Its share of the trace in tenths, its length, the cost of a prefill token, and its faults.
+    "conv": (
+        3,
+        1560,
+        0.12,
+        [(0, 420, 600, {"prefill": 2}), (1, 780, 960, {"decode": 3}), (2, 1140, 1440, {"prefill": 1.5})],
+    ),
+    "mooncake": (4, 900, 0.03, [(3, 540, 780, {"prefill": 2})]),
+}
+
+
+def _row(*cells: object) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def _head(*cells: str) -> str:
+    return f"\n{_row(*cells)}\n{'|---' * len(cells)}|"
+
+
+def _tell(trial: trials.Trial, found: list[scoring.Row], options: argparse.Namespace) -> None:
+    if options.verbose:
+        print(
+            f"  {trial.name}, seed {trial.seed}: {trial.kind}, {trial.model.policy}, {trial.cluster.routing}"
+        )
+        for row in {row["id"]: row for row in found}.values():
+            after_s = scoring.seconds(row["opened"]) - trial.start_s
+            print(f"    {after_s:+.0f} s {row['cause']}: {row['summary']}")
+
+
+def faults(options: argparse.Namespace) -> Iterator[str]:
+    """A baseline passes with any timely alert on a faulty replica. It needs no cause, and may raise more."""
+    yield _head("Fault", "Within", "Met", "Median", "With coding agents", "p95 threshold", "Envoy")
+    for name, case in trials.FAULTS.items():
+        delays: dict[bool, list[float]] = {False: [], True: []}
+        others = [0] * len(_BASELINES)
+        for seed in range(options.seed, options.seed + options.trials) if options.only in name else ():
+            trial = trials.make(name, seed, options.part)
+            attempts = trial.cluster.serve(trial.requests)
+            found = scoring.from_rows(trial, attempts)
+            delays[trial.kind == "agents"].append(delay := scoring.delay_s(trial, found))
+            if delay > case.within_s:
+                _tell(trial, found, options)
+            for number, baseline in enumerate(_BASELINES if trial.kind != "agents" else ()):
+                alerts = (
+                    own
+                    for at, own in baseline(attempts, trial.until_s)
+                    if 0 <= at - trial.start_s <= case.within_s
+                )
+                others[number] += any(own in trial.faulty or not trial.faulty for own in alerts)
+        if delays[False]:
+            met, agents = (f"{sum(s <= case.within_s for s in own)} of {len(own)}" for own in delays.values())
+            yield _row(
+                name,
+                f"{case.within_s:,.0f} s",
+                met,
+                f"{statistics.median(delays[False]):.0f} s",
+                agents,
+                *others,
+            )
+
+
+def healthy(options: argparse.Namespace) -> Iterator[str]:
+    yield _head("Healthy, 8 replicas", "Hours", "False incidents", "p95 threshold", "Envoy")
+    for name in (name for name in trials.HEALTHY if options.only in name):
+        seeds = range(options.seed, options.seed + options.hours)
+        counts = [_false_alarms(trials.make(name, seed, options.part), options) for seed in seeds]
+        yield _row(name, options.hours, *map(sum, zip(*counts, strict=True)))
+
+
+def large(options: argparse.Namespace) -> Iterator[str]:
+    yield _head("Healthy, 800 replicas", "Minutes", "False incidents", "p95 threshold", "Envoy")
+    for seed in range(options.seed, options.seed + 2):
+        trial = trials.make("Steady", seed, options.part, 800, 60 * options.minutes)
+        yield _row(trial.kind, options.minutes, *_false_alarms(trial, options))
+
+
+def _false_alarms(trial: trials.Trial, options: argparse.Namespace) -> list[int]:
+    attempts, began = trial.cluster.serve(trial.requests), time.process_time()
+    if found := scoring.from_rows(trial, attempts):
+        _tell(trial, found, options)
+    if options.verbose and len(trial.cluster.replicas) > 100:
+        print(f"  {len(attempts):,} attempts in {time.process_time() - began:.1f} CPU-seconds")
+    return [len({row["id"] for row in found}), *(len(own(attempts, trial.until_s)) for own in _BASELINES)]
+
+
+def packets(options: argparse.Namespace) -> Iterator[str]:
+    yield _head("Fault, 4 replicas", "From rows", "From one tap of TLS headers")
+    for seed, name in enumerate(_THROUGH_PACKETS):
+        trial = trials.make(name, 6 * seed + 1, options.part, 4, start_s=300)
+        trial.named, trial.until_s = False, trial.start_s + trials.FAULTS[name].within_s + 60
+        attempts = trial.cluster.serve([own for own in trial.requests if own.arrival_s < trial.until_s])
+        runs = [run(trial, attempts) for run in (scoring.from_rows, scoring.from_packets)]
+        _tell(trial, runs[1], options)
+        yield _row(name, *(f"{scoring.delay_s(trial, found):.0f} s" for found in runs))
+
+
+def vllm(options: argparse.Namespace) -> Iterator[str]:
+    yield _head("Trace", "Fault", "Found after", "Other incidents in the run")
+    runs = [
+        {"requests": vllm_runs.trace(name, seconds, keep), "replicas": 4, "cost_ms": [26, 0.6, per_token]}
+        | {
+            "faults": [
+                {"replica": n, "from_s": since, "until_s": until} | how for n, since, until, how in spans
+            ]
+        }
+        for name, (keep, seconds, per_token, spans) in _VLLM.items()
+    ]
+    for (name, (_, seconds, _, spans)), served in zip(_VLLM.items(), vllm_runs.serve(*runs), strict=True):
+        attempts = [
+            Request(
+                r["arrival_s"],
+                r["prompt_tokens"],
+                r["output_tokens"],
+                number,
+                replica=r["replica"],
+                start_s=r["arrival_s"],
+                first_s=r["first_s"],
+                last_s=r["end_s"],
+                end_s=r["end_s"],
+                tokens=r["output_tokens"],
+                outcome="ok",
+            )
+            for number, r in enumerate(served.to_dict("records"))
+        ]
+        batches = rows.batches(attempts, [Replica(Model("vllm", 0))] * 4, False, seconds, 0)
+        found = detected(Site(), scoring.with_queue_times(batches))
+        delays = [
+            [
+                at - since
+                for row in found
+                if (row["cause"], row["replicas"]) == ("slow_replica", [rows.name(n)])
+                and since <= (at := scoring.seconds(row["opened"])) <= until
+            ][:1]
+            for n, since, until, _ in spans
+        ]
+        for (*_, how), own in zip(spans, delays, strict=True):
+            fault = ", ".join(f"{part} {factor} times as slow" for part, factor in how.items())
+            yield _row(
+                name, fault, f"{own[0]:.0f} s" if own else "missed", len(found) - sum(map(len, delays))
+            )
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (faults, healthy, large, packets, vllm)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; by default the first two")
+    parser.add_argument("--trials", type=int, default=24, help="of each fault")
+    parser.add_argument("--hours", type=int, default=6, help="of each healthy case")
+    parser.add_argument("--minutes", type=int, default=30, help="of each run with 800 replicas")
+    parser.add_argument("--seed", type=int, default=600)
+    parser.add_argument("--only", default="", help="the cases whose names hold this text")
+    parser.add_argument(
+        "--tuning", dest="part", action="store_const", const=0, default=1, help="use the traces' other part"
+    )
+    parser.add_argument("--verbose", action="store_true", help="show every wrong answer")
+    options = parser.parse_args()
+    for name in options.tables or ("faults", "healthy"):
+        for line in tables[name](options):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
