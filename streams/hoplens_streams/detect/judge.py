@@ -17,6 +17,7 @@ from hoplens_streams.detect.expect.baselines import LEAST_SAMPLES, Baselines
 from hoplens_streams.detect.expect.block import Block, series_keys
 from hoplens_streams.detect.expect.clients import Clients
 from hoplens_streams.detect.expect.history import YARDSTICK, History
+from hoplens_streams.detect.expect.peers import Trouble
 from hoplens_streams.detect.expect.work import Profiles, Work
 from hoplens_streams.detect.runs import heads, latest, ranks
 from hoplens_streams.detect.signals import HOUR, MINUTE, Floats, Ints, Keys, Mask
@@ -25,7 +26,9 @@ from hoplens_streams.detect.windows.rows import Labels, Samples
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.stage import State
 
-_LONGEST_BLOCK = 10 * MINUTE
+_LONGEST_BLOCK = 30 * MINUTE
+_BUSY, _BUSY_AGES = 32, 3
+"""A step with so many samples counts as three, since a block's fixed cost matters only in a quiet group."""
 _FORGET = 14 * 24 * HOUR
 _GROUPS: Final[Columns] = {
     # `steps` counts those in which it had samples.
@@ -37,12 +40,17 @@ _GROUPS: Final[Columns] = {
 def _block_starts() -> Ints:
     """A young group learns after every step, and an old one seldom."""
     starts = [0]
-    while starts[-1] < 6 * _LONGEST_BLOCK:
+    while starts[-1] < HOUR:
         starts.append(starts[-1] + max(starts[-1] // 6, 1))
     return np.array(starts)
 
 
 _STARTS: Final = _block_starts()
+
+
+def _block_of(ages: Ints) -> Ints:
+    blocks: Ints = np.searchsorted(_STARTS, ages) + np.maximum(ages - _STARTS[-1], 0) // _LONGEST_BLOCK
+    return blocks
 
 
 class Judged(NamedTuple):
@@ -142,17 +150,17 @@ class Judge:
             self._groups.add(labels.hashes(samples["group"]), self._settings.max_series)[0],
             samples["step"],
         )
-        pairs, pair_of = np.unique(groups << 40 | steps.clip(0), return_inverse=True)
+        pairs, pair_of, sizes = np.unique(
+            groups << 40 | steps.clip(0), return_inverse=True, return_counts=True
+        )
         group, step = pairs >> 40, pairs & (1 << 40) - 1
         first = heads(group)
-        number = self._groups["steps"][group] + ranks(first)
-        beyond = np.maximum(number - _STARTS[-1], 0)
-        block = np.searchsorted(_STARTS, number, "right") + beyond // _LONGEST_BLOCK
-        begins = np.where(beyond > 0, beyond % _LONGEST_BLOCK == 0, np.isin(number, _STARTS)) & (
-            group != NONE
-        )
-        turn = block - block[latest(first)]
-        self._groups["steps"][group], self._groups["seen"][group] = number + 1, step
+        age = self._groups["steps"][group]
+        aged = np.where((age + ranks(first) >= _STARTS[-1]) & (sizes >= _BUSY), _BUSY_AGES, 1)
+        before = age + (so_far := aged.cumsum() - aged) - so_far[latest(first)]
+        block = _block_of(before + aged)
+        begins, turn = (block != _block_of(before)) & (group != NONE), block - block[latest(first)]
+        self._groups["steps"][group], self._groups["seen"][group] = before + aged, step
         turns = turn[pair_of]
         order = np.lexsort((samples["value"], samples["at"], steps, keys, turns))
         for own, rows in enumerate(np.split(order, np.flatnonzero(heads(turns[order]))[1:])):
@@ -174,10 +182,13 @@ class Judge:
         slots, own = members(self._series)
         active = self._series["seen"][slots] > step_of[own] - HOUR
         self._groups["series"][groups] = np.bincount(own[active], minlength=len(step_of))[groups]
-        troubled = series.begin(self._series, slots) & active
+        troubled = (self._groups["key"][own[its & active]] for its in series.begin(self._series, slots))
+        trouble, keys = (
+            Trouble(*(set(its.tolist()) for its in troubled)),
+            self._groups["key"][groups].tolist(),
+        )
         counts.refresh(self._rates, members(self._rates)[0])
-        frozen, keys = set(self._groups["key"][own[troubled]].tolist()), self._groups["key"][groups].tolist()
-        self._profiles.refresh(self.baselines, dict(zip(keys, steps.tolist(), strict=True)), frozen)
+        self._profiles.refresh(self.baselines, dict(zip(keys, steps.tolist(), strict=True)), trouble)
         slots, own = members(self.baselines)
         written = self.baselines.refresh(slots, step_of[own])
         self._write(written, self.baselines["written"][written])

@@ -22,8 +22,8 @@ COLUMNS: Final[Columns] = {
     # `start`, `total` and `trials` are of the run: the steps since the score was last 0.
     **dict.fromkeys(("seen", "start", "total", "trials"), (np.int64, ())),
     "firing": (np.bool_, ()),
-    # Whether it speaks for all peers together.
-    "common": (np.bool_, ()),
+    # Whether it speaks for all peers together, and whether it is a replica's own work.
+    **dict.fromkeys(("common", "work"), (np.bool_, ())),
     # As they were when the block began.
     "suspect_since": (np.int64, ()),
     "was_firing": (np.bool_, ()),
@@ -37,18 +37,16 @@ _COUNTED, _OPENS = by_rank(lambda s: s.mode in ("share", "event")), by_rank(lamb
 _QUICK = by_rank(lambda s: s.mode == "latency" and s.steps <= 2)
 _WINDOW = by_rank(lambda s: s.window_s // STEP_S if s.mode == "event" else np.inf)
 _COMMON = by_rank(lambda s: s.place == "group" and s.mode in ("latency", "savings"))
+_WORK = by_rank(lambda s: s.mode == "work")
 _OF_REQUESTS = by_rank(lambda s: s.mode == "latency" and s.place == "node" and s.floor_ms is None)
 
 
-def begin(state: Slots, slots: Ints) -> Mask:
-    """Note how the series stand as a block begins. Returns which say that all their peers are in trouble."""
-    suspect = state["scores"][slots].max(axis=1) >= SUSPECT
-    state["suspect_since"][slots], state["was_firing"][slots] = (
-        state["start"][slots] * suspect,
-        state["firing"][slots],
-    )
-    troubled: Mask = suspect & state["common"][slots]
-    return troubled
+def begin(state: Slots, slots: Ints) -> tuple[Mask, Mask]:
+    """Note how the series stand as a block begins, and return those that make each kind of `Trouble`."""
+    score = state["scores"][slots].max(axis=1)
+    state["suspect_since"][slots] = state["start"][slots] * (score >= SUSPECT)
+    state["was_firing"][slots] = state["firing"][slots]
+    return (score >= SUSPECT) & state["common"][slots], (score >= SUSPECT // 4) & state["work"][slots]
 
 
 def clear(state: Slots, slots: Ints) -> None:
@@ -93,7 +91,8 @@ class Steps:
         last = np.roll(self._first, -1)
         for name, own in (run | {"scores": scores.by_alternative, "firing": scores.firing}).items():
             state[name][slots[last]] = own[last]
-        state["seen"][slots[last]], state["common"][slots[last]] = self._steps[last], _COMMON[signal[last]]
+        for name, own in (("seen", self._steps), ("common", _COMMON[signal]), ("work", _WORK[signal])):
+            state[name][slots[last]] = own[last]
         suspect = np.maximum(scores.highest, before) >= SUSPECT
         lasting = ~_OPENS[signal] & (block["at"][self._firsts] - run["start"] >= _USUAL_AFTER_NS)
         self._choose_lessons(suspect[self._of], lasting[self._of])

@@ -95,5 +95,5 @@ def nodes_at(rows: Rows, column: str) -> pa.Array:
 
 def per_request(rows: Rows, name: str, values: Any, where: Any = True, **more: Any) -> Samples:
     """A signal of the sampled requests, for each service and node."""
-    more = {"note": "client_id", "at": "start", "sampled": True} | more
-    return rows.read(name, values, where, subject="service", group="service", **more)
+    place: dict[str, Any] = {"note": "client_id", "at": "start", "sampled": True}
+    return rows.read(name, values, where, subject="service", group="service", **place | more)

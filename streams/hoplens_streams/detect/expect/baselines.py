@@ -81,8 +81,8 @@ class Baselines(Slots):
         slots, steps = slots[due], steps[due]
         self._close_hours(slots, steps)
         self.fit(slots)
-        first = self["written"][slots] == 0
-        self["written"][slots[first]] = steps[first]
+        first = slots[self["written"][slots] == 0]
+        self["written"][first] = self["seen"][first]
         written = steps - self["written"][slots] >= _WRITTEN_EVERY
         self["written"][slots[written]] = steps[written]
         return np.compress(written, slots)

@@ -17,9 +17,9 @@ MAX_CLIENTS: Final = 50_000
 """Pairs of client and service in one partition."""
 
 _KNOWN_AFTER_NS = 8 * SECOND
-_RISE_PER_NS = 0.04 / (60 * SECOND)
+_RISE_PER_NS = 0.015 / (60 * SECOND)
 _MOST_RISE = 0.04
-"""A usual round trip falls at once, and rises by at most this share in a minute and in one request."""
+"""A usual round trip falls at once, and rises by at most these shares in a minute and in one request."""
 
 
 class Clients:

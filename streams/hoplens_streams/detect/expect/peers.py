@@ -6,7 +6,7 @@ from the start. Offsets are logarithms of a factor.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ POOLED: Final = np.dtype(
 
 _ESTABLISHED = 100
 """Samples after which an offset can rise only by `_CREEP` in an hour."""
+_YOUNG = 60
 _CREEP = 0.1
 _ERRORS = 1.5
 """Standard errors, by which an offset is in doubt."""
@@ -37,6 +38,13 @@ _REMEMBERED = 24 * HOUR
 
 def _no_samples() -> NDArray[Any]:
     return np.zeros(0, POOLED)
+
+
+class Trouble(NamedTuple):
+    """Groups whose peers are suspect together, and those in which any one's work begins to look slow."""
+
+    of_all: set[int]
+    of_any: set[int]
 
 
 @dataclass
@@ -81,10 +89,11 @@ class Profile:
         facts = self.facts
         return facts.slowest + np.where(versions == facts.version, facts.leeway, _ALIKE)
 
-    def refresh(self, baselines: Baselines, slots: Ints, step: int, frozen: bool) -> None:
-        """`slots` are its replicas' baselines. While all peers are in trouble, it is `frozen`."""
+    def refresh(self, baselines: Baselines, slots: Ints, step: int, trouble: Trouble) -> None:
+        """`slots` are its replicas' baselines. A young shape would be bent by a fault's first few samples."""
         facts, hours = self.facts, (step - self.facts.refreshed) / HOUR
         facts.recent, facts.offered, facts.refreshed = facts.recent / 2 + facts.offered, 0, step
+        frozen = facts.group in trouble.of_all or (facts.group in trouble.of_any and len(self.basis) < _YOUNG)
         if len(self.pooled) < LEAST_SAMPLES or (frozen and self.shape):
             return
         if self.shape is None:

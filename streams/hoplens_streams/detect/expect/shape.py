@@ -104,7 +104,7 @@ class Shape:
         stray = (_STRAY + 1 / len(residuals)) * _strays()
         # Beyond all alternatives, slower is still no better.
         ratios: Floats = np.log((slow + stray[:, None]) / (healthy + stray)[..., None])
-        far = _quantiles(residuals, 0.99)[0] + _SLOWDOWNS[1][0] < _GRID
+        far = _quantiles(residuals, np.clip(1 - 2 / len(residuals), 0.5, 0.99))[0] + _SLOWDOWNS[1][0] < _GRID
         ratios[:, far, 1:] = np.maximum.accumulate(ratios[:, :, 1:] * (_GRID > 0)[:, None], axis=1)[:, far]
         # Healthy outliers come in clumps, and evidence near 0 should fade and not wander.
         faded: Floats = ratios.clip(-_MOST_AGAINST, _MOST_FOR) * (1, 1, 0.5) - _LEAK
@@ -130,11 +130,13 @@ def _bin(residuals: Floats) -> Ints:
 
 def _smoothed(counts: Floats) -> Floats:
     """Each row's distribution. A sample is spread more widely where it has few neighbours."""
-    smooth, left = np.zeros_like(counts), counts.copy()
+    smooth, left, totals = np.zeros_like(counts), counts.copy(), counts.sum(axis=1, keepdims=True)
     for width in _WIDTHS[:-1]:
-        dense = left * (counts @ _blur(0, width) * (2.5 * width / _BIN) >= _NEIGHBOURS)
+        dense = left * (
+            counts @ _blur(0, width) * (2.5 * width / _BIN) >= np.minimum(_NEIGHBOURS, totals / 3)
+        )
         smooth, left = smooth + dense @ _blur(0, width), left - dense
-    shares: Floats = (smooth + left @ _blur(0, _WIDTHS[-1])) / counts.sum(axis=1, keepdims=True)
+    shares: Floats = (smooth + left @ _blur(0, _WIDTHS[-1])) / totals
     return shares
 
 

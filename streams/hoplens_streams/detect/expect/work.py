@@ -11,7 +11,7 @@ from hoplens_streams.detect import saved
 from hoplens_streams.detect.expect.baselines import Baselines, baseline_keys
 from hoplens_streams.detect.expect.block import Block, by_rank
 from hoplens_streams.detect.expect.history import open_baselines
-from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile
+from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile, Trouble
 from hoplens_streams.detect.runs import heads, ranks
 from hoplens_streams.detect.signals import MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE
@@ -43,15 +43,14 @@ class Profiles:
         self.all: dict[int, Profile] = {}
         self.counters = counters
 
-    def refresh(self, baselines: Baselines, steps: dict[int, int], frozen: set[int]) -> None:
+    def refresh(self, baselines: Baselines, steps: dict[int, int], trouble: Trouble) -> None:
         """`steps` has the groups that begin a block."""
         due = {key: own for key, own in self.all.items() if own.facts.group in steps}
         slots: defaultdict[int, list[int]] = defaultdict(list)
         for slot in np.flatnonzero(baselines["profile"]).tolist() if due else ():
             slots[int(baselines["profile"][slot])].append(slot)
         for key, own in due.items():
-            group = own.facts.group
-            own.refresh(baselines, np.array(slots[key], np.int64), steps[group], group in frozen)
+            own.refresh(baselines, np.array(slots[key], np.int64), steps[own.facts.group], trouble)
 
     def save(self) -> State:
         profiles = self.all.values()

@@ -111,12 +111,8 @@ class IncidentStage(Stage):
                 for time, *row in select(table):
                     news[time // STEP_NS + 1].append((note, tuple(row)))
                 # What was worked out from the watermark does not show that time has passed for anyone else.
-                ticks = ~equals(table, "signal", *_TOLD) if record is ALARMS else record not in _FACTS
-                clock.update(
-                    np.unique(
-                        step_of(integers(table, "time"))[np.flatnonzero(ticks | np.zeros(len(table), bool))]
-                    ).tolist()
-                )
+                ticks = rows_where(table, ~equals(table, "signal", *_TOLD)) if record is ALARMS else table
+                clock.update(() if record in _FACTS else step_of(integers(ticks, "time")).tolist())
         requests = tables.get(JUDGED_REQUESTS, JUDGED_REQUESTS.empty())
         requests = requests.sort_by([(name, "ascending") for name in ("time", "start", "client_id", "node")])
         requests = pa.concat_tables([tracker.requests, requests]).combine_chunks()
@@ -240,7 +236,7 @@ def _note_alarm(
     total: float,
     trials: float,
 ) -> None:
-    if name == CLOCK or name not in SIGNALS:
+    if name not in SIGNALS:
         return
     mode = SIGNALS[name].mode
     if mode == "fact":
@@ -257,27 +253,14 @@ def _note_alarm(
     )
 
 
-_REPLICA = (
-    "replica",
-    "group",
-    "node",
-    "service",
-    "called",
-    "model",
-    "version",
-    "at",
-    "answered",
-    "waiting",
-    "inferred",
-)
+_REPLICA = ("replica", "group", "node", "service", "called", "model", "version", "at")
+_COUNTS = ("answered", "waiting", "inferred", "arrivals", "streams", "stream_ms", "ended", "whole_ms")
 _ALARM = ("signal", "group", "node", "subject", "at", "value", "note", "usual", "abnormal", "score", "firing")
+_alarms = _sorted_rows(8, "time", *_ALARM, "start", "total", "trials")
 _NOTES: dict[Record, tuple[Callable[[pa.Table], Iterable[tuple[Any, ...]]], Callable[..., None]]] = {
     JUDGED_REQUESTS: (_served, _note_request),
-    REPLICA_WINDOWS: (
-        _sorted_rows(2, "time", *_REPLICA, "arrivals", "streams", "stream_ms", "ended", "whole_ms"),
-        _note_replica,
-    ),
+    REPLICA_WINDOWS: (_sorted_rows(2, "time", *_REPLICA, *_COUNTS), _note_replica),
     POD_EVENTS: (_sorted_rows(3, "time", "replica", "event", "detail", "time"), _note_pod),
     PROBE_FINDINGS: (_sorted_rows(4, "time", "subject", "kind", "text", "time"), _note_probe),
-    ALARMS: (_sorted_rows(8, "time", *_ALARM, "start", "total", "trials"), _note_alarm),
+    ALARMS: (lambda table: _alarms(rows_where(table, ~equals(table, "signal", CLOCK))), _note_alarm),
 }

@@ -24,12 +24,12 @@ from hoplens_schemas.records.windows import (
 )
 from hoplens_schemas.records.windows import RECORDS as WINDOW_RECORDS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, integers, rows_where
+from hoplens_streams.columns import equals, integers, rows_where, with_columns
 from hoplens_streams.detect import saved
 from hoplens_streams.detect.alarm import CLOCK, told
 from hoplens_streams.detect.causes import READERS, SIGNALS, of_mode, read
 from hoplens_streams.detect.held import Held
-from hoplens_streams.detect.signals import STEP_NS, step_of
+from hoplens_streams.detect.signals import STEP_NS, step_of, time_of
 from hoplens_streams.detect.windows import beats, requests
 from hoplens_streams.detect.windows.attempts import Attempts
 from hoplens_streams.detect.windows.memory import Memory
@@ -137,9 +137,9 @@ class NodeWindows(_Windows):
         results += self._attempts.advance(ended, opened, step, self._memory, self._discovery)
         self._memory.trim(self.counters)
         if times := [integers(table, "time") for record, table in tables.items() if record in READERS]:
-            alarms += [
-                told(CLOCK, own, 0, False) for own in np.unique(step_of(np.concatenate(times))).tolist()
-            ]
+            ticks = time_of(np.unique(step_of(np.concatenate(times))))
+            blank = ALARMS.from_rows([told(CLOCK, 0, 0, False)]).take(np.zeros(len(ticks), int))
+            results.append(Batch(ALARMS, with_columns(blank, time=ticks)))
         return [*results, Batch(ALARMS, ALARMS.from_rows(alarms))]
 
 
