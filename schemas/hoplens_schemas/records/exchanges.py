@@ -14,6 +14,7 @@ from hoplens_schemas.records.flow_fields import (
     TAP,
     TENANT,
     TRACE_ID,
+    TRACE_PARENT,
 )
 
 EXCHANGES = Record(
@@ -41,6 +42,7 @@ EXCHANGES = Record(
         ),
         optional("response_id", f.HASH, 'Hash of the "id" that the answer gave itself, in clear text only'),
         TRACE_ID,
+        *TRACE_PARENT,
         MODEL,
         TENANT,
         optional("error_in_body", f.BOOL, "An answer that began well reported an error, in clear text only"),

@@ -92,7 +92,10 @@ def requests(paired: Paired, passage: Passage, site: Site) -> pa.Table:
         "attempts": pa.array(np.minimum(passage.attempts, 255).astype(np.uint8), mask=passage.attempts == 0),
         "model": model,
         "tenant": pc.coalesce(inner["tenant"], outer["tenant"], by_client),
-        "trace_id": pc.coalesce(outer["trace_id"], inner["trace_id"]),
+        **{
+            name: pc.coalesce(outer[name], inner[name])
+            for name in ("trace_id", "parent_span_id", "trace_sampled")
+        },
         "x_request_id_hash": pc.coalesce(outer["request_id"], inner["request_id"]),
         "estimated": label_lists(
             {
