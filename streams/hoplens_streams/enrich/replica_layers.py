@@ -108,7 +108,7 @@ class GpuLayer(_ReplicaLayer):
         places.insert(1, mix(nodes, requests["pod_uid"].to_numpy()))
         found, chosen = self._first(places, times, reported)
         held = integers(requests, "pod_gpus")
-        shared = (held >= 0) & (found.values[:, -1] > np.maximum(held, 1))
+        shared = _may_be_pod(requests) & (found.values[:, -1] > np.maximum(held, 1))
         return _without(found, shared & (chosen == len(places) - 1))
 
 
@@ -142,8 +142,15 @@ class EngineLayer(_ReplicaLayer):
         if "pod_gpus" not in requests.column_names:
             return found
         # Pods have addresses of their own, so a node's engines may all be on one port.
-        crowded = (integers(requests, "pod_gpus") >= 0) & ~flags(requests, "pod_is_alone")
+        crowded = _may_be_pod(requests) & ~flags(requests, "pod_is_alone")
         return _without(found, crowded & (chosen > 0))
+
+
+def _may_be_pod(requests: pa.Table) -> NDArray[np.bool_]:
+    """A pod may serve before its row in `jobs` has come, and an unknown replica may be any pod."""
+    unlisted = np.asarray(pc.match_substring(requests["replica"], "/").fill_null(True))
+    may: NDArray[np.bool_] = unlisted & ~flags(requests, "pod_is_alone")
+    return may | (integers(requests, "pod_gpus") >= 0)
 
 
 def _ports(requests: pa.Table) -> NDArray[np.int64]:

@@ -22,10 +22,10 @@ def test_pod_gets_the_gpus_that_name_it_or_its_uid():
         gpu(9, "3", utilization=0.25),
         pod("ns/b", uid="1111-2222"),
         pod("ns/unseen"),
-        *served_by("ns/a", "ns/shares", "ns/b", "ns/unseen", "10.0.0.1:8000"),
+        *served_by("ns/a", "ns/shares", "ns/b", "ns/unseen", "10.0.0.1:8000", "ns/not-yet-listed"),
     )
-    assert column(rows, "gpu_utilization") == [0.75, 0.5, 0.25, None, 0.5]
-    assert column(rows, "gpu_throttled") == [None, None, True, None, True]
+    assert column(rows, "gpu_utilization") == [0.75, 0.5, 0.25, None, 0.5, None]
+    assert column(rows, "gpu_throttled") == [None, None, True, None, True, None]
 
 
 def test_pod_that_holds_all_of_its_nodes_gpus_needs_no_labels():
@@ -39,9 +39,9 @@ def test_pods_on_one_port_each_get_their_own_engine_and_never_a_neighbours():
         engine(9, instance="a", replica="ns/a", port=8000, waiting=1),
         engine(9, instance="b", replica="ns/b", port=8000, waiting=20),
         *map(pod, ("ns/a", "ns/b", "ns/unscraped")),
-        *served_by("ns/a", "ns/b", "ns/unscraped"),
+        *served_by("ns/a", "ns/b", "ns/unscraped", "ns/not-yet-listed", None),
     )
-    assert column(rows, "engine_waiting") == [1, 20, None]
+    assert column(rows, "engine_waiting") == [1, 20, None, None, None]
 
 
 def test_nodes_only_pod_gets_an_engine_that_names_no_pod():
