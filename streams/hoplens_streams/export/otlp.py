@@ -45,7 +45,7 @@ class Traces:
         self._closing, self._failing = threading.Event(), False
         # Its warnings quote a header that it cannot parse, token and all. Its errors say why a send failed.
         logging.getLogger("opentelemetry").setLevel(logging.ERROR)
-        logging.getLogger(OTLPSpanExporter.__module__).addFilter(lambda _: not self._failing)
+        logging.getLogger(OTLPSpanExporter.__module__).filters = [lambda _: not self._failing]
         try:
             self._exporter = OTLPSpanExporter(url)
         except (ValueError, OSError) as error:

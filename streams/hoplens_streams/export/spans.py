@@ -54,7 +54,7 @@ def spans(row: Mapping[str, Any], resource: Resource) -> Iterator[ReadableSpan]:
 
     hops = {hop: _ns(row[f"{hop}_ms"]) for hop in PARTS if row[f"{hop}_ms"] is not None}
     round_trip_ns, operation = hops.get("client_network", 0), operation_of(row["route"])
-    at_ns = row["start"] - round_trip_ns // 2
+    at_ns = max(row["start"] - round_trip_ns // 2, 0)
     end_ns = at_ns + max(_ns(row["duration_ms"]) + round_trip_ns, sum(hops.values()))
     request = span(
         f"{operation or 'inference'} {row['model'] or ''}".strip(),

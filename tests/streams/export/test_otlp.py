@@ -7,9 +7,14 @@ import pytest
 from prometheus_client import REGISTRY
 
 from hoplens.cli import worker
-from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.clock import END, MILLISECOND
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.record import Batch
+from hoplens_schemas.records.exchanges import EXCHANGES
+from hoplens_schemas.site import Site
 from hoplens_streams.export import otlp
+from hoplens_streams.pipeline import Pipeline
+from tests.support import packets
 from tests.support.otlp import Receiver, attributes
 from tests.support.stack import wait_for
 from tests.support.story import ERROR, T0, batch, request
@@ -77,6 +82,24 @@ def test_a_request_is_a_span_under_its_callers_with_a_child_for_each_known_hop(r
         whole.status.STATUS_CODE_UNSET,
         "hoplens",
     )
+
+
+def test_a_traceparent_on_the_wire_puts_the_request_under_that_span(receiver):
+    calls = [
+        packets.chat(
+            packets.Connection().open(), headers=f"traceparent: 00-{TRACE}-{PARENT:016x}-{flags}\r\n"
+        )
+        for flags in ("01", "00")
+    ]
+    with contextlib.closing(otlp.Traces(receiver.url, 1)) as traces:
+        for call in calls:
+            rows = Batch(EXCHANGES, EXCHANGES.from_rows(packets.collect(call)["exchanges"]))
+            for stored in Pipeline(Site()).step([rows], END):
+                traces.add(stored)
+    wait_for(lambda: not traces._sender.is_alive(), "the spans")
+    (whole,) = (span for span in receiver.spans if span.kind == span.SPAN_KIND_SERVER)
+    assert (whole.trace_id.hex(), whole.parent_span_id) == (TRACE, PARENT.to_bytes(8))
+    assert {"cluster", "response"} < {span.name for span in receiver.spans}
 
 
 def test_a_failure_is_an_error_without_a_first_chunk(receiver):
