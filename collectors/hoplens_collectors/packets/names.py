@@ -33,6 +33,9 @@ _CREDENTIAL = re.compile(
 )
 # No word in a model's name is so long. A snapshot's hash is, and so is a key.
 _RANDOM = re.compile(r"[A-Za-z0-9]{24,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+# Keys with signs in them fall into shorter runs, but those switch between cases and digits as words do not.
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{12,}")
+_SWITCH = re.compile(r"[a-z](?=[A-Z])|[A-Za-z](?=[0-9])|[0-9](?=[A-Za-z])")
 
 
 class Vocabulary:
@@ -118,7 +121,11 @@ def method(raw: bytes) -> str | None:
 def model(raw: bytes) -> str | None:
     """Some servers confirm whatever name they are sent, so even theirs must look like a model's."""
     name = _plain_name(raw)
-    return name and _RANDOM.sub(MASK, name)
+    return name and _LONG_WORD.sub(_unless_random, _RANDOM.sub(MASK, name))
+
+
+def _unless_random(word: re.Match[str]) -> str:
+    return MASK if 4 * len(_SWITCH.findall(word[0])) > len(word[0]) else word[0]
 
 
 def _plain_name(raw: bytes) -> str | None:

@@ -144,6 +144,8 @@ def test_checks_and_internal_calls_are_probes(line, kind):
         (text(model="/cache/snapshots/" + "0e9e39f2" * 5), "/cache/snapshots/*"),
         (text(metadata={"model": "x"}, model=None, user="y"), None),
         (text(model="sk-proj-abcdefgh"), None),
+        (text(model="zqxB7kQ2mN9pL4-xR8tV3wY6zA1c_E5"), "*-*_E5"),
+        (text(model="CohereForAI/Mixtral8x7B-AceInstruct72B"), "CohereForAI/Mixtral8x7B-AceInstruct72B"),
         (text(model="=cmd()"), None),
         (b'The model said {"model": "x"}', None),
     ],
