@@ -100,14 +100,20 @@ exactly: Callable[[Bytes, int, int], Bytes] = primitive(Bytes, (Bytes, int, int)
 """So many bytes from a place on. With a constant size, this one check serves all reads of a header."""
 
 
-def _emit_put(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    builder.store(
-        builder.trunc(args[2], ir.IntType(8)), _pointer(context, builder, args[0], args[1], WORD(1))
-    )
+def _writer(size: int) -> Callable[[Bytes, int, int], None]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        number = ir.IntType(8 * size)
+        pointer = builder.bitcast(
+            _pointer(context, builder, args[0], args[1], WORD(size)), number.as_pointer()
+        )
+        builder.store(args[2] if size == 8 else builder.trunc(args[2], number), pointer, align=1)
+
+    write: Callable[[Bytes, int, int], None] = primitive(None, (Bytes, int, int), emit)
+    return write
 
 
-put: Callable[[Bytes, int, int], None] = primitive(None, (Bytes, int, int), _emit_put)
-"""data[at] = value."""
+put, put_le16, put_le32, put_le64 = map(_writer, (1, 2, 4, 8))
+"""data[at] = value, and the same for longer numbers."""
 
 
 def _emit_copy(context: Any, builder: Any, signature: Any, args: Any) -> Any:

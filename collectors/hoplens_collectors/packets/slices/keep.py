@@ -1,13 +1,31 @@
 """Copies each packet's headers into the ring. Nothing after the transport header, or RoCE's, is copied."""
 
 from hoplens_collectors.packets.fabric.roce import ROCE_PORT
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, exactly, part, u8
+from hoplens_collectors.packets.jit.octets import (
+    LINE_BYTES,
+    Bytes,
+    bytes_of,
+    copy,
+    exactly,
+    part,
+    prefetch,
+    put,
+    put_le16,
+    put_le32,
+    put_le64,
+    u8,
+)
+from hoplens_collectors.packets.jit.structs import offset_of
 from hoplens_collectors.packets.state.packet import UDP, Packet
 from hoplens_collectors.packets.state.ring import MAX_HEADER_BYTES, PAGE_BYTES, Prefix, Ring, page_at
 from hoplens_collectors.packets.wire.layers import DONE, MAC_CONTROL
 from hoplens_schemas.jit import kernel
 
 PREFIX_BYTES = Prefix.dtype.itemsize
+_TIME_AT, _LENGTH_AT, _LINK_TYPE_AT, KEPT_AT, _RESENT_AT = (
+    offset_of(Prefix, name) for name in ("time", "length", "link_type", "kept", "resent")
+)
+_AHEAD_BYTES = 1024
 _BTH_BYTES, _AETH_BYTES, _ROCE_ACKNOWLEDGE = 12, 4, 0x11
 # The opcode, the priorities and a time for each.
 _PAUSE_BYTES = 20
@@ -37,9 +55,15 @@ def keep_headers(ring: Ring, packet: Packet, frame: Bytes, link_type: int) -> No
     if page.used == 0:
         page.first = page.last = packet.time
     page.first, page.last = min(page.first, packet.time), max(page.last, packet.time)
-    prefix, data = ring.prefix, bytes_of(page.data)
-    prefix.time, prefix.length, prefix.link_type = packet.time, packet.length, link_type
-    prefix.kept, prefix.resent = headers.size, packet.resent
-    copy(exactly(data, page.used, PREFIX_BYTES), bytes_of(prefix))
-    copy(exactly(data, page.used + PREFIX_BYTES, headers.size), headers)
-    page.used += PREFIX_BYTES + headers.size
+    data, size = bytes_of(page.data), PREFIX_BYTES + headers.size
+    # The ring is far larger than the cache, and a store that misses holds up those behind it.
+    prefetch(data, page.used + _AHEAD_BYTES)
+    prefetch(data, page.used + _AHEAD_BYTES + LINE_BYTES)
+    record = exactly(data, page.used, size)
+    page.used += size
+    put_le64(record, _TIME_AT, packet.time)
+    put_le32(record, _LENGTH_AT, packet.length)
+    put_le16(record, _LINK_TYPE_AT, link_type)
+    put(record, KEPT_AT, headers.size)
+    put(record, _RESENT_AT, packet.resent)
+    copy(part(record, PREFIX_BYTES, size), headers)

@@ -7,12 +7,10 @@ from numpy.typing import NDArray
 
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
 from hoplens_collectors.packets.jit.octets import Bytes, u8, view
-from hoplens_collectors.packets.jit.structs import attach, offset_of
-from hoplens_collectors.packets.slices.keep import PREFIX_BYTES
+from hoplens_collectors.packets.jit.structs import attach
+from hoplens_collectors.packets.slices.keep import KEPT_AT, PREFIX_BYTES
 from hoplens_collectors.packets.state.ring import Page, Prefix
 from hoplens_schemas.jit import entry
-
-_KEPT_AT = offset_of(Prefix, "kept")
 
 Records = NDArray[np.uint8]
 """Packets one after the other, each a Prefix and its headers."""
@@ -42,12 +40,10 @@ def unpack(records: Records) -> Unpacked:
 @entry
 def _find_records(records: Bytes, starts: NDArray[np.int64]) -> int:
     at = count = 0
-    while (
-        at + PREFIX_BYTES <= records.size and at + PREFIX_BYTES + u8(records, at + _KEPT_AT) <= records.size
-    ):
+    while at + PREFIX_BYTES <= records.size and at + PREFIX_BYTES + u8(records, at + KEPT_AT) <= records.size:
         starts[count] = at
         count += 1
-        at += PREFIX_BYTES + u8(records, at + _KEPT_AT)
+        at += PREFIX_BYTES + u8(records, at + KEPT_AT)
     return count
 
 

@@ -34,7 +34,6 @@ class Ring(Struct):
     pages: Table
     """Without any, no headers are kept. `count` is the number of pages begun so far."""
     current: int
-    prefix: Prefix
 
 
 page_at = accessor(Page)
