@@ -28,6 +28,7 @@ from benchmarks.support import mutations
 from benchmarks.support.mutations import Frame
 from hoplens_collectors.packets import files
 from hoplens_collectors.packets.collector import PacketCollector
+from hoplens_collectors.packets.files.steps import SteadyClock
 from hoplens_collectors.packets.frames import FRAME, NO_VLAN, Frames
 from hoplens_schemas import wire
 from hoplens_schemas.errors import InputError
@@ -35,7 +36,8 @@ from hoplens_schemas.site import Site
 from tests.support import needs
 
 TESTS = Path(__file__).parents[1] / "tests" / "collectors" / "packets"
-PARTS = ("wire", "tcp", "http1", "http2", "tls", "storage", "roce", "bursts", "files")
+PARTS = ("wire", "tcp", "http1", "http2", "tls", "tls_http2", "dynamo", "failures", "names")
+PARTS += ("storage", "roce", "bursts", "files")
 INPUTS_PER_CASE = 32
 """They share an engine, so each also meets the state that those before it left."""
 HANG_CPU_S = 20
@@ -43,6 +45,7 @@ MOST_MEGABYTES = 2000
 _SEED_FRAMES, _SEED_BYTES = 150, 100_000
 SITES = (
     Site(),
+    Site(capture={"tenant_header": "x-tenant"}),
     Site(link_rate="1Mbit"),
     Site(link_rate="1Mbit", capture={"max_flows": 2, "stall_s": 3, "answer_s": 3}),
     Site(storage_servers=["0.0.0.0/0", "::/0"]),
@@ -113,10 +116,11 @@ def protocols(seeds: Seeds, rng: random.Random, folder: Path):
 
 def captures(seeds: Seeds, rng: random.Random, folder: Path):
     for _ in range(INPUTS_PER_CASE):
-        path = folder / "input"
-        path.write_bytes(mutations.of_file(rng.choice(seeds.files), rng.choice(seeds.files), rng))
+        paths = [folder / name for name in rng.choice([["input"], ["rx", "tx"]])]
+        for path in paths:
+            path.write_bytes(mutations.of_file(rng.choice(seeds.files), rng.choice(seeds.files), rng))
         with contextlib.suppress(InputError):
-            for frames in files.read_capture(str(path)):
+            for frames in SteadyClock(files.Capture(tuple(map(str, paths))), [], lambda *_: None).blocks():
                 ends = frames.index["offset"] + frames.index["captured"]
                 assert (frames.index["captured"] >= 0).all() and (ends <= len(frames.data)).all()  # noqa: PT018
                 yield frames
@@ -128,7 +132,7 @@ TARGETS = {"captures": captures, "protocols": protocols}
 def run_case(target: str, seeds: Seeds, seed: int, case: int, folder: Path) -> int:
     """Returns the number of frames."""
     rng = random.Random(f"{target} {seed} {case}")
-    collector, fed = PacketCollector("edge", rng.choice(SITES)), 0
+    collector, fed = PacketCollector("edge", rng.choice(SITES), headers_mb=1), 0
     for frames in TARGETS[target](seeds, rng, folder):
         fed += len(frames.index)
         collector.absorb(frames)
