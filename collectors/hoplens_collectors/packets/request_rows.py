@@ -18,6 +18,7 @@ _HTTP_OF_GRPC = np.array(
     [0, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401, 500]
 )
 _FIRST_FAILURE = 300
+_SMALL_HEADERS, _FULL_RECORD = 160, 16_360
 
 
 class RequestColumns:
@@ -36,6 +37,7 @@ class RequestColumns:
             | _trace(rows["trace"])
             | {
                 "ending": text.names(rows["ending"], exchange.ENDINGS),
+                "lead_bytes": Partial(rows["first_request_piece"], _may_be_two(rows)),
                 "end_marked": rows["terminated"],
                 "tenant": text.texts(rows["tenant"], self._names.tenant),
                 "forwarded_for": text.spread(text.addresses(rows["forwarded"][has_forwarded]), has_forwarded),
@@ -77,6 +79,12 @@ class RequestColumns:
             "first_content": Partial(rows["first_content"], rows["first_content"] != 0),
             "last_content": Partial(rows["last_content"], rows["last_content"] != 0),
         }
+
+
+def _may_be_two(rows: NDArray[np.void]) -> NDArray[np.bool_]:
+    lead = rows["first_request_piece"]
+    two: NDArray[np.bool_] = (rows["protocol"] == flow.TLS_HTTP2) & (rows["request_pieces"] == 2)
+    return two & (lead > _SMALL_HEADERS) & (lead < _FULL_RECORD)
 
 
 def _among(values: pa.Array, choices: list[str]) -> NDArray[np.bool_]:

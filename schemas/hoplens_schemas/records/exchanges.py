@@ -55,6 +55,12 @@ EXCHANGES = Record(
             "bytes were its own is a guess",
         ),
         optional("request_payload_bytes", f.UINT64, "`request_bytes` less what TLS adds", "bytes"),
+        optional(
+            "lead_bytes",
+            f.UINT32,
+            "For HTTP/2 under TLS, the first of its two records, if that may be a request itself",
+            "bytes",
+        ),
         optional("response_payload_bytes", f.UINT64, "`response_bytes` less what TLS adds", "bytes"),
         Field(
             "chunk_times_us",

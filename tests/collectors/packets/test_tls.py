@@ -296,6 +296,11 @@ def test_health_check_is_a_probe():
     assert [row["kind"] for row in exchanges(c, LATER)] == ["probe", "probe"]
 
 
+def test_slow_health_check_with_more_headers_is_a_probe_and_a_small_post_with_an_answer_is_not():
+    c = Secure("1.2").up(0, 168).down(300, 133).up(5000, 190).down(5300, 480).close(5400)
+    assert [row["kind"] for row in exchanges(c)] == ["probe", "unary"]
+
+
 def test_quick_error_to_a_small_post_is_no_probe():
     c = Secure("1.2").up(0, 310).down(1, 96).up(1000, 310).down(1001, 96).close(1002)
     assert [row["kind"] for row in exchanges(c)] == ["unary", "unary"]

@@ -80,6 +80,19 @@ def test_every_request_of_a_multiplexed_connection_is_counted(client):
     assert sum(any(abs(start - other) < 0.3 for other in found) for start in starts) >= 0.985 * len(starts)
 
 
+def test_requests_that_follow_a_resent_one_are_not_part_of_it():
+    c = h2().up(20, 568)
+    c.packet(27, CLIENT, c.data(568), seq=c.next[CLIENT] - len(c.data(568)))
+    c.up(35, 832).up(50, 719).up(70, 772).tokens(300).ending(9)
+    assert [row["start"] for row in exchanges(c)] == [20, 35, 50, 70]
+
+
+def test_two_gets_in_a_row_do_not_teach_that_headers_and_data_come_apart():
+    c = h2().up(20, 111).up(20.2, 67).down(25, 90)
+    c.up(50, 1091).up(87, 364).up(92, 1455).up(105, 466).up(112, 831).tokens(300).ending(9)
+    assert [row["start"] for row in exchanges(c)][-5:] == [50, 87, 92, 105, 112]
+
+
 def test_connection_has_first_content_again_once_its_streams_have_ended():
     c = h2().request(20).request(100).tokens(300).ending(9).tokens(540).ending(9)
     c.request(800).down(1100, 590).tokens(1120).ending(9)

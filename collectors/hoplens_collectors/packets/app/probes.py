@@ -15,6 +15,8 @@ from hoplens_schemas.jit import kernel
 # small as the second. The third is the same where HPACK has shrunk the headers.
 _BODILESS_BYTES, _LIKELY_BODILESS_BYTES, _BODILESS_HTTP2_BYTES = 160, 200, 100
 _SMALL_BYTES = 576
+# An answer with room for its headers and no more.
+_BARE_ANSWER_BYTES = 200
 # A larger first record may be a slice of a long request, and not its headers.
 _MOST_HEADERS = 1000
 _LEAST_PERIOD_NS, _PERIOD_SPREAD_NS = 5 * SECOND, 20 * MILLISECOND
@@ -29,7 +31,8 @@ def is_probe(flow: Flow, exchange: Exchange) -> bool:
         return False
     size, took = exchange.last_request_piece, delay(flow, exchange, exchange.logged - 1)
     is_http2, small_answer = exchange.protocol == TLS_HTTP2, exchange.response_bytes <= _SMALL_BYTES
-    if size <= _BODILESS_BYTES and not is_http2 and small_answer and exchange.logged <= 2:
+    bodiless = _LIKELY_BODILESS_BYTES if exchange.response_bytes <= _BARE_ANSWER_BYTES else _BODILESS_BYTES
+    if size <= bodiless and not is_http2 and small_answer and exchange.logged <= 2:
         return True
     if not small_answer and took <= 4 * AT_ONCE_NS and _keeps_a_schedule(flow, exchange):
         return True

@@ -43,7 +43,9 @@ def begins_request(engine: Engine, flow: Flow, exchange: Exchange, size: int) ->
         _note_overlap(engine, flow, exchange)
     elif requests.bodies_due > 0:
         requests.bodies_due -= 1
-        if requests.last_size <= _SMALL_HEADERS or not _sends_small_headers(requests):
+        # A small record after a larger one may as well be a second GET, whose fields HPACK now knows.
+        is_data = size > min(requests.last_size, _SMALL_HEADERS)
+        if is_data and (requests.last_size <= _SMALL_HEADERS or not _sends_small_headers(requests)):
             requests.header_size = requests.last_size
     requests.sent_at = engine.stamp
     return anew
@@ -75,7 +77,8 @@ def _continues(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> boo
     if _sends_small_headers(requests) and (size < _LEAST_BODY or _alike(size, requests.header_size)):
         return False
     pause = engine.stamp - requests.sent_at
-    if not flow.multiplexed and (is_full or exchange.resent == 1):
+    held_up = exchange.resent == 1 and (engine.packet.resent or exchange.last_request_piece >= _LEAST_SLICE)
+    if not flow.multiplexed and (is_full or held_up):
         return True
     round_trips = 2 * (flow.sides[CLIENT].round_trip.least + flow.sides[SERVER].round_trip.least)
     if is_full:

@@ -133,6 +133,8 @@ class Summary(Entry):
     output_tokens: Int32
     retransmits: Int32
     outstanding: Int32
+    request_pieces: Int32
+    first_request_piece: Int32
     ends: Ends
     seq: int
     start: int
@@ -190,10 +192,8 @@ class Exchange(Summary, whole_lines=True):
     cache_read: Int32
     content_length: int
     response_position: int
-    request_pieces: Int32
     lost_offset: Int32
     """Where the first piece that the tap missed ends."""
-    first_request_piece: Int32
     last_request_piece: Int32
     token_size: Int32
     cadence: int
