@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from benchmarks.support.incident_cases import detected, stored_from
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.requests import ATTEMPTS
+from hoplens_schemas.records.requests import ATTEMPTS, REQUESTS
 from hoplens_schemas.site import Site, load_site
 from hoplens_streams.columns import floats, integers, with_columns
 
@@ -25,20 +24,22 @@ PHASES_S = (0, 1.7, 3.4)
 """Where the steps of 5 seconds fall is chance, so each recording is also moved in time."""
 
 
-def delayed(attempts: pa.Table, delay_ms: float, phase_s: float) -> Batch:
-    """The second half of the attempts take longer inside the node. They come one at a time, so later too."""
-    attempts = attempts.sort_by("start")
-    added = delay_ms * (np.arange(len(attempts)) >= len(attempts) // 2)
+def delayed(batch: Batch, delay_ms: float, phase_s: float) -> Batch:
+    """The second half take longer inside the node. They come one at a time, so later too."""
+    table = batch.table.sort_by("start")
+    added = delay_ms * (np.arange(len(table)) >= len(table) // 2)
     after = (added.cumsum() * MILLISECOND + phase_s * SECOND).astype(np.int64)
-    columns: dict[str, Any] = {name: floats(attempts, name) + added for name in ("duration_ms", "wait_ms")}
-    columns["time"] = integers(attempts, "time") + after
-    columns["start"] = integers(attempts, "start") + after - (added * MILLISECOND).astype(np.int64)
-    return Batch(ATTEMPTS, with_columns(attempts, **columns))
+    spans = {"duration_ms", "wait_ms", "ttft_ms", "cluster_ms"}.intersection(table.column_names)
+    columns: dict[str, Any] = {name: floats(table, name) + added for name in spans}
+    columns["time"] = integers(table, "time") + after
+    columns["start"] = integers(table, "start") + after - (added * MILLISECOND).astype(np.int64)
+    return Batch(batch.record, with_columns(table, **columns))
 
 
-def found_inside(site: Site, attempts: pa.Table, delay_ms: float) -> int:
+def found_inside(site: Site, batches: list[Batch], delay_ms: float) -> int:
     """In how many of the phases the cluster hop has an incident."""
-    runs = (detected(site, [delayed(attempts, delay_ms, phase_s)]) for phase_s in PHASES_S)
+    timed = [batch for batch in batches if batch.record in (ATTEMPTS, REQUESTS)]
+    runs = (detected(site, [delayed(own, delay_ms, phase_s) for own in timed]) for phase_s in PHASES_S)
     return sum(any(row["hop"] == "cluster" for row in rows) for rows in runs)
 
 
@@ -56,8 +57,7 @@ def main() -> None:
         seconds = f"{(rows[0]['opened'] - fault['start_ns']) / SECOND:.0f}" if rows and fault else ""
         print(f"| {file.parent.name} | {fault['kind'] if fault else 'none'} | {verdicts} | {seconds} |")
         if "servers" in truth and (not fault or fault["hop"] not in ("cluster", "storage")):
-            attempts = pa.concat_tables(batch.table for batch in batches if batch.record is ATTEMPTS)
-            found = {ms: count + found_inside(site, attempts, ms) for ms, count in found.items()}
+            found = {ms: count + found_inside(site, batches, ms) for ms, count in found.items()}
             runs += len(PHASES_S)
     print(f"\n| Added inside the node | Found, of {runs} |\n|---|---|")
     for ms, count in found.items():

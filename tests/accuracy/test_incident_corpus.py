@@ -7,7 +7,6 @@ from benchmarks.recorded_incidents import PHASES_S, found_inside
 from benchmarks.support.incident_cases import faulty, stored_from
 from hoplens import demo
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.records.requests import ATTEMPTS
 from hoplens_schemas.site import load_site
 from tests.support.cli import hoplens, query
 from tests.support.corpus import SCENARIOS, folder_of, recording, run_stages
@@ -37,8 +36,8 @@ def test_a_faulty_recording_gives_one_incident_on_its_hop_and_a_healthy_one_none
 @pytest.mark.parametrize("scenario", ["stream-tls", "slow-client"])
 def test_real_timings_give_a_cluster_incident_only_with_a_delay_added(scenario):
     _, taps, site = recording(folder_of(scenario))
-    attempts = next(batch.table for batch in stored_from(taps, site) if batch.record is ATTEMPTS)
-    assert [found_inside(site, attempts, ms) for ms in (0, 900)] == [0, len(PHASES_S)]
+    batches = stored_from(taps, site)
+    assert [found_inside(site, batches, ms) for ms in (0, 900)] == [0, len(PHASES_S)]
 
 
 @pytest.mark.parametrize("seed", [4, 20, 24])

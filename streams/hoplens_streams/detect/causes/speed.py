@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 import pyarrow.compute as pc
 
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.windows import REQUEST_WINDOWS, WORK_WINDOWS
 from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.detect.causes import storage
@@ -20,6 +21,7 @@ from hoplens_streams.detect.windows.rows import Rows, Samples
 
 _UNEXPLAINED_S, _DESPITE_SURGE_S = 20, 180
 _FAR_SLOWER = 1.5
+_YOUNG_NS = 90 * SECOND
 
 _CAUSES = (
     Cause(
@@ -91,9 +93,15 @@ def _requests(rows: Rows) -> Iterator[Samples]:
 
 
 def _without_attempts(alarm: Alarm, scene: Scene) -> bool:
-    """Where taps see a node's replicas, their own work is judged, since the whole wait is mostly queueing."""
+    """The whole wait is mostly queueing, so it counts only where no replica's own work can be judged well.
+
+    That is so without replicas, and for one that has neither peers nor a history.
+    """
+    replicas = {*scene.replicas_on(alarm.node), *scene.members(alarm.group)}
+    young = all(alarm.start_ns - scene.replica(name).first_ns < _YOUNG_NS for name in replicas)
+    alone = all(scene.members(scene.replica(name).group) == [name] for name in replicas)
     needed_s = _DESPITE_SURGE_S if is_surging(alarm.node, scene) else _UNEXPLAINED_S
-    return alarm.lasted_s >= needed_s and not scene.replicas_on(alarm.node) and not scene.members(alarm.group)
+    return alarm.lasted_s >= needed_s and young and alone
 
 
 def _prefill_matters(alarm: Alarm, scene: Scene) -> bool:

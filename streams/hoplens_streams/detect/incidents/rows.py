@@ -10,6 +10,7 @@ from hoplens_streams.detect.incidents.scene import Scene
 from hoplens_streams.detect.signals import HOUR, MINUTE, STEP_NS, amount
 
 _NAMED = 3
+_SLOW = ("slow_replica", "opens")
 _NOTABLE_RISE = 1.1
 _ANSWERS = 2 * MINUTE
 """A peer is one that has answered within this many steps."""
@@ -141,7 +142,10 @@ def _peers_load(incident: Incident, peers: list[str], scene: Scene) -> float | N
 
 
 def _summary(incident: Incident, names: Row, evidence: list[Any], waits: tuple[Any, Any], rough: bool) -> str:
-    reason = "; ".join([evidence[0][1].words, *(own.words for _, own in evidence[1:] if own.last)])
+    first, *others = (own for _, own in evidence)
+    # Slow decoding also lengthens the steps that compute prompts, so both are told.
+    told = [own for own in others if own.last or (own.cause, own.power) == (first.cause, "opens") == _SLOW]
+    reason = "; ".join(own.words for own in (first, *told))
     if incident.inferred:
         reason += " (failures inferred from the answers' shape)"
     if incident.scope == "objective":
