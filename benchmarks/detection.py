@@ -24,6 +24,9 @@ _THROUGH_PACKETS = (
     "It fails a fifth of its requests",
     "Prefill twice as slow",
     "Decode three times as slow",
+    "Prefill 1.5 times as slow",
+    "Every request 500 ms later",
+    "Overload",
 )
 _VLLM = {
     # Its share of the trace in tenths, its length, the cost of a prefill token, and its faults.

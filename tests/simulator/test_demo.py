@@ -36,6 +36,19 @@ def test_demo_finds_the_slow_replica_and_its_figures_agree_everywhere(demo_run, 
     assert re.search(rf"vllm-1 \d+ 0% {observed}", story)
 
 
+def test_demo_s_job_incident_ends_with_the_job_and_its_failed_gpu_stays_open(demo_db):
+    ends = query(
+        demo_db,
+        "WITH (SELECT max(end) FROM jobs WHERE id = '1005') AS job_end "
+        "SELECT cause, resolution, abs(dateDiff('second', end, job_end)) < 15 "
+        "AS with_the_job FROM incidents WHERE cause IN ('job_started', 'xid') ORDER BY cause",
+    )
+    assert [tuple(row.values()) for row in ends] == [
+        ("job_started", "recovered", 1),
+        ("xid", "input_ended", 0),
+    ]
+
+
 def test_demo_fills_the_views_of_every_layer(demo_db):
     layers = ("gpu", "host", "engine", "rnic", "storage", "switch")
     views = [f"{layer}_samples" for layer in layers] + ["storage_ops", "roce_flows", "microbursts", "jobs"]

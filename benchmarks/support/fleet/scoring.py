@@ -11,8 +11,8 @@ from benchmarks.support.fleet.trials import FAULTS, Trial
 from benchmarks.support.incident_cases import revisions, stored_from
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.requests import MATCHED_ATTEMPTS
 from hoplens_schemas.site import Site, load_site
+from hoplens_streams.enrich.queueing import Queueing
 from hoplens_streams.enrich.stage import EnrichStage
 
 Row = dict[str, Any]
@@ -21,9 +21,9 @@ Row = dict[str, Any]
 def with_queue_times(batches: list[Batch]) -> list[Batch]:
     enrich = EnrichStage(Site())
     for batch in batches:
-        if batch.record is MATCHED_ATTEMPTS:
+        if batch.record in Queueing.inputs:
             enrich.feed(batch)
-    return [*enrich.advance(END), *(batch for batch in batches if batch.record is not MATCHED_ATTEMPTS)]
+    return [*enrich.advance(END), *(batch for batch in batches if batch.record not in Queueing.inputs)]
 
 
 def from_rows(trial: Trial, attempts: list[Request]) -> list[Row]:

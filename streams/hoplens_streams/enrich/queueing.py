@@ -66,6 +66,7 @@ class Queueing:
 
     inputs = (MATCHED_ATTEMPTS, OPEN_ATTEMPTS)
     _waiting: pa.Table
+    _open: pa.Table
     _minute: int
 
     def __init__(self, counters: Counter[str]) -> None:
@@ -78,6 +79,7 @@ class Queueing:
             self._waiting = pa.concat_tables([self._waiting, table])
             (arrived, first), whole = _wait_of(table), ~equals(table, "kind", "stream")
         else:
+            self._open = pa.concat_tables([self._open, table])
             arrived, first = integers(table, "request_end"), integers(table, "first_content")
             whole = np.zeros(len(table), bool)
         # An attempt's times come from milliseconds in 32 bits. Rounded, its two rows agree.
@@ -100,6 +102,12 @@ class Queueing:
         attempts = _with_queue(attempts, self._queue_ms(attempts, *_wait_of(attempts)))
         return [Batch(ATTEMPTS, ATTEMPTS.conform(attempts))]
 
+    def take_open(self, watermark_ns: int) -> list[Batch]:
+        """They go on to detection as they are."""
+        ready = integers(self._open, "time") < watermark_ns
+        taken, self._open = rows_where(self._open, ready), rows_where(self._open, ~ready)
+        return [Batch(OPEN_ATTEMPTS, taken.sort_by("id").sort_by("time"))] if len(taken) else []
+
     def advance(self, watermark_ns: int) -> None:
         if watermark_ns == END:
             self._clear()
@@ -108,18 +116,19 @@ class Queueing:
             self._minute = minute
 
     def save(self) -> dict[str, pa.Table]:
-        return {"attempts": self._waiting, "first_tokens": self._firsts.save()}
+        return {"attempts": self._waiting, "open": self._open, "first_tokens": self._firsts.save()}
 
     def restore(self, state: State) -> None:
         self._clear()
         if (firsts := state.get("first_tokens")) is not None:
             self._waiting = MATCHED_ATTEMPTS.conform(state["attempts"])
+            self._open = OPEN_ATTEMPTS.conform(state["open"])
             places = integers(firsts, "place").view(np.uint64)
             self._firsts.add(places, {name: integers(firsts, name) for name in _COLUMNS})
 
     def _clear(self) -> None:
         self._firsts = History(_COLUMNS, self._counters)
-        self._waiting = MATCHED_ATTEMPTS.empty()
+        self._waiting, self._open = MATCHED_ATTEMPTS.empty(), OPEN_ATTEMPTS.empty()
         self._minute = 0
 
     def _queue_ms(self, table: pa.Table, arrived: Ints, first: Ints) -> NDArray[np.float64]:

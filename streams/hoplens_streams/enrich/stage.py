@@ -68,7 +68,7 @@ class EnrichStage(Stage):
             for join in self._joins:
                 requests = join.join(requests)
             results.append(Batch(REQUESTS, REQUESTS.conform(requests)))
-        results += self._queueing.take_attempts(watermark_ns)
+        results += self._queueing.take_attempts(watermark_ns) + self._queueing.take_open(watermark_ns)
         self._queueing.advance(watermark_ns)
         self._storage_time.advance(watermark_ns)
         results += self._storage_ops.advance(watermark_ns)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from benchmarks.support.fleet import rows, scoring
+from benchmarks.support.fleet import packets, rows, scoring
 from benchmarks.support.fleet.cluster import Replica
 from benchmarks.support.fleet.engines import Model
 from benchmarks.support.fleet.traffic import Request
@@ -14,8 +14,9 @@ from benchmarks.support.incident_cases import revisions
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_schemas.records.probes import PROBE_FINDINGS
-from hoplens_schemas.site import Site
+from hoplens_schemas.site import Site, load_site
 from hoplens_streams.columns import with_columns
+from tests.support.corpus import run_stages
 from tests.support.detect import at, batch
 
 MODELS = [*["atlas"] * 4, *["birch"] * 4, *["cedar"] * 3, *["delta"] * 2]
@@ -132,6 +133,17 @@ def test_a_rolling_deploy_to_a_slower_version_stays_open_when_the_last_old_repli
     assert row["replicas"] == ["r13", "r14", "r15", "r16"]
 
 
+def test_a_hang_shows_in_one_tap_s_tls_headers_while_its_clients_still_wait(tmp_path):
+    def hangs(own, _):
+        return ends("timeout", 600)(own) if own.replica == 1 and own.start_s >= 60 else own
+
+    attempts = sorted((own for own in traffic(hangs, 90) if own.replica in ATLAS), key=lambda a: a.start_s)
+    packets.write(attempts, tmp_path / "edge.pcap", 90)
+    site = load_site(None, [rows.name(number) for number in ATLAS], [])
+    (row,) = run_stages({"edge": tmp_path / "edge.pcap"}, site)["incidents"]
+    assert (row["cause"], row["replicas"]) == ("hung_replica", [rows.name(1)])
+
+
 def test_clients_that_leave_early_are_no_hang():
     assert run(on([1], ends("client_left", 0.05), 0.3)) == []
 
@@ -173,6 +185,6 @@ def test_a_probe_s_finding_is_evidence_only_on_its_own_replica_or_node_and_opens
     (row,) = last(run(on([1], slower(4, 4)), probes))
     assert row["causes"] == ["slow_replica"]
     assert sorted(text for text in row["evidence"] if "probe" in text) == [
-        "r1: a probe found: 2% of probes were lost",
+        "n0: a probe found: 2% of probes were lost",
         "r1: a probe found: one token took 400 ms",
     ]

@@ -28,7 +28,7 @@ def _refine(finding: Finding, scene: Scene) -> bool:
         ):
             words = f"version {replica.version} does this from its first requests, and {previous} did not"
             finding.evidence["version"], finding.version = (
-                Evidence("bad_deploy", words, last=True),
+                Evidence("bad_deploy", words, last=True, replica=name),
                 replica.version,
             )
     return True

@@ -133,7 +133,7 @@ def _refine(finding: Finding, scene: Scene) -> bool:
             if event.note in _POD_FAULTS and event.at >= finding.first_ns - _POD_EVENT_NS:
                 words = f"pod {name} {_POD_FAULTS[event.note]}" + f" ({event.detail})" * bool(event.detail)
                 finding.evidence[f"pod {event.note}"] = Evidence(
-                    min(causes, default="unknown"), words, "explains"
+                    min(causes, default="unknown"), words, "explains", replica=name
                 )
         finding.inferred |= bool(causes) and replica.inferred_ns >= finding.first_ns
     return True

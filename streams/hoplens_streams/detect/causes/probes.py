@@ -20,7 +20,7 @@ def _refine(finding: Finding, scene: Scene) -> bool:
             own = [fact for fact in recent if fact.detail == kind]
             words = "; ".join(fact.note for fact in own if fact.at == own[-1].at)
             finding.evidence[f"probe {kind} {place}"] = Evidence(
-                "unknown", f"a probe found: {words}", "explains"
+                "unknown", f"a probe found: {words}", "explains", replica=place
             )
     return True
 

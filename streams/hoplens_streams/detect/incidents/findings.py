@@ -90,9 +90,9 @@ def _finding(counting: list[Alarm], suspect: list[Alarm], scene: Scene, whole_no
     for alarm in sorted(counting + suspect, key=lambda own: _RANKS[own.name]):
         own = SIGNALS[alarm.name]
         decisive = alarm in counting and (whole_node or own.power == "opens")
-        subject = alarm.subject * (own.place != "replica")
+        subject, replica = ("", alarm.subject) if own.place == "replica" else (alarm.subject, "")
         evidence[f"{alarm.name} {subject}"] = Evidence(
-            own.cause, _words(alarm), own.power if decisive else "explains"
+            own.cause, _words(alarm), own.power if decisive else "explains", replica=replica
         )
     replicas = sorted(
         {alarm.subject for alarm in counting + suspect if SIGNALS[alarm.name].place == "replica"}

@@ -197,12 +197,12 @@ class Incident:
 
     def note(self, finding: Finding) -> None:
         """Keep its evidence. What has once been decisive stays so."""
-        place = finding.replicas[0] if len(finding.replicas) == 1 and not finding.whole_node else finding.node
+        place = finding.group if finding.wide and not self.wide else finding.node
         for key, own in finding.evidence.items():
             before = self.evidence.get(key)
             weaker = before and _POWERS.get(own.power, 0) > _POWERS.get(before[1].power, 0)
             if not weaker and (before or len(self.evidence) < MAX_EVIDENCE):
-                self.evidence[key] = place, own
+                self.evidence[key] = own.replica or place, own
 
     def measure(self, requests: pa.Table, now_ns: int) -> None:
         if self.scope != "cluster" or not len(requests):

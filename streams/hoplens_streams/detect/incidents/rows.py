@@ -146,7 +146,7 @@ def _summary(incident: Incident, names: Row, evidence: list[Any], waits: tuple[A
     # Slow decoding also lengthens the steps that compute prompts, so both are told.
     told = [own for own in others if own.last or (own.cause, own.power) == (first.cause, "opens") == _SLOW]
     reason = "; ".join(own.words for own in (first, *told))
-    if incident.inferred:
+    if incident.inferred and first.cause == "errors":
         reason += " (failures inferred from the answers' shape)"
     if incident.scope == "objective":
         return f"Objective of {incident.groups[0].split(' ', 1)[1]}: {reason}."

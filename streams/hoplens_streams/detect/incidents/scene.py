@@ -95,6 +95,8 @@ class Evidence(NamedTuple):
     """Context was so before the fault, and ranks even below an unknown cause."""
     last: bool = False
     """Whether it is only told after the other evidence."""
+    replica: str = ""
+    """What it speaks of, if that is not the node."""
 
 
 @dataclass
