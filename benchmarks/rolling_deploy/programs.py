@@ -1,12 +1,14 @@
-"""What runs in the pods: `engine MODEL SLOWDOWN`, `shop`, or `client URL RATE`.
+"""What runs in the pods: `engine MODEL SLOWDOWN [ADDRESS]`, `shop`, or `client URL RATE`.
 
 No model runs. An engine sleeps through one prefill at a time, for a span that follows the prompt's size, and
-then paces its tokens. It frames them as vLLM does.
+then paces its tokens. It frames them as vLLM does. SIGUSR1 triples its prefill time, or undoes that.
 """
 
 import asyncio
+import contextlib
 import json
 import random
+import signal
 import sys
 import time
 
@@ -22,8 +24,9 @@ def event(model, **delta):
     return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()
 
 
-def engine(model, slowdown):
-    prefill, running = asyncio.Lock(), set()
+def engine(model, slowdown, address=None):
+    prefill, running, factors = asyncio.Lock(), set(), [float(slowdown), 3 * float(slowdown)]
+    signal.signal(signal.SIGUSR1, lambda *_: factors.reverse())
 
     async def chat(request):
         size = len(await request.read())
@@ -31,7 +34,7 @@ def engine(model, slowdown):
         await response.prepare(request)
         running.add(id(request))
         async with prefill:
-            await asyncio.sleep((0.06 + size / 10_000) * float(slowdown) * random.lognormvariate(0, 0.05))
+            await asyncio.sleep((0.06 + size / 10_000) * factors[0] * random.lognormvariate(0, 0.05))
         await response.write(event(model, role="assistant", content=""))
         for _ in range(TOKENS):
             await response.write(event(model, content=" word"))
@@ -46,7 +49,7 @@ def engine(model, slowdown):
             text="".join(f'vllm:{k}{{model_name="{model}"}} {v}\n' for k, v in values.items())
         )
 
-    serve(web.post("/v1/chat/completions", chat), web.get("/metrics", metrics))
+    serve(web.post("/v1/chat/completions", chat), web.get("/metrics", metrics), address=address)
 
 
 def shop():
@@ -59,10 +62,10 @@ def shop():
     serve(web.get("/products", page))
 
 
-def serve(*routes):
+def serve(*routes, address=None):
     app = web.Application()
     app.add_routes(routes)
-    web.run_app(app, port=8000, print=None, access_log=None)
+    web.run_app(app, host=address, port=8000, print=None, access_log=None)
 
 
 async def client(url, rate):
@@ -86,10 +89,14 @@ async def client(url, rate):
         async with session.get(f"{url}/products") as reply:
             await reply.read()
 
+    async def send():
+        with contextlib.suppress(aiohttp.ClientError):
+            await (browse() if random.random() < 0.05 else ask(random.choice(MODELS)))
+
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         while True:
             await asyncio.sleep(random.expovariate(float(rate)))
-            tasks.create_task(browse() if random.random() < 0.05 else ask(random.choice(MODELS)))
+            tasks.create_task(send())
 
 
 if __name__ == "__main__":
