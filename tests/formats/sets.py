@@ -10,6 +10,8 @@ makes tests/formats/NAME.tar.xz from the code as it is. Never make an existing s
 | spool/        | A collector's spool, with one row of every record that collectors send |
 | rows.hoplens  | The same rows, as --out writes them |
 | expected.json | What the release that wrote all this read back |
+
+3-every-log is set 3, run a little further by the release that made it, until every stage had rows unread.
 """
 
 import hashlib
