@@ -101,7 +101,7 @@ class Soak:
         self.faults: Counter[str] = Counter()
         self._steps: dict[str, list[int]] = defaultdict(list)
         nodes = 'nodes.steady.addresses = "10.0.2.1"\nnodes.troubled.addresses = "10.0.2.2"'
-        site = stack.site(nodes, takeover_s=10, checkpoint_s=5)
+        site = stack.site(nodes, takeover_s=10, checkpoint_s=5, step_s=2)
         root = stack.folder / "root"
         machines.write(root, machines.rnic("mlx5_0"))
         (root / "proc").symlink_to("/proc")
@@ -128,6 +128,7 @@ class Soak:
         kinds: dict[str, Callable[[], None]] = {
             "kill Kafka": partial(self._kill_service, self.stack.broker),
             "kill ClickHouse": partial(self._kill_service, self.stack.database),
+            "stop worker": partial(self._restart, self.members["troubled worker"]),
             "fill the spools": self._fill_spools,
             "kill the collectors while Kafka is frozen": self._kill_in_outage,
         }
@@ -147,6 +148,10 @@ class Soak:
     def _kill(self, member: Member) -> None:
         member.kill()
         time.sleep(self._rng.uniform(0, 10))
+        member.start()
+
+    def _restart(self, member: Member) -> None:
+        member.end()
         member.start()
 
     def _kill_service(self, service: Child) -> None:

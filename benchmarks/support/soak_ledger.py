@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from benchmarks.support.soak_traffic import TAPS
 from benchmarks.support.soak_witness import sent_messages
 from hoplens_schemas import topics
 from hoplens_schemas.records import all_records
@@ -20,6 +22,8 @@ _IN_MEMORY_S = 12
 _OPEN_S = 3
 """A request's own length, and the steps in which it is written and read."""
 _CLIENT = ("client_ip", "client_port")
+_UNWATCHED = """SELECT place, toFloat64(min(start)) AS first, toFloat64(max(end)) AS last
+FROM gaps WHERE cause = 'unwatched' GROUP BY place"""
 
 
 @dataclass
@@ -67,6 +71,8 @@ class Ledger:
         self._dropped = sum((run.dropped for run in runs), Counter())
         self._asked = {client for run in runs for client in run.asked}
         self._counts: Counter[str] = Counter()
+        self._deaths: dict[str, float] = {}
+        """When each packet collector that Kafka had heard of was killed, on the wall clock."""
         self._in_kafka: dict[bytes, Message] = {}
         for topic in topics.collector_topics():
             for value in (message.value() for message in stack.messages(topic)):
@@ -101,6 +107,8 @@ class Ledger:
             "… stored, each once": self._stack.count("requests"),
             "… in lost rows": counts["measured"] - len(set(self._keys["exchanges"])),
             "… open or unread when their collector was killed, so in no row": counts["open"],
+            "Packet collectors killed": len(self._deaths),
+            "… with an `unwatched` gap over that moment, at both taps": counts["unwatched"],
             "Messages missing from a sequence": len(self._holes),
             "Messages in the view `gaps`, which also has those that came later": counts["gaps"],
             "Messages that Kafka got twice": counts["repeats"],
@@ -110,16 +118,20 @@ class Ledger:
         )
 
     def _enter(self, run: Run) -> None:
-        measured = set()
+        measured, last_source = set(), None
         for moment, value in sent_messages(run.copy):
             arrived = self._in_kafka.get(_digest(value))
             message = arrived or _read(value)
             self._counts["sent"] += len(message.keys)
+            if arrived and run.asked and run.killed_at is not None:
+                last_source = message.source
             if message.record == "exchanges":
                 measured.update(message.keys)
             if not arrived:
                 in_memory = run.killed_at is not None and moment > run.killed_at - _IN_MEMORY_S
                 self._counts["killed" if in_memory else "lost"] += len(message.keys)
+        if last_source:
+            self._deaths[last_source] = run.killed_at + time.time() - time.monotonic()
         latest = max((run.asked.get(client, 0) for client in measured), default=0)
         for client in run.asked.keys() - measured:
             was_open = run.killed_at is not None and run.asked[client] > latest - _OPEN_S
@@ -177,5 +189,15 @@ class Ledger:
         self._counts["gaps"] = len(noted)
         if unnoticed := self._holes - noted:
             yield f"{len(unnoticed)} missing messages are not in gaps, such as {min(unnoticed)}"
+        spans = self._stack.store.rows(_UNWATCHED)
+        told = Counter(
+            source
+            for source, moment in self._deaths.items()
+            for span in spans
+            if span["place"].startswith(f"{source} ") and span["first"] <= moment <= span["last"]
+        )
+        self._counts["unwatched"] = sum(times == len(TAPS) for times in told.values())
+        if untold := [source for source in self._deaths if told[source] != len(TAPS)]:
+            yield f"{len(untold)} killed collectors left no gap, such as {untold[0]}"
         if letters := self._stack.messages(topics.DEAD_LETTERS):
             yield f"{len(letters)} dead letters, such as {dict(letters[0].headers())}"
