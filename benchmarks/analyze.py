@@ -20,7 +20,7 @@ from benchmarks.packets import Cost, run
 from benchmarks.support.captures import SERVER, write_capture
 from hoplens_collectors.packets.collector import PacketCollector
 from hoplens_collectors.packets.files import read_capture
-from hoplens_schemas.site import Site, load_site
+from hoplens_schemas.site import load_site
 from tests.support.packets import Connection, chat, pcap
 
 REQUESTS = 17_280
@@ -74,28 +74,29 @@ def span(folder: Path, rounds: int) -> None:
         print(f"| {name} | {cpu_s[name]:.1f} | {cpu_s[name] / cpu_s[short]:.2f} | {own[0].peak_mb:.0f} |")
 
 
-def collector_s(capture: Path, site: Site, headers_mb: int) -> float:
-    collector = PacketCollector("edge", site, headers_mb)
-    began = time.process_time()
-    for _ in collector.collect(read_capture(str(capture))):
-        pass
-    return time.process_time() - began
-
-
 def ring(folder: Path, rounds: int) -> None:
-    """The capture fills the ring about twice, and the first filling's page faults are counted."""
+    """Two collectors read one capture in turns, so both meet the same machine. It fills the ring twice."""
     capture, site = folder / "streams.pcap", load_site(servers=[SERVER], link_rate="100Gbit")
-    packets = write_capture(capture, 5000, 6_000_000, tls=True)
-    collector_s(capture, site, 1)
-    pairs = [
-        [collector_s(capture, site, mb) for mb in (0, site.capture.headers_mb)] for _ in range(3 * rounds)
-    ]
-    print("\n| 5,000 TLS streams | Million packets per CPU-second |\n|---|---|")
-    for name, costs in zip(("Without the ring", "With it"), zip(*pairs, strict=True), strict=True):
-        print(f"| {name} | {packets / statistics.median(costs) / 1e6:.2f} |")
-    print(
-        f"| Speed lost, median of {len(pairs)} pairs | {statistics.median(1 - a / b for a, b in pairs):.1%} |"
-    )
+    write_capture(capture, 5000, 6_000_000, tls=True)
+    lost, filling_s = [], []
+    for _ in range(rounds):
+        collectors = [PacketCollector("edge", site, mb) for mb in (0, site.capture.headers_mb)]
+        runs = [each.collect(read_capture(str(capture)), 100_000) for each in collectors]
+        spent, going = {False: [0.0, 0.0], True: [0.0, 0.0]}, True
+        while going:
+            full = collectors[1].ring.held.start > 0
+            for place, reports in enumerate(runs):
+                began = time.process_time()
+                going = next(reports, None) is not None
+                spent[full][place] += time.process_time() - began
+        lost.append(1 - spent[True][0] / spent[True][1])
+        filling_s.append(spent[False][1] - spent[False][0])
+    print(f"\n| The ring, on 5,000 TLS streams | Median of {rounds} | Least | Most |\n|---|---|---|---|")
+    for name, values, form in (
+        ("Speed lost once it is full", lost, ".1%"),
+        ("CPU-seconds for its first filling, which takes its memory", filling_s, ".2f"),
+    ):
+        print(f"| {name} |", *(f"{pick(values):{form}} |" for pick in (statistics.median, min, max)))
 
 
 def main() -> None:
