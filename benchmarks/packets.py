@@ -2,7 +2,7 @@
 
 It needs tcptrace, tcpdump, tshark, NFStream, ../shared/engines and 4 GB in the temporary folder.
 
-Run: python -m benchmarks.packets [--scale X] [--rounds N] [--only WORD] [--all-peers]
+Run: python -m benchmarks.packets [--scale X] [--rounds N] [--only WORD...] [--all-peers]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.support.captures import write_capture, write_joined, write_repeated, write_short
@@ -126,12 +127,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="of the captures' length")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", help="the first workload with this in its name, and nothing else")
+    parser.add_argument(
+        "--only", nargs="+", help="for each word, the first workload that has it; no slow peers"
+    )
     parser.add_argument("--all-peers", action="store_true", help="run the slow ones on every workload")
     args = parser.parse_args()
     if missing := [name for name in ("tcptrace", "tcpdump", "tshark") if not shutil.which(name)]:
         raise SystemExit(f"this benchmark needs {' and '.join(missing)} on PATH")
-    chosen = [name for name in WORKLOADS if (args.only or "") in name][: 1 if args.only else None]
+    named = [[name for name in WORKLOADS if word in name][:1] for word in args.only or WORKLOADS]
+    chosen = list(chain(*named))
     # A child's peak memory counts from its parent's, so captures are written by another process.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as writer:
         tiny, large = Path(folder, "tiny.pcap"), Path(folder, "large.pcap")
@@ -140,7 +144,7 @@ def main() -> None:
         print("|---|---|---|---|---|")
         for name in chosen:
             packets = writer.submit(write, name, large, args.scale).result()
-            tools = [*ALWAYS, *(SLOW if args.all_peers or name == next(iter(WORKLOADS)) else ())]
+            tools = [*ALWAYS, *(SLOW if args.all_peers or (name == chosen[0] and not args.only) else ())]
             speed(name, tools, large, packets, tiny, args.rounds)
         if args.only:
             return

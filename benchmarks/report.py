@@ -37,6 +37,8 @@ def _fill(store: Store, view: str, rows: int, given: str, values: dict[str, str]
             f"INSERT INTO {view}_data ({', '.join(f'`{name}`' for name in own)}) "
             f"WITH {given} SELECT {', '.join(own.values())} FROM numbers({rows})"
         )
+        # Else a merge in the background would count as the report's time.
+        store.client.command(f"OPTIMIZE TABLE {view}_data FINAL")
 
 
 def fill(store: Store, minutes: int, service: str) -> None:
