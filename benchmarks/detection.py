@@ -6,9 +6,11 @@ The engines are simulated, but for `vllm`, which needs HOPLENS_ENGINE_TOOLS (see
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.support import vllm_runs
 from benchmarks.support.fleet import baselines, rows, scoring, trials
@@ -60,34 +62,34 @@ def _tell(trial: trials.Trial, found: list[scoring.Row], options: argparse.Names
 
 def faults(options: argparse.Namespace) -> Iterator[str]:
     """A baseline passes with any timely alert on a faulty replica. It needs no cause, and may raise more."""
-    yield _head("Fault", "Within", "Met", "Median", "With coding agents", "p95 threshold", "Envoy")
-    for name, case in trials.FAULTS.items():
-        delays: dict[bool, list[float]] = {False: [], True: []}
-        others = [0] * len(_BASELINES)
-        for seed in range(options.seed, options.seed + options.trials) if options.only in name else ():
-            trial = trials.make(name, seed, options.part)
-            attempts = trial.cluster.serve(trial.requests)
-            found = scoring.from_rows(trial, attempts)
-            delays[trial.kind == "agents"].append(delay := scoring.delay_s(trial, found))
-            if delay > case.within_s:
-                _tell(trial, found, options)
-            for number, baseline in enumerate(_BASELINES if trial.kind != "agents" else ()):
-                alerts = (
-                    own
-                    for at, own in baseline(attempts, trial.until_s)
-                    if 0 <= at - trial.start_s <= case.within_s
-                )
-                others[number] += any(own in trial.faulty or not trial.faulty for own in alerts)
-        if delays[False]:
-            met, agents = (f"{sum(s <= case.within_s for s in own)} of {len(own)}" for own in delays.values())
-            yield _row(
-                name,
-                f"{case.within_s:,.0f} s",
-                met,
-                f"{statistics.median(delays[False]):.0f} s",
-                agents,
-                *others,
-            )
+    yield _head("Fault", "Within", "Met", "Median", "p95 threshold", "Envoy", "Coding agents", "Bursty")
+    for name, case in ((name, case) for name, case in trials.FAULTS.items() if options.only in name):
+        seeds, few = (range(options.seed, options.seed + n) for n in (options.trials, options.trials // 5))
+        runs = [_try(trials.make(name, seed, options.part), case.within_s, options) for seed in seeds]
+        met, *others = (sum(delay <= case.within_s for delay in own) for own in zip(*runs, strict=True))
+        cells = [f"{met} of {len(runs)}", f"{statistics.median(run[0] for run in runs):.0f} s", *others]
+        for kind, within_s in (("agents", case.within_s), ("code", max(case.within_s, trials.BURSTY_S))):
+            made = (trials.make(name, seed, options.part, kind=kind) for seed in few)
+            # The bursty trace shows no prefixes.
+            delays = [
+                _try(own, within_s, options)[0] for own in made if kind != "code" or "cache" not in name
+            ]
+            cells.append(f"{sum(delay <= within_s for delay in delays)} of {len(delays)}" if delays else "")
+        yield _row(name, f"{case.within_s:,.0f} s", *cells)
+
+
+def _try(trial: trials.Trial, within_s: float, options: argparse.Namespace) -> list[float]:
+    """The seconds that hoplens and each baseline take."""
+    attempts = trial.cluster.serve(trial.requests)
+    delays = [scoring.delay_s(trial, found := scoring.from_rows(trial, attempts))]
+    if delays[0] > within_s:
+        _tell(trial, found, options)
+    for baseline in _BASELINES:
+        alerts = (
+            at for at, own in baseline(attempts, trial.until_s) if own in trial.faulty or not trial.faulty
+        )
+        delays.append(min((at - trial.start_s for at in alerts if at >= trial.start_s), default=math.inf))
+    return delays
 
 
 def healthy(options: argparse.Namespace) -> Iterator[str]:
@@ -129,39 +131,16 @@ def vllm(options: argparse.Namespace) -> Iterator[str]:
     yield _head("Trace", "Fault", "Found after", "Other incidents in the run")
     runs = [
         {"requests": vllm_runs.trace(name, seconds, keep), "replicas": 4, "cost_ms": [26, 0.6, per_token]}
-        | {
-            "faults": [
-                {"replica": n, "from_s": since, "until_s": until} | how for n, since, until, how in spans
-            ]
-        }
+        | {"faults": [{"replica": n, "from_s": at, "until_s": until} | how for n, at, until, how in spans]}
         for name, (keep, seconds, per_token, spans) in _VLLM.items()
     ]
     for (name, (_, seconds, _, spans)), served in zip(_VLLM.items(), vllm_runs.serve(*runs), strict=True):
-        attempts = [
-            Request(
-                r["arrival_s"],
-                r["prompt_tokens"],
-                r["output_tokens"],
-                number,
-                replica=r["replica"],
-                start_s=r["arrival_s"],
-                first_s=r["first_s"],
-                last_s=r["end_s"],
-                end_s=r["end_s"],
-                tokens=r["output_tokens"],
-                outcome="ok",
-            )
-            for number, r in enumerate(served.to_dict("records"))
-        ]
+        attempts = [_served(number, row) for number, row in enumerate(served.to_dict("records"))]
         batches = rows.batches(attempts, [Replica(Model("vllm", 0))] * 4, False, seconds, 0)
         found = detected(Site(), scoring.with_queue_times(batches))
+        slow = [(r["replicas"], scoring.seconds(r["opened"])) for r in found if r["cause"] == "slow_replica"]
         delays = [
-            [
-                at - since
-                for row in found
-                if (row["cause"], row["replicas"]) == ("slow_replica", [rows.name(n)])
-                and since <= (at := scoring.seconds(row["opened"])) <= until
-            ][:1]
+            [at - since for names, at in slow if names == [rows.name(n)] and since <= at <= until][:1]
             for n, since, until, _ in spans
         ]
         for (*_, how), own in zip(spans, delays, strict=True):
@@ -171,11 +150,20 @@ def vllm(options: argparse.Namespace) -> Iterator[str]:
             )
 
 
+def _served(number: int, row: dict[Any, Any]) -> Request:
+    own = Request(row["arrival_s"], row["prompt_tokens"], row["output_tokens"], number, outcome="ok")
+    own.replica, own.start_s, own.tokens = row["replica"], own.arrival_s, own.output
+    own.first_s, own.last_s, own.end_s = row["first_s"], row["end_s"], row["end_s"]
+    return own
+
+
 def main() -> None:
     tables = {table.__name__: table for table in (faults, healthy, large, packets, vllm)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(tables)}; by default the first two")
-    parser.add_argument("--trials", type=int, default=24, help="of each fault")
+    parser.add_argument(
+        "--trials", type=int, default=15, help="of each fault; a fifth as many with agents and bursts"
+    )
     parser.add_argument("--hours", type=int, default=6, help="of each healthy case")
     parser.add_argument("--minutes", type=int, default=30, help="of each run with 800 replicas")
     parser.add_argument("--seed", type=int, default=600)

@@ -11,8 +11,9 @@ from benchmarks.support.fleet.engines import POLICIES, Model
 from benchmarks.support.fleet.traffic import Request
 
 PER_REPLICA_S = 0.4
-_TOKENS_PER_S = {"chat": 22_000, "agents": 60_000, "conv": 8000, "code": 16_000, "mooncake": 30_000}
-_CACHED = ("chat", "agents")
+BURSTY_S = 600
+"""The bursty trace pauses for minutes, in which no fault can show. So its faults last this long."""
+_TOKENS_PER_S = {"chat": 22_000, "agents": 60_000, "conv": 8000, "code": 8000, "mooncake": 30_000}
 _CREEP_S = 45 * 60
 
 
@@ -49,8 +50,7 @@ class Case:
     apply: Callable[[Trial], None]
     cause: str = ""
     within_s: float = 0
-    kinds: tuple[str, ...] = ("chat", "conv", "agents", "chat", "conv", "mooncake")
-    """The bursty trace pauses for minutes, in which no fault can show. So only healthy cases use it."""
+    kinds: tuple[str, ...] = ("chat", "conv", "chat", "conv", "mooncake")
 
 
 def _broken(how: str, retries: bool = False) -> Callable[[Trial], None]:
@@ -156,7 +156,7 @@ FAULTS = {
     "Every request 500 ms later": Case(_later, "slow_replica", 90),
     "Overload": Case(_overload(NEVER), "overload", 90),
     "Overload with 429s": Case(_overload(4), "overload", 90),
-    "Routing loses its cache affinity": Case(_affinity, "cache_misses", 300, _CACHED),
+    "Routing loses its cache affinity": Case(_affinity, "cache_misses", 300, ("chat",)),
     "A rolling deploy to a slower version": Case(_deploy(2), "bad_deploy", 300),
 }
 HEALTHY = {
@@ -172,11 +172,17 @@ HEALTHY = {
 
 
 def make(
-    name: str, seed: int, part: int, replicas: int = 8, healthy_s: float = 3600, start_s: float = 0
+    name: str,
+    seed: int,
+    part: int,
+    replicas: int = 8,
+    healthy_s: float = 3600,
+    start_s: float = 0,
+    kind: str = "",
 ) -> Trial:
     case, rng = (FAULTS | HEALTHY)[name], np.random.default_rng((seed, part, *name.encode()))
     kinds = [kind for kind in case.kinds if part or kind != "mooncake"]
-    kind, policy = kinds[seed % len(kinds)], POLICIES[int(rng.integers(len(POLICIES)))]
+    kind, policy = kind or kinds[seed % len(kinds)], POLICIES[int(rng.integers(len(POLICIES)))]
     model = Model(
         policy,
         _TOKENS_PER_S[kind] * rng.uniform(0.8, 1.4),
@@ -188,7 +194,7 @@ def make(
     cluster = Cluster([Replica(model) for _ in range(replicas)], str(rng.choice(routings)), seed=seed)
     cluster.error_share = float(rng.choice((0, 0, 0.001)))
     start_s = (rng.uniform(420, 1200), start_s)[bool(start_s)]
-    end_s = start_s + max(case.within_s + 120, 240)
+    end_s = start_s + max(case.within_s + 120, BURSTY_S if kind == "code" else 240)
     until_s = end_s + 240 if name in FAULTS else healthy_s
     trial = Trial(name, seed, part, kind, rng, cluster, bool(rng.integers(2)), start_s, end_s, until_s)
     trial.requests = trial.more(PER_REPLICA_S * replicas, 0, until_s)

@@ -50,7 +50,7 @@ class Signal:
     hop: str | None = None
     cause: str = "unknown"
     text: str = ""
-    """The evidence in words, with {now}, {usual}, {times}, {subject} and {note}."""
+    """The evidence in words, with {now}, {usual}, {times}, {count}, {subject} and {note}."""
     unit: str = ""
     power: Power = "opens"
     place: Place = "node"

@@ -179,6 +179,18 @@ def test_a_layer_names_the_cause_and_slow_requests_raise_the_confidence(record, 
     assert verdicts(samples(record, 160, lambda t, node: faulty), requests(160)) == []
 
 
+def test_one_tenant_s_rejections_are_its_own_errors_and_no_overload():
+    def change(t, _):
+        limited = t % 3 == 0
+        return {
+            "tenant": "acme" if limited else "other",
+            "outcome": "rejected" if limited and t >= 100 else "ok",
+        }
+
+    (row,) = incidents(requests(250, change))
+    assert (row["cause"], row["tenant"], row["replicas"]) == ("errors", "acme", [])
+
+
 def test_different_faults_on_two_nodes_are_two_incidents():
     starved = during(100, 160, {"cpu_pressure": 0.7}, "a", otherwise={"cpu_pressure": 0})
     given = samples(HOST_SAMPLES, 160, starved, "ab"), requests(160, during(100, 160, SLOW), nodes="ab")

@@ -48,10 +48,10 @@ _CAUSES = (
 )
 
 
-_SILENT = "requests wait, and none has had output for {now}"
+_SILENT = "requests wait, and none has had output for at least {now}"
 _FAIL = "fail, usually {usual}"
 _SIGNALS = (
-    share("refused", "replica_down", "{now} of attempts get no connection", 0.8, chance=0.0001, lasts_s=6),
+    share("refused", "replica_down", "{count} attempts got no connection", 0.8, chance=0.0001, lasts_s=6),
     Signal("silent", "silence", "cluster", "hung_replica", _SILENT, "ms", place="replica", steps=1),
     share("unanswered", "hung_replica", "{now} of attempts get no output before they are given up", 0.8),
     share("failed", "errors", "{now} of attempts " + _FAIL, 0.2, 0.7, steps=3, lasts_s=8),
@@ -104,11 +104,7 @@ def _requests(rows: Rows) -> Iterator[Samples]:
     errors = failed & ~equals(table, "outcome", "rejected")
     yield rows.read("failed_requests", errors, known, subject="model", **place)
     yield rows.read(
-        "tenant_failures",
-        failed,
-        known & pc.is_valid(table["tenant"]).to_numpy(),
-        subject="tenant",
-        **place,
+        "tenant_failures", failed, known & pc.is_valid(table["tenant"]).to_numpy(), subject="tenant", **place
     )
 
 

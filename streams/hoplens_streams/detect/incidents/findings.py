@@ -130,6 +130,7 @@ def _words(alarm: Alarm) -> str:
         now=amount(abs(now), signal.unit),
         usual=amount(abs(usual), signal.unit),
         times=f"{alarm.peak if alarm.peak >= _NOTABLE else alarm.factor(0.9):.1f}",
+        count=amount(alarm.total, ""),
         subject=alarm.subject,
         note=alarm.signs[-1].note,
     )

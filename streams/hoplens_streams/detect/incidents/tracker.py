@@ -22,7 +22,6 @@ MAX_OPEN: Final = 1000
 _CALM = MINUTE // 2
 """An incident is over when nothing has spoken for it in this many steps."""
 _LONGEST_CALM = 6 * MINUTE
-_PROMPTLY = MINUTE // 3
 _DRAINS = MINUTE
 """A fault's queue may last this long after it."""
 _AFTERMATH = 7 * MINUTE
@@ -151,7 +150,8 @@ class Tracker:
     def _stays_open(self, incident: Incident, scene: Scene) -> bool:
         if incident.lasts_with:
             self._follow_fact(incident, scene)
-        if scene.step - incident.found >= _calm(incident, scene):
+        quiet = scene.step - incident.last_ns // STEP_NS
+        if scene.step - incident.found >= _CALM and quiet >= _calm(incident, scene):
             self._write(incident, scene, "no_data" if incident.starved else "recovered")
             self.known.faults = {
                 name: step for name, step in self.known.faults.items() if scene.step - step <= _AFTERMATH
@@ -227,10 +227,10 @@ class Tracker:
 
 
 def _calm(incident: Incident, scene: Scene) -> int:
-    """The steps without a finding that end it. Slowness that took long to see can hide for longer still."""
+    """The least steps since its last sign. Slowness that took long to see can hide for longer still."""
     if incident.causes[0] not in ("slow_replica", "bad_deploy") or incident.starved:
-        return _CALM
+        return 0
     suspects = (own for key in incident.alarms if (own := scene.fleet.alarms.get(key)) and not own.muted)
     if any(SIGNALS[own.name].mode == "work" and own.signed > scene.step - _CALM for own in suspects):
         return _LONGEST_CALM
-    return min(max(6 * (incident.opened - incident.start_ns // STEP_NS - _PROMPTLY), _CALM), _LONGEST_CALM)
+    return min(6 * (incident.opened - incident.start_ns // STEP_NS) - MINUTE, _LONGEST_CALM)

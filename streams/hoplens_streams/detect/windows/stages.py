@@ -16,12 +16,7 @@ from hoplens_schemas.records.host import PCIE_LINKS
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.ports import SWITCH_SAMPLES
 from hoplens_schemas.records.requests import ATTEMPTS, OPEN_ATTEMPTS
-from hoplens_schemas.records.windows import (
-    ALARMS,
-    OBJECTIVE_WINDOWS,
-    REQUEST_WINDOWS,
-    SIGNAL_WINDOWS,
-)
+from hoplens_schemas.records.windows import ALARMS, OBJECTIVE_WINDOWS, REQUEST_WINDOWS, SIGNAL_WINDOWS
 from hoplens_schemas.records.windows import RECORDS as WINDOW_RECORDS
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, integers, rows_where, with_columns
