@@ -15,6 +15,9 @@ BURSTY_S = 600
 """The bursty trace pauses for minutes, in which no fault can show. So its faults last this long."""
 _TOKENS_PER_S = {"chat": 22_000, "agents": 60_000, "conv": 8000, "code": 8000, "mooncake": 30_000}
 _CREEP_S = 45 * 60
+_MOONCAKE_S = 1020
+"""That trace's cache hits rise from 4% to 94%, so going round again would be a real loss of the cache."""
+_ENDLESS = ("chat", "conv")
 
 
 @dataclass
@@ -72,7 +75,7 @@ def _slow_from_the_start(trial: Trial) -> None:
     """It joins the others, or has been there as long as they have."""
     victim = trial.victim()
     victim.speed, trial.start_s = 2, trial.start_s * (trial.seed % 2)
-    victim.since_s, trial.until_s = trial.start_s, trial.start_s + 600
+    victim.since_s, trial.until_s = trial.start_s, min(trial.start_s + 600, trial.until_s)
 
 
 def _creep(trial: Trial) -> None:
@@ -152,7 +155,7 @@ FAULTS = {
     "Decode three times as slow": Case(_slower(1, 3), "slow_replica", 90),
     "Prefill 1.5 times as slow": Case(_slower(1.5, 1), "slow_replica", 180),
     "Twice as slow from its first request": Case(_slow_from_the_start, "slow_replica", 300),
-    "Creeping to twice as slow in 45 minutes": Case(_creep, "slow_replica", 0.6 * _CREEP_S),
+    "Creeping to twice as slow in 45 minutes": Case(_creep, "slow_replica", 0.6 * _CREEP_S, _ENDLESS),
     "Every request 500 ms later": Case(_later, "slow_replica", 90),
     "Overload": Case(_overload(NEVER), "overload", 90),
     "Overload with 429s": Case(_overload(4), "overload", 90),
@@ -160,14 +163,14 @@ FAULTS = {
     "A rolling deploy to a slower version": Case(_deploy(2), "bad_deploy", 300),
 }
 HEALTHY = {
-    "Steady": Case(lambda _: None, kinds=("chat", "conv", "mooncake")),
+    "Steady": Case(lambda _: None, kinds=_ENDLESS),
     "Bursts": Case(lambda _: None, kinds=("code",)),
-    "Long prompts": Case(_long_prompts),
+    "Long prompts": Case(_long_prompts, kinds=(*_ENDLESS, "agents")),
     "Coding agents": Case(lambda _: None, kinds=("agents",)),
-    "Scale-up": Case(_scale_up),
-    "A good deploy": Case(_deploy(1)),
-    "Clients that leave": Case(_clients_leave),
-    "Unlike GPUs": Case(_unlike_gpus),
+    "Scale-up": Case(_scale_up, kinds=(*_ENDLESS, "agents")),
+    "A good deploy": Case(_deploy(1), kinds=(*_ENDLESS, "agents")),
+    "Clients that leave": Case(_clients_leave, kinds=(*_ENDLESS, "agents")),
+    "Unlike GPUs": Case(_unlike_gpus, kinds=(*_ENDLESS, "agents")),
 }
 
 
@@ -193,9 +196,11 @@ def make(
     routings = ("affinity",) if kind == "agents" else ("affinity", "round_robin", "random", "least")
     cluster = Cluster([Replica(model) for _ in range(replicas)], str(rng.choice(routings)), seed=seed)
     cluster.error_share = float(rng.choice((0, 0, 0.001)))
-    start_s = (rng.uniform(420, 1200), start_s)[bool(start_s)]
-    end_s = start_s + max(case.within_s + 120, BURSTY_S if kind == "code" else 240)
-    until_s = end_s + 240 if name in FAULTS else healthy_s
+    lasts_s = max(case.within_s + 120, BURSTY_S if kind == "code" else 240)
+    longest_s = _MOONCAKE_S if kind == "mooncake" else NEVER
+    start_s = (rng.uniform(420, min(1200, longest_s - lasts_s)), start_s)[bool(start_s)]
+    end_s = start_s + lasts_s
+    until_s = min(end_s + 240, longest_s) if name in FAULTS else healthy_s
     trial = Trial(name, seed, part, kind, rng, cluster, bool(rng.integers(2)), start_s, end_s, until_s)
     trial.requests = trial.more(PER_REPLICA_S * replicas, 0, until_s)
     whole_share = rng.choice((0, 0, 0.15))
