@@ -59,25 +59,24 @@ class Pairing:
     `grace_ns`. It then goes on alone too, for a later stage to pair.
     """
 
-    def __init__(self, record: Record, skew_ns: int, counters: Counter[str], grace_ns: int = 0) -> None:
-        self._grace_ns = grace_ns
-        self._record = record
-        self._skew_ns = skew_ns
-        self._counters = counters
-        self._seen = Seen()
-        self._waiting = self._tagged(
-            record.empty(), np.zeros(0, np.uint64), np.zeros(0, bool), np.zeros(0, int)
-        )
-        self._fresh = self._waiting
-
-    def add(
-        self, rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], wait_ns: NDArray[np.int64]
+    def __init__(
+        self, record: Record, skew_ns: int, wait_ns: int, counters: Counter[str], grace_ns: int = 0
     ) -> None:
-        """Copies pair if they have the same key and differ in `inner`."""
-        self._fresh = pa.concat_tables([self._fresh, self._tagged(rows, key, inner, wait_ns)])
+        self._record, self._counters = record, counters
+        self._skew_ns, self._wait_ns, self._grace_ns = skew_ns, wait_ns, grace_ns
+        self._seen = Seen()
+        self._waiting = self._fresh = self._tagged(record.empty(), np.zeros(0, np.uint64), np.zeros(0, bool))
 
-    def take_pairs(self, watermark_ns: int) -> Paired:
+    def add(self, rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_]) -> None:
+        """Copies pair if they have the same key and differ in `inner`."""
+        self._fresh = pa.concat_tables([self._fresh, self._tagged(rows, key, inner)])
+
+    def take(self, watermark_ns: int) -> Paired:
+        """The pairs that are complete, and the lone copies whose window has closed."""
         self._admit(watermark_ns)
+        return Paired.concat(self._take_pairs(), self._take_expired(watermark_ns))
+
+    def _take_pairs(self) -> Paired:
         rows = self._waiting
         key, inner = rows["_key"].to_numpy(), rows["_inner"].to_numpy()
         time, start = integers(rows, "time"), integers(rows, "start")
@@ -99,7 +98,7 @@ class Pairing:
         sides = np.where(swap, partner, first), np.where(swap, first, partner)
         return self._take(*sides, np.minimum(time[second], until), discard=second[missed])
 
-    def take_expired(self, watermark_ns: int) -> Paired:
+    def _take_expired(self, watermark_ns: int) -> Paired:
         until = integers(self._waiting, "_until")
         expired = until < watermark_ns
         if (excess := int((~expired).sum()) - MAX_WAITING) > 0:
@@ -116,11 +115,6 @@ class Pairing:
         self._forget(watermark_ns)
         return paired
 
-    @property
-    def waiting(self) -> pa.Table:
-        """Admitted copies without a partner, with the columns `_key`, `_inner` and `_until`."""
-        return self._waiting
-
     def _take(
         self,
         outer: NDArray[np.intp],
@@ -128,7 +122,7 @@ class Pairing:
         time: NDArray[np.int64],
         discard: NDArray[np.intp] | None = None,
     ) -> Paired:
-        """Remove these rows of `waiting` as pairs."""
+        """Remove these rows of `_waiting` as pairs."""
         both, outside = outer != inner, rows_at(self._waiting, outer)
         paired = Paired(outside, rows_at(self._waiting, inner) if both.any() else outside, both, time)
         if len(outer):
@@ -153,23 +147,21 @@ class Pairing:
     def retag(
         self,
         tags: Callable[[pa.Table], tuple[NDArray[np.uint64], NDArray[np.bool_]]],
-        wait_ns: int,
         watermark_ns: int,
     ) -> None:
         """Give the copies that are held their keys, sides and windows anew."""
         self._waiting, self._fresh = (
-            self._tagged(rows, *tags(rows), np.maximum(wait_ns, watermark_ns - integers(rows, "time")))
-            for rows in (self._waiting, self._fresh)
+            self._tagged(rows, *tags(rows), watermark_ns) for rows in (self._waiting, self._fresh)
         )
 
-    @staticmethod
     def _tagged(
-        rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], wait_ns: NDArray[np.int64]
+        self, rows: pa.Table, key: NDArray[np.uint64], inner: NDArray[np.bool_], earliest_ns: int = 0
     ) -> pa.Table:
-        return with_columns(rows, _key=key, _inner=inner, _until=integers(rows, "time") + wait_ns)
+        until = np.maximum(integers(rows, "time") + self._wait_ns, earliest_ns)
+        return with_columns(rows, _key=key, _inner=inner, _until=until)
 
     def _admit(self, watermark_ns: int) -> None:
-        """Move rows that the watermark has passed to `waiting`, less those that repeat an earlier one."""
+        """Move rows that the watermark has passed to `_waiting`, less those that repeat an earlier one."""
         self._fresh = self._fresh.combine_chunks()
         due = integers(self._fresh, "time") < watermark_ns
         if not due.any():

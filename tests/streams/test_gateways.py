@@ -226,6 +226,33 @@ def test_multiplexed_request_waits_for_its_long_inside_leg():
     assert pick(row, "outcome", "replica", "kind") == ("ok", REPLICA, "stream")
 
 
+@pytest.mark.parametrize("sizes", [[450, 700], [1150]])
+def test_two_records_sent_at_once_are_as_many_requests_as_go_on_inside(sizes):
+    shared = SILENT | ENCRYPTED | GATEWAY | {"protocol": "tls-http2", "ending": "multiplexed"}
+    outside = exchange("edge", LATER, 20, stream=0, seq=5000, request_bytes=1150, lead_bytes=450, **shared)
+    legs = [
+        exchange("cluster", LATER + 7 + n, 300 + n, port=n, seq=99 + n, request_bytes=size, **BEHIND)
+        for n, size in enumerate(sizes)
+    ]
+    rows = staged(*through_proxy(40), outside, *legs)
+    found = [row for row in rows["requests"] if row["start"] >= at(LATER)]
+    assert [pick(row, "request_bytes", "replica") for row in found] == [(size, REPLICA) for size in sizes]
+    assert len({row["id"] for row in found}) == len(sizes)
+
+
+def test_stream_that_the_gateway_closes_on_both_legs_was_cut_off():
+    outside = exchange("edge", LATER, 308, seq=5000, ending="server_closed", **ENCRYPTED | GATEWAY)
+    (row,), _ = last_of(outside, exchange("cluster", LATER + 7.9, seq=99, ending="client_left", **BEHIND))
+    assert pick(row, "outcome", "replica") == ("cut_off", REPLICA)
+
+
+def test_gateway_at_a_busy_tap_is_recognised_when_the_cluster_tap_starts_late():
+    legs = through_proxy(3000, every=8)
+    rows = requests(*(leg for leg in legs if leg["tap"] == "edge" or leg["seq"] >= 2000))
+    assert len(rows) == 3000
+    assert sum(row["replica"] == REPLICA for row in rows) >= 990
+
+
 def test_one_request_id_on_many_requests_loses_none():
     rows = requests(*(row | {"request_id": 7} for row in through_proxy(30)))
     assert held_by_port(rows) == {n: 5 + n % 7 for n in range(30)}

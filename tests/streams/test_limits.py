@@ -38,16 +38,15 @@ def router_events(event):
 def flows_that_one_tap_sees():
     counters, step, given = Counter(), 300_000, 0
     record = Record("copies", "", tuple(f for f in EXCHANGES.fields if f.name in ("time", "start", "tap")))
-    copies = pairing.Pairing(record, 3600 * SECOND, counters)
+    copies = pairing.Pairing(record, 3600 * SECOND, 3600 * SECOND, counters)
     for first in range(0, 5 * step, step):
         numbers = np.arange(first, first + step)
         rows = record.from_columns(
             {"time": T0 + numbers, "start": T0 + numbers, "tap": pa.repeat("edge", step)}
         )
-        copies.add(rows, numbers.astype(np.uint64), np.zeros(step, bool), np.full(step, 3600 * SECOND))
-        assert not len(copies.take_pairs(T0 + first + step).both)
-        given += len(copies.take_expired(T0 + first + step).both)
-        assert len(copies.waiting) <= pairing.MAX_WAITING
+        copies.add(rows, numbers.astype(np.uint64), np.zeros(step, bool))
+        given += int((~copies.take(T0 + first + step).both).sum())
+        assert len(copies.save()["unpaired"]) <= pairing.MAX_WAITING
         assert len(copies.save()["seen"]) <= pairing.MAX_REMEMBERED
     assert given == counters["unpaired_for_room"] == 5 * step - pairing.MAX_WAITING
     assert counters["forgotten_early"] == 5 * step + given - len(copies.save()["seen"])

@@ -122,6 +122,12 @@ def test_tiny_encrypted_answer_after_far_too_long_is_a_timeout():
     assert requests(*usual(**ENCRYPTED), answer(0, wait=30_000), site=ONE_TAP)[-1]["outcome"] == "timeout"
 
 
+def test_tiny_encrypted_answers_that_took_as_long_as_their_prompts_need_are_no_failures():
+    legs = [answer(n, wait=900 + 100 * n, size=359, request_bytes=30_000 + 2000 * n) for n in range(25)]
+    rows = requests(*usual(**ENCRYPTED), *legs, site=ONE_TAP)
+    assert [row["outcome"] for row in rows[20:]] == ["unknown"] * 25
+
+
 def test_encrypted_headers_then_a_wait_and_next_to_nothing_is_an_error_event():
     leg = answer(0, wait=300, size=370, first_byte=at(LATER + 3))
     assert requests(*usual(**ENCRYPTED), leg, site=ONE_TAP)[-1]["outcome"] == "server_error"

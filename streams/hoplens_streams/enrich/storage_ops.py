@@ -14,7 +14,7 @@ from hoplens_streams.columns import equals, floats, integers, with_columns
 from hoplens_streams.directory import flow_hash
 from hoplens_streams.hashing import mix
 from hoplens_streams.match.hops import transit_ms
-from hoplens_streams.pairing import Paired, Pairing
+from hoplens_streams.pairing import Pairing
 from hoplens_streams.stage import State
 
 
@@ -22,18 +22,16 @@ class StorageOps:
     def __init__(self, site: Site, counters: Counter[str]) -> None:
         skew_ns = int(site.clocks.max_skew_s * SECOND)
         roles = {site.role_of(tap) for tap in site.taps}
-        self._wait_ns = skew_ns if not roles or {"storage"} < roles else 0
+        wait_ns = skew_ns if not roles or {"storage"} < roles else 0
         self._kv_stores = [name for name, storage in site.storage.items() if storage.kv_cache]
-        self._pairing = Pairing(NODE_STORAGE_EXCHANGES, skew_ns, counters)
+        self._pairing = Pairing(NODE_STORAGE_EXCHANGES, skew_ns, wait_ns, counters)
 
     def feed(self, table: pa.Table) -> None:
         key = mix(flow_hash(table), integers(table, "seq"))
-        self._pairing.add(table, key, equals(table, "role", "storage"), np.full(len(table), self._wait_ns))
+        self._pairing.add(table, key, equals(table, "role", "storage"))
 
     def advance(self, watermark_ns: int) -> list[Batch]:
-        paired = Paired.concat(
-            self._pairing.take_pairs(watermark_ns), self._pairing.take_expired(watermark_ns)
-        )
+        paired = self._pairing.take(watermark_ns)
         if not len(paired.both):
             return []
         near, far = paired.outer, paired.inner

@@ -15,12 +15,13 @@ from hoplens_schemas.jit import entry, kernel
 from hoplens_streams.match import legs as fates
 from hoplens_streams.match import lone, topology
 from hoplens_streams.match.evidence import failure_shows, lag_ms, rhythm
-from hoplens_streams.match.legs import NO_LEG, WAITING, Leg
-from hoplens_streams.match.lone import AFTER_CHAIN, ARRIVAL, LAST, SECOND_LOOK
+from hoplens_streams.match.legs import BUNDLE, NO_LEG, WAITING, Leg
+from hoplens_streams.match.lone import AFTER_CHAIN, AFTER_LINGERING, ARRIVAL, LAST, SECOND_LOOK
 from hoplens_streams.match.memory import note_name, use_record
 from hoplens_streams.match.outcome import SERVER_ERROR
 from hoplens_streams.match.retries import claim_retries
 from hoplens_streams.match.search import (
+    LINGER_NS,
     SURE,
     find_partner,
     find_twin,
@@ -28,35 +29,34 @@ from hoplens_streams.match.search import (
     may_be_outer,
 )
 from hoplens_streams.match.topology import (
-    Endpoint,
     Rules,
     World,
     is_loose,
     is_overlapped,
     is_recent,
     is_tight,
+    may_be_retried,
 )
 
 _LEAST_WINDOW_NS: Final = 3 * SECOND
-_LINGER_NS: Final = 300 * SECOND
 _EARLY_SCORE, _LAST_SCORE = 8.0, 4.0
-_LOOSE_DISCOUNT: Final = 2.5
+_LOOSE_DISCOUNT: Final = 3.0
 """A known gateway's loose legs show less, and nearly all of them have a partner."""
-_QUIET_PER_S: Final = 25
+_QUIET_PER_S: Final = 50
 _MOST_GATEWAYS: Final = 3
 
 
 def delays(rules: Rules) -> NDArray[np.int64]:
     """When a leg is looked at. Under TLS its partner may be reported 2 s later, after a silence."""
     window = _LEAST_WINDOW_NS if rules.one_tap else max(rules.skew_ns, _LEAST_WINDOW_NS)
-    return np.array([0, SECOND // 2, 5 * SECOND // 2, window, window + SECOND, window + _LINGER_NS])
+    return np.array([0, SECOND // 2, 5 * SECOND // 2, window, window + SECOND, window + LINGER_NS])
 
 
 @kernel
 def _arrive(world: Any, leg: Leg, now: int) -> None:
     use_record(world.endpoints, leg.at_server, now)
     endpoint = world.endpoints[leg.at_server]
-    endpoint.outside_at = now
+    topology.note_arrival(world, leg, now)
     topology.note_client(world, leg, now)
     if leg.failed:
         lone.note_failure(world, leg, now)
@@ -95,8 +95,8 @@ def _join_twins(world: Any, one: int, other: int, now: int) -> None:
         endpoint.direct_at = now
     else:
         endpoint.virtual = True
-    lone.leave(outer, fates.REQUEST, inside, now)
-    lone.leave(inner, fates.LAST_ATTEMPT, outside, now)
+    lone.leave(world, outside, fates.REQUEST, inside, now)
+    lone.leave(world, inside, fates.LAST_ATTEMPT, outside, now)
     _name_service(world, outer, inner)
     lone.show_attempt(world, inner, now)
     outer.twin, outer.attempts = True, 1
@@ -108,6 +108,7 @@ def _witness(world: Any, outer: Leg, inner: Leg, score: float, now: int) -> bool
     endpoint = world.endpoints[outer.at_server]
     if not outer.voted:
         outer.voted = True
+        topology.note_pair(world, outer, inner)
         topology.learn_delays(endpoint, outer, inner)
         if is_tight(outer, inner) and inner.stream_ms > 0:
             endpoint.rhythm += (rhythm(endpoint, outer, inner) - endpoint.rhythm) * topology.STEP
@@ -127,12 +128,12 @@ def _witness(world: Any, outer: Leg, inner: Leg, score: float, now: int) -> bool
 def _join_legs(world: Any, request: int, inside: int, now: int) -> None:
     """It follows the request through further gateways, such as an engine's own router."""
     head = outer = world.legs[request]
-    lone.leave(head, fates.REQUEST, inside, now)
+    lone.leave(world, request, fates.REQUEST, inside, now)
     for hop in range(_MOST_GATEWAYS):
         inner = world.legs[inside]
         lag = lag_ms(world.endpoints[outer.at_server], outer, inner)
         head.lag_ms, head.partner = head.lag_ms + lag, inside
-        lone.leave(inner, fates.RELAYED, request, now)
+        lone.leave(world, inside, fates.RELAYED, request, now)
         if world.endpoints[inner.at_server].gateway_since == 0 or hop == _MOST_GATEWAYS - 1:
             break
         further, score = find_partner(world, inside, True, False, now)
@@ -145,7 +146,7 @@ def _join_legs(world: Any, request: int, inside: int, now: int) -> None:
         head.fate = inner.fate = fates.INTERNAL
         return
     inner.fate, head.multiplexed = fates.LAST_ATTEMPT, is_overlapped(head, inner) and not inner.multiplexed
-    if lone.has_surged(world, head, now) or lone.has_surged(world, inner, now):
+    if lone.has_surged(world, inner if inner.brief else head, now):
         head.verdict = SERVER_ERROR
     _name_service(world, head, inner)
     lone.show_attempt(world, inner, now)
@@ -163,13 +164,7 @@ def _may_leave(world: Any, outer: Leg, inner: Leg, step: int, now: int) -> bool:
     endpoint = world.endpoints[outer.at_server]
     if step < LAST and inner.brief and outer.brief and not (inner.failed or outer.failed):
         return False
-    if (
-        outer.multiplexed
-        and inner.failed
-        and inner.retriable
-        and (step < LAST or endpoint.passes_failures <= 0)
-    ):
-        # A retry may be under way.
+    if may_be_retried(outer, inner) and step < (LAST if endpoint.passes_failures > 0 else AFTER_LINGERING):
         return False
     if is_recent(endpoint.behind_at, now):
         return step >= AFTER_CHAIN
@@ -177,13 +172,14 @@ def _may_leave(world: Any, outer: Leg, inner: Leg, step: int, now: int) -> bool:
 
 
 @kernel
-def _needed(gateway: Endpoint, outer: Leg, inner: Leg, step: int) -> float:
-    """The busier a gateway is, the likelier it is that two legs without partners fit by chance."""
-    known = gateway.gateway_since != 0
-    at_last = min(_LAST_SCORE + math.log(max(gateway.crowd / _QUIET_PER_S, 1.0)), _EARLY_SCORE)
+def _needed(world: Any, outer: Leg, inner: Leg, step: int) -> float:
+    """The more legs there are, the likelier it is that two without partners fit by chance."""
+    known, crowd = world.endpoints[outer.at_server].gateway_since != 0, world.hosts[outer.at_group].crowd
+    at_last = min(_LAST_SCORE + math.log(max(crowd / _QUIET_PER_S, 1.0)), _EARLY_SCORE)
     # Until it is known, a pair only counts toward that.
     needed = _EARLY_SCORE if known and step < LAST else at_last
-    return needed - _LOOSE_DISCOUNT * (known and is_loose(outer, inner))
+    trust = 1.0 if known else 0.5 * (inner.cluster and not outer.cluster)
+    return needed - _LOOSE_DISCOUNT * trust * is_loose(outer, inner)
 
 
 @kernel
@@ -193,18 +189,21 @@ def _try_to_pair(world: Any, at: int, step: int, now: int) -> None:
     if twin != NO_LEG:
         _join_twins(world, at, twin, now)
         return
+    if not topology.is_worth_a_search(world, leg):
+        return
+    leaving = step >= LAST and not lone.lingers(world, leg, step, now)
     for as_outer in (False, True):
         if leg.fate != WAITING or not (
             may_be_outer(world, leg, now) if as_outer else may_be_inner(world, leg)
         ):
             continue
-        other, score = find_partner(world, at, as_outer, step >= LAST, now)
+        other, score = find_partner(world, at, as_outer, leaving, now)
         if other == NO_LEG:
             continue
         outside, inside = (at, other) if as_outer else (other, at)
         outer, inner = world.legs[outside], world.legs[inside]
         if (
-            score >= _needed(world.endpoints[outer.at_server], outer, inner, step)
+            score >= _needed(world, outer, inner, step)
             and _witness(world, outer, inner, score, now)
             and _may_leave(world, outer, inner, step, now)
         ):
@@ -214,12 +213,14 @@ def _try_to_pair(world: Any, at: int, step: int, now: int) -> None:
 @kernel
 def _look(world: Any, at: int, step: int, now: int) -> None:
     leg = world.legs[at]
-    if step == ARRIVAL:
+    if step == ARRIVAL and leg.part <= BUNDLE:
         _arrive(world, leg, now)
-    elif leg.fate == WAITING:
+    elif step > ARRIVAL and leg.fate == WAITING:
         _try_to_pair(world, at, step, now)
+        if leg.part > BUNDLE:
+            return
         if leg.fate == WAITING and step >= LAST and not lone.lingers(world, leg, step, now):
-            lone.close(world, leg, now)
+            lone.close(world, at, now)
         if leg.fate == WAITING and (step >= LAST or (step == SECOND_LOOK and leg.failed)):
             lone.report_early(world, leg, now)
 
@@ -260,8 +261,8 @@ def decide(
     for leg in legs[: cursors[ARRIVAL]]:
         excess += leg.fate == WAITING
     closed = 0
-    for leg in legs[: cursors[ARRIVAL]]:
-        if closed < excess and leg.fate == WAITING:
-            lone.close(world, leg, watermark_ns)
+    for at in range(cursors[ARRIVAL]):
+        if closed < excess and legs[at].fate == WAITING:
+            lone.close(world, at, watermark_ns)
             closed += 1
     return closed

@@ -9,7 +9,7 @@ from typing import Final
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.jit import kernel
-from hoplens_streams.match.legs import WRITES, Leg
+from hoplens_streams.match.legs import BUNDLE, WRITES, Leg
 from hoplens_streams.match.topology import (
     OVERHANG_MS,
     Endpoint,
@@ -17,6 +17,7 @@ from hoplens_streams.match.topology import (
     is_loose,
     is_overlapped,
     is_tight,
+    log_size,
     way_in_ms,
     way_out_ms,
 )
@@ -28,9 +29,16 @@ _FIRST_WIDTH_MS: Final = 5.0
 _LEAST_WIDTH_MS: Final = 0.25
 _CLOSING_MS: Final = 2.0
 _LATE, _EARLY, _CLOCK_MOVED = -3.0, -6.0, -4.0
+_STALL_MS, _STALLED_SHARE = 20.0, 0.1
+"""Even a quick gateway now and then waits for a processor."""
+_LEAST_SWELL_WIDTH: Final = 0.003
+_TOO_SOON, _ODD_SIZE, _HALF = -3.0, -1.0, -1.0
+_ENOUGH_PAIRS, _SIZES_KNOWN = 3, 32
 _ANSWER_MS: Final = 2.0
 _SAME_WRITE_MS: Final = 1.5
 _HEADER_BYTES: Final = 100.0
+_LONGEST_STALL_MS: Final = 100.0
+_MOST_RHYTHM, _SHARED_RHYTHM = 6.0, 1.0
 _ERROR_BYTES: Final = 2000
 
 
@@ -46,7 +54,8 @@ def _gain(deviation: float, width: float, chance: float) -> float:
 
 @kernel
 def _delay_gain(deviation: float, width: float) -> float:
-    return max(_gain(deviation, width, _CHANCE_MS), _LATE if deviation > 0 else _EARLY)
+    stalled = max(_gain(deviation, _STALL_MS, _STALLED_SHARE * _CHANCE_MS), _LATE)
+    return max(_gain(deviation, width, _CHANCE_MS), stalled if deviation > 0 else _EARLY)
 
 
 @kernel
@@ -55,7 +64,10 @@ def way_in_gain(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
     if inner.request_bytes == 0 and deviation < 0:
         # A gateway may connect while the upload goes on.
         deviation = min(deviation + (outer.request_end - outer.start) / MILLISECOND, 0.0)
-    return _delay_gain(deviation, width_ms(gateway.way_in))
+    gain = _delay_gain(deviation, width_ms(gateway.way_in))
+    # While no pair has shown that the clocks differ, a request cannot go on before it has come.
+    in_step = gateway.way_in.count >= _ENOUGH_PAIRS and gateway.way_in.least > 0
+    return gain + _TOO_SOON if in_step and inner.request_end < outer.start - MILLISECOND // 10 else gain
 
 
 @kernel
@@ -105,8 +117,11 @@ def _timing(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool) -> f
     steady = way_in + _way_out_gain(gateway, outer, inner)
     if not clocks_differ:
         return steady
-    by_durations = 0.0 if loose else _delay_gain(excess - gateway.excess.middle, 2 * width_ms(gateway.excess))
-    return max(steady, by_durations + _CLOCK_MOVED)
+    by_durations = _delay_gain(excess - gateway.excess.middle, 2 * width_ms(gateway.excess))
+    if gateway.excess.count < 2 * _ENOUGH_PAIRS:
+        # The first pairs may be wrong ones, made before the right legs had come from a clock that is ahead.
+        by_durations = max(by_durations, _delay_gain(excess, _FIRST_WIDTH_MS))
+    return max(steady, (0.0 if loose else by_durations) + _CLOCK_MOVED)
 
 
 @kernel
@@ -116,13 +131,30 @@ def _varied(gateway: Endpoint) -> float:
 
 
 @kernel
+def _from_recurring(gateway: Endpoint, added: int) -> float:
+    """How far a growth is from one that the gateway has lately shown twice."""
+    least = math.inf
+    for spread in (gateway.growth, gateway.odd_growth):
+        nearest = math.inf
+        for sample in spread.samples[: spread.count]:
+            distance = abs(added - sample)
+            least, nearest = min(least, max(nearest, distance)), min(nearest, distance)
+    return least
+
+
+@kernel
 def _growth_gain(gateway: Endpoint, outer_bytes: int, inner_bytes: int) -> float:
     """Gateways add much the same to each request. Header compression and clients make for exceptions."""
-    growth = gateway.growth
-    size, deviation = max(outer_bytes, 400), inner_bytes - outer_bytes - growth.middle
-    roughly = _gain(deviation, max(growth.width, _HEADER_BYTES), 0.7 * size)
-    closely = _gain(deviation, max(growth.width, 3 + size / 1000), 0.7 * size) if growth.count else roughly
-    return min(max(closely, roughly, -3.0), math.log(1 + gateway.variety / 3))
+    growth, added, chance = gateway.growth, inner_bytes - outer_bytes, 0.7 * max(outer_bytes, 400)
+    gain = _gain(added - growth.middle, max(growth.width, _HEADER_BYTES), chance)
+    if growth.count:
+        width = max(growth.width, 3 + chance / 700)
+        usual = _gain(added - growth.middle, width, chance)
+        gain += _ODD_SIZE * (growth.count >= _SIZES_KNOWN)
+        gain = max(
+            gain, usual, _gain(min(_from_recurring(gateway, added), chance), width, chance) + _ODD_SIZE
+        )
+    return min(max(gain, -3.0), math.log(1 + gateway.variety / 3))
 
 
 @kernel
@@ -136,8 +168,10 @@ def _sizes(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
         return IMPOSSIBLE if outer.response_bytes > _ERROR_BYTES else score + outer.ok * _EARLY
     if is_tight(outer, inner):
         # Headers, framing and compression differ between the legs.
-        ratio = (outer.response_bytes + 300) / (inner.response_bytes + 300)
-        score += max(_varied(gateway) - 2 * abs(math.log(ratio)), -3.0)
+        deviation = log_size(outer) - log_size(inner) - gateway.swell.middle
+        width = max(gateway.swell.width, _LEAST_SWELL_WIDTH)
+        closely = _gain(deviation, width, width + 2 * gateway.answer_variety)
+        score += max(closely, _varied(gateway) - 2 * abs(deviation), -3.0)
     return score
 
 
@@ -174,8 +208,21 @@ def rhythm(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
         streams = tight and min(outer.stream_ms, inner.stream_ms) > OVERHANG_MS
         alike = _gain(outer.stream_ms - inner.stream_ms, _SAME_WRITE_MS, _CHANCE_MS)
         return max(alike, worst) if streams else 0.0
-    lag = way_out_ms(outer, inner) if tight else gateway.excess.middle - way_in_ms(outer, inner)
+    # The lag by this pair's own ends allows for a clock that has moved, and the usual one for a late end.
+    own = way_out_ms(outer, inner) if tight else gateway.excess.middle - way_in_ms(outer, inner)
+    usual = gateway.way_out.middle if gateway.way_out.count else -way_in_ms(outer, inner)
     reach = max(_SAME_WRITE_MS, gateway.way_out.width)
+    gain = _same_writes(outer, inner, own, reach)
+    if gain < _MOST_RHYTHM and abs(own - usual) > reach / 2 and abs(own - usual) < _LONGEST_STALL_MS:
+        gain = max(gain, _same_writes(outer, inner, usual, reach))
+    if is_overlapped(outer, inner):
+        # The writes on a shared connection show only that the request was one of those on it.
+        return min(max(gain, 0.0), _SHARED_RHYTHM)
+    return min(max(gain, worst), _MOST_RHYTHM)
+
+
+@kernel
+def _same_writes(outer: Leg, inner: Leg, lag: float, reach: float) -> float:
     last = (outer.writes[outer.written - 1] - outer.writes[0]) / MILLISECOND
     chance = min(2 * reach * (outer.written - 1) / max(last, reach), 0.8)
     hits = misses = place = 0
@@ -189,15 +236,15 @@ def rhythm(gateway: Endpoint, outer: Leg, inner: Leg) -> float:
             place += 1
         hit = abs((outer.writes[place] - outer.writes[0]) / MILLISECOND - due) <= reach
         hits, misses = hits + hit, misses + (not hit)
-    return min(max(hits * math.log(0.8 / chance) + misses * math.log(0.2 / (1 - chance)), worst), 6.0)
+    return hits * math.log(0.8 / chance) + misses * math.log(0.2 / (1 - chance))
 
 
 @kernel
 def fit(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool, least: float) -> float:
     """A result under `least` may be too low."""
     score = _timing(gateway, outer, inner, clocks_differ) + _sizes(gateway, outer, inner)
-    score += _texts(gateway, outer, inner)
-    return score + rhythm(gateway, outer, inner) if score + 6 >= least else score
+    score += _texts(gateway, outer, inner) + _HALF * (outer.part > BUNDLE)
+    return score + rhythm(gateway, outer, inner) if score + _MOST_RHYTHM >= least else score
 
 
 @kernel

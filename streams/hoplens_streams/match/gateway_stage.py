@@ -1,5 +1,7 @@
 """Makes one request of the legs on both sides of a gateway, and recognises gateways that nobody named."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers, rows_at, rows_where, with_columns
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.lateness import Watermark
+from hoplens_streams.match.bundles import with_halves
 from hoplens_streams.match.decide import decide, delays
 from hoplens_streams.match.legs import INTERNAL, KEPT, WAITING, is_one_sided, legs_of, sightings_of
 from hoplens_streams.match.memory import Memory, Names, joined
@@ -21,6 +24,7 @@ from hoplens_streams.match.topology import Endpoint, Host, Rules
 from hoplens_streams.stage import Stage, State
 
 MAX_LEGS = 250_000
+_SLICE = 4_000
 
 
 class GatewayStage(Stage):
@@ -55,13 +59,9 @@ class GatewayStage(Stage):
     def advance(self, watermark_ns: int) -> list[Batch]:
         before_ns, watermark_ns = self._watermark.ns, self._watermark.advance(watermark_ns)
         results = self._watermark.take_late()
-        arrived, still_open = (self._take(record, watermark_ns) for record in self.inputs)
-        if len(arrived):
-            self._admit(arrived)
-        time = np.ascontiguousarray(self._legs["time"])
-        cursors = np.searchsorted(time, before_ns - self._delays)
-        if len(still_open) or (cursors < np.searchsorted(time, watermark_ns - self._delays)).any():
-            results += self._decide(still_open, cursors, watermark_ns)
+        for until_ns in self._slices(watermark_ns):
+            results += self._step(before_ns, until_ns)
+            before_ns = until_ns
         self._hosts.forget(watermark_ns)
         if self._endpoints.forget(watermark_ns):
             known, legs = self._endpoints.records, self._legs
@@ -84,18 +84,28 @@ class GatewayStage(Stage):
         for name in KEPT:
             self._legs[name] = state["waiting"][f"_{name}"].to_numpy()
 
+    def _slices(self, watermark_ns: int) -> Iterator[int]:
+        """A search passes over the legs of its batch that have left or are yet to come, so those are few."""
+        times, at = np.sort(integers(self._fresh[LEGS], "time")), 0
+        while (at := at + max(_SLICE, 2 * len(self._legs))) < len(times) and times[at] < watermark_ns:
+            yield int(times[at])
+        yield watermark_ns
+
+    def _step(self, before_ns: int, until_ns: int) -> list[Batch]:
+        arrived, still_open = (self._take(record, until_ns) for record in self.inputs)
+        if len(arrived):
+            rows, legs = with_halves(arrived, self._names)
+            self._rows, self._legs = pa.concat_tables([self._rows, rows]), joined(self._legs, legs)
+        time = np.ascontiguousarray(self._legs["time"])
+        cursors = np.searchsorted(time, before_ns - self._delays)
+        due = len(still_open) or (cursors < np.searchsorted(time, until_ns - self._delays)).any()
+        return self._decide(still_open, cursors, until_ns) if due else []
+
     def _take(self, record: Record, watermark_ns: int) -> pa.Table:
         rows = self._fresh[record]
         due = integers(rows, "time") < watermark_ns
         self._fresh[record] = rows_where(rows, ~due)
         return rows_where(rows, due).combine_chunks()
-
-    def _admit(self, rows: pa.Table) -> None:
-        """All that wait already are earlier."""
-        legs = legs_of(rows, self._names)
-        order = np.lexsort((legs["order"], legs["time"]))
-        self._legs = joined(self._legs, legs.take(order))
-        self._rows = pa.concat_tables([self._rows, rows.take(order)])
 
     def _decide(self, still_open: pa.Table, cursors: NDArray[np.intp], watermark_ns: int) -> list[Batch]:
         still_open = rows_at(still_open, np.argsort(integers(still_open, "time"), kind="stable"))
@@ -103,8 +113,8 @@ class GatewayStage(Stage):
         legs["at_server"], sightings["at_server"] = self._endpoints.places(
             legs["server"], sightings["server"]
         )
-        legs["at_client"], legs["at_host"], legs["at_door"] = self._hosts.places(
-            legs["client"], legs["host"], legs["door"]
+        legs["at_client"], legs["at_host"], legs["at_door"], legs["at_group"] = self._hosts.places(
+            legs["client"], legs["host"], legs["door"], legs["group"]
         )
         known = self._endpoints.records, self._hosts.records
         self.counters["legs_closed_for_room"] += decide(

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.records.flow_fields import UNSEEN_ENDINGS
 from hoplens_streams.columns import equals, flags, floats, integers, span_ms
+from hoplens_streams.match.memory import Flags
 from hoplens_streams.pairing import Paired
 
 # Two taps' stamps of one packet jitter by this much, which can make a hop slightly negative.
 _JITTER_MS = 0.1
 
 Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

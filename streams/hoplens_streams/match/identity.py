@@ -15,6 +15,7 @@ from hoplens_streams.columns import equals, integers
 from hoplens_streams.directory import CACHED_ENDPOINTS, Directory
 from hoplens_streams.discovery import Discovery
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.match.memory import is_known
 
 BY_ENDPOINT, BY_DISCOVERY, BY_SITE = range(3)
 """Where the name of a service comes from. Of a request's two legs, the greater wins."""
@@ -67,7 +68,7 @@ class Identity:
     def servers(self, table: pa.Table) -> dict[str, Any]:
         """The columns of `legs` that describe the server."""
         site = self._servers(table)
-        rank = np.where(_valid(site["service"]), BY_SITE, BY_ENDPOINT)
+        rank = np.where(is_known(site["service"]), BY_SITE, BY_ENDPOINT)
         names = {name: site[name] for name in ("standing", "front", "node", "service", "replica", "version")}
         names["usual_model"], unready = site["model"], np.zeros(len(table), bool)
         if self.discovery:
@@ -83,7 +84,7 @@ class Identity:
             } | {name: pods[name] for name in ("node", "service", "version")}
             names |= {name: pc.coalesce(names[name], values) for name, values in found.items()}
             unready = equals(pods, "state", "not_ready", "terminating", "gone")
-            rank = np.maximum(rank, _valid(pods["service"]) * BY_DISCOVERY)
+            rank = np.maximum(rank, is_known(pods["service"]) * BY_DISCOVERY)
         no_replica = equals(pa.table({"is": names["standing"]}), "is", "gateway", "virtual")
         return names | {
             "address_map": site["address_map"],
@@ -180,10 +181,6 @@ def _parsed(address: str) -> Address:
 
 def _as_of(table: pa.Table) -> Any:
     return np.minimum(integers(table, "start"), integers(table, "time"))
-
-
-def _valid(column: pa.ChunkedArray) -> Any:
-    return pc.is_valid(column).to_numpy()
 
 
 def _unless(hidden: Any, column: Any) -> Any:

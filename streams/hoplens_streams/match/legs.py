@@ -11,13 +11,12 @@ from hoplens_schemas.site import Site
 from hoplens_schemas.structs import Int8, Int32, Struct
 from hoplens_streams.columns import NO_TIME, equals, flags, integers, ranks_in, span_ms
 from hoplens_streams.hashing import hash_text, mix
-from hoplens_streams.match.memory import Ints, Names, Records
+from hoplens_streams.match.memory import Flags, Ints, Names, Records, is_known
 from hoplens_streams.match.outcome import (
     BROKEN_ENDINGS,
     CLIENT_LEFT,
     OK,
     UNKNOWN,
-    Flags,
     is_failure,
     is_multiplexed,
     payload_bytes,
@@ -26,7 +25,8 @@ from hoplens_streams.match.outcome import (
 NO_LEG: Final = -1
 WRITES: Final = 16
 WAITING, REQUEST, LAST_ATTEMPT, RETRIED, LONE_ATTEMPT, RELAYED, INTERNAL = range(7)
-"""What a leg proved to be. RELAYED is a leg between two gateways."""
+"""What a leg proved to be. RELAYED is a leg between two gateways, or one that never was."""
+BUNDLE, FIRST_HALF, SECOND_HALF = 1, 2, 3
 
 _INFERENCE_ROUTE = (
     r"/(completions|responses|messages|embeddings|generate(_stream)?|infer|Model(Stream)?Infer)$"
@@ -76,6 +76,7 @@ class Leg(Sighting):
     at_client: int
     at_host: int
     at_door: int
+    at_group: int
     seq: int
     client_port: Int32
     port: Int32
@@ -115,6 +116,8 @@ class Leg(Sighting):
     loose: bool
     """Its end says little of when its partner ends."""
 
+    part: Int8
+    """Not 0 while it is in doubt whether a leg is one request or two."""
     voted: bool
     doubted: bool
     reported: bool
@@ -141,7 +144,7 @@ class Leg(Sighting):
     """The outcome that the requests around a brief answer suggest, or UNKNOWN."""
 
 
-KEPT: Final = ("voted", "doubted", "reported")
+KEPT: Final = ("part", "voted", "doubted", "reported")
 
 
 def is_one_sided(site: Site) -> bool:
@@ -152,7 +155,7 @@ def is_one_sided(site: Site) -> bool:
 def is_inference(table: pa.Table) -> Flags:
     by_route = pc.match_substring_regex(table["route"], _INFERENCE_ROUTE).fill_null(False).to_numpy()
     stream = equals(table, "kind", "stream") & ~equals(table, "protocol", "tcp", "grpc", "websocket")
-    told = pc.is_valid(table["model"]).to_numpy() | (integers(table, "output_tokens") >= 0)
+    told = is_known(table["model"]) | (integers(table, "output_tokens") >= 0)
     inference: Flags = by_route | stream | told | equals(table, "protocol", "dynamo")
     return inference
 
@@ -196,7 +199,7 @@ def legs_of(table: pa.Table, names: Names) -> Records:
     )
     legs["order"] = _key(*(legs[name] for name in ("server", "client", "client_port", "seq", "start", "tap")))
     door = pc.coalesce(table["front"], table["via"])
-    legs["door"] = np.where(pc.is_valid(door).to_numpy(), _key(group, hash_text(door)), 0)
+    legs["door"] = np.where(is_known(door), _key(group, hash_text(door)), 0)
     legs["request_bytes"], legs["response_bytes"] = (
         payload_bytes(table, "request"),
         payload_bytes(table, "response"),
@@ -218,7 +221,7 @@ def _add_flags(legs: Records, table: pa.Table) -> None:
     for standing in ("gateway", "virtual"):
         legs[standing] = equals(table, "standing", standing)
     legs["named"], legs["unready"] = equals(table, "standing", "server"), flags(table, "unready")
-    legs["sent_by_gateway"] = pc.is_valid(table["via"]).to_numpy()
+    legs["sent_by_gateway"] = is_known(table["via"])
     legs["direct"], legs["probe"] = flags(table, "direct"), equals(table, "kind", "probe")
     legs["inference"] = is_inference(table)
     legs["ok"], legs["failed"], legs["left"] = outcome == OK, is_failure(outcome), outcome == CLIENT_LEFT
@@ -248,5 +251,5 @@ def _key(*parts: np.ndarray) -> Ints:
 def _hashes(column: pa.ChunkedArray) -> Ints:
     if column.null_count == len(column):
         return np.zeros(len(column), np.int64)
-    hashes: Ints = hash_text(column).view(np.int64) * pc.is_valid(column).to_numpy()
+    hashes: Ints = hash_text(column).view(np.int64) * is_known(column)
     return hashes

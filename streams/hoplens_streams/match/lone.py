@@ -6,6 +6,7 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_streams.match import legs as fates
 from hoplens_streams.match import topology
+from hoplens_streams.match.bundles import settle
 from hoplens_streams.match.legs import NO_LEG, Leg, Sighting
 from hoplens_streams.match.memory import only_name, use_record
 from hoplens_streams.match.outcome import CLIENT_ERROR, SERVER_ERROR, UNKNOWN
@@ -54,7 +55,9 @@ def _verdict(world: Any, leg: Leg, now: int) -> int:
 
 
 @kernel
-def leave(leg: Leg, fate: int, partner: int, now: int) -> None:
+def leave(world: Any, at: int, fate: int, partner: int, now: int) -> None:
+    settle(world.legs, at)
+    leg = world.legs[at]
     leg.fate, leg.partner, leg.left_at = fate, partner, now
 
 
@@ -100,22 +103,23 @@ def lingers(world: Any, leg: Leg, step: int, now: int) -> bool:
 
 
 @kernel
-def close(world: Any, leg: Leg, now: int) -> None:
+def close(world: Any, at: int, now: int) -> None:
+    leg = world.legs[at]
     endpoint = world.endpoints[leg.at_server]
     inside = topology.is_inside(world, leg, now) and not leg.probe
     leg.verdict = _verdict(world, leg, now)
     if topology.is_check(world, leg, inside, now) and not leg.reported:
-        leave(leg, fates.INTERNAL, NO_LEG, now)
+        leave(world, at, fates.INTERNAL, NO_LEG, now)
     elif _is_no_replica(endpoint, leg):
         relayed = inside and is_recent(endpoint.behind_at, now)
-        leave(leg, fates.RELAYED if relayed else fates.REQUEST, NO_LEG, now)
+        leave(world, at, fates.RELAYED if relayed else fates.REQUEST, NO_LEG, now)
         leg.at_gateway = True
         leg.service = only_name(endpoint.service) or leg.service
         leg.model = only_name(endpoint.model) if endpoint.model.streak >= _LEAST_STREAK else 0
     elif not topology.is_at_replica(world, leg, now) if inside else topology.is_internal(world, leg, now):
-        leave(leg, fates.INTERNAL, NO_LEG, now)
+        leave(world, at, fates.INTERNAL, NO_LEG, now)
     else:
-        leave(leg, fates.LONE_ATTEMPT if inside else fates.REQUEST, NO_LEG, now)
+        leave(world, at, fates.LONE_ATTEMPT if inside else fates.REQUEST, NO_LEG, now)
         leg.service = endpoint.called_as or leg.service
         if not (inside and leg.reported):
             show_attempt(world, leg, now)

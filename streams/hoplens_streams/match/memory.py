@@ -22,6 +22,7 @@ _SETTLED: Final = 64
 
 Records = NDArray[np.void]
 Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 class Learned(Struct):
@@ -135,6 +136,11 @@ class Names:
         self._texts = {}
         if "names" in state:
             self.hashes(state["names"]["text"])
+
+
+def is_known(column: pa.ChunkedArray) -> Flags:
+    known: Flags = column.is_valid().to_numpy(zero_copy_only=False)
+    return known
 
 
 def joined(*parts: Records) -> Records:

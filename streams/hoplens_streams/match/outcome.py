@@ -13,11 +13,9 @@ from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.records.flow_fields import UNSEEN_ENDINGS
 from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, span_ms
 from hoplens_streams.hashing import hash_text, mix
-from hoplens_streams.match.memory import Ints, Memory, Names
+from hoplens_streams.match.memory import Flags, Ints, Memory, Names
 from hoplens_streams.match.usual import TINY_BYTES, Answer, Usual, compare
 from hoplens_streams.stage import State
-
-Flags = NDArray[np.bool_]
 
 _NAMES = pa.array(list(FAILED))
 _FAILED = pa.array(list(FAILED.values()))
@@ -130,7 +128,7 @@ def _describe(answers: NDArray[np.void], legs: pa.Table, said: Ints) -> None:
     output = integers(legs, "first_content") != NO_TIME
     fit = (said == _UNSAID) & ~equals(legs, "kind", "probe")
     answers["client"] = hash_text(legs["client_ip"]).view(np.int64)
-    answers["size"] = payload_bytes(legs, "response")
+    answers["prompt"], answers["size"] = payload_bytes(legs, "request"), payload_bytes(legs, "response")
     answers["wait_ms"] = np.where(
         output, span_ms(legs, "request_end", "first_content"), span_ms(legs, "request_end", "closed")
     )
@@ -190,6 +188,8 @@ def through_gateway(outer: pa.Table, inner: pa.Table) -> tuple[Ints, Flags]:
         ((outside == OK) & (inside == CUT_OFF) & ~flags(inner, "outcome_inferred"), CUT_OFF),
         (~unsure_outside | (inside == UNKNOWN), outside),
         (gave_up & (outside == TIMEOUT), TIMEOUT),
+        # The gateway closed both legs.
+        ((inside == CLIENT_LEFT) & equals(outer, "ending", "server_closed"), outside),
         (gave_up & own_answer & waited, TIMEOUT),
         (equals(inner, "ending", "unreachable"), TIMEOUT),
         (inside == REFUSED, SERVER_ERROR),

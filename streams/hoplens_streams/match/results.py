@@ -13,8 +13,8 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import NO_TIME, flags, integers, rows_at, with_columns
 from hoplens_streams.match.hops import count_tap_order
 from hoplens_streams.match.legs import LAST_ATTEMPT, NO_LEG, REQUEST, RETRIED, WRITES
-from hoplens_streams.match.memory import Ints, Names, Records
-from hoplens_streams.match.outcome import OK, UNKNOWN, Flags, of_attempt, through_gateway
+from hoplens_streams.match.memory import Flags, Ints, Names, Records
+from hoplens_streams.match.outcome import OK, UNKNOWN, of_attempt, through_gateway
 from hoplens_streams.match.rows import Passage, attempts, requests
 from hoplens_streams.pairing import Paired
 

@@ -8,27 +8,35 @@ from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.jit import kernel
 from hoplens_streams.match.evidence import way_in_gain, width_ms
 from hoplens_streams.match.legs import RETRIED, Leg
+from hoplens_streams.match.lone import leave
 from hoplens_streams.match.search import BY_START, FAILED_BY_START, may_precede, waits
 from hoplens_streams.match.topology import note_failure_passed
 
 _MOST_LOOKED_AT: Final = 64
 _NEIGHBOURS: Final = 4
 _USUAL_START: Final = 2.0
+_NEAR_NS: Final = 10 * MILLISECOND
 
 
 @kernel
 def _fits_a_rival(world: Any, outer: Leg, leg: Leg, now: int) -> bool:
-    """Whether another request, which may itself have failed, started at a likelier time for this leg."""
+    """Whether another request, which may itself have failed, started at a likelier time for this leg.
+
+    Until the gateway has been seen to retry, a time that is about as likely is enough.
+    """
     gateway, keys = world.endpoints[outer.at_server], world.keys[BY_START]
     centre = leg.request_end - int(gateway.way_in.middle * MILLISECOND)
     middle, reach = int(np.searchsorted(keys, centre)), abs(outer.request_end - centre)
+    to_beat = max(way_in_gain(gateway, outer, leg), _USUAL_START)
+    if gateway.passes_failures >= 0:
+        to_beat, reach = min(to_beat - _USUAL_START, _USUAL_START), reach + _NEAR_NS
     for step in (1, -1):
         place, looked = middle if step > 0 else middle - 1, 0
         while 0 <= place < len(keys) and looked < _NEIGHBOURS and abs(keys[place] - centre) <= reach:
             rival, place = world.legs[world.order[BY_START, place]], place + step
             if waits(outer, rival, now) and rival.server == outer.server and not rival.ok:
                 looked += 1
-                if way_in_gain(gateway, rival, leg) > max(way_in_gain(gateway, outer, leg), _USUAL_START):
+                if way_in_gain(gateway, rival, leg) > to_beat:
                     return True
     return False
 
@@ -52,7 +60,8 @@ def claim_retries(world: Any, request: int, outer: Leg, last: Leg, lag_ms: float
     head, keys, later = world.legs[request], world.keys[FAILED_BY_START], last
     earliest, looked = outer.start - int(lag_ms * MILLISECOND) - MILLISECOND // 10, 0
     for place in range(int(np.searchsorted(keys, last.start)) - 1, -1, -1):
-        leg = world.legs[world.order[FAILED_BY_START, place]]
+        at = world.order[FAILED_BY_START, place]
+        leg = world.legs[at]
         if keys[place] < earliest or looked == _MOST_LOOKED_AT:
             break
         if not waits(outer, leg, now):
@@ -62,6 +71,6 @@ def claim_retries(world: Any, request: int, outer: Leg, last: Leg, lag_ms: float
             # A connection that is never answered is reported long before the gateway gives up on it.
             head.retry_ns += (later.start if leg.request_bytes == 0 else leg.finish) - leg.start
             head.attempts += 1
-            leg.fate, leg.left_at, leg.partner, later = RETRIED, now, request, leg
-            leg.shown, leg.shown_at, leg.service = True, now, last.service
+            leave(world, at, RETRIED, request, now)
+            leg.shown, leg.shown_at, leg.service, later = True, now, last.service, leg
             note_failure_passed(world.endpoints[outer.at_server], False)

@@ -15,11 +15,10 @@ from hoplens_streams.columns import equals, flags, integers, label_lists, rows_w
 from hoplens_streams.directory import flow_hash
 from hoplens_streams.hashing import mix
 from hoplens_streams.match.hops import Floats, best_account, split_wait, transit_ms
-from hoplens_streams.match.memory import Ints
+from hoplens_streams.match.memory import Flags, Ints, is_known
 from hoplens_streams.match.outcome import (
     BROKEN_ENDINGS,
     CUT_OFF,
-    Flags,
     is_failure,
     is_multiplexed,
     outcome_columns,
@@ -105,8 +104,8 @@ def requests(paired: Paired, passage: Passage, site: Site) -> pa.Table:
                 "chunks": inferred & (integers(told, "chunks") >= 0),
                 **unsure,
                 "outcome": passage.inferred,
-                "replica": proxied & ~_share_an_id(paired) & _valid(inner["replica"]),
-                "model": _valid(model) & ~_valid(confirmed),
+                "replica": proxied & ~_share_an_id(paired) & is_known(inner["replica"]),
+                "model": is_known(model) & ~is_known(confirmed),
             }
         ),
         "inner_tap": inner["tap"],
@@ -178,7 +177,7 @@ def attempts(legs: pa.Table, whole: pa.Table, amends: Flags) -> Batch:
                 "kind": inferred,
                 "wait_ms": (inferred | flags(legs, "disturbed")) & ~np.isnan(wait),
                 "outcome": flags(legs, "outcome_inferred"),
-                "model": _valid(model) & ~_valid(legs["model"]),
+                "model": is_known(model) & ~is_known(legs["model"]),
             }
         ),
         "amends": amends,
@@ -218,11 +217,6 @@ def _share_an_id(paired: Paired) -> Flags:
     same = [pc.equal(paired.outer[name], paired.inner[name]).fill_null(False).to_numpy() for name in names]
     shared: Flags = np.logical_or.reduce(same)
     return shared
-
-
-def _valid(column: pa.ChunkedArray) -> Flags:
-    valid: Flags = pc.is_valid(column).to_numpy()
-    return valid
 
 
 def _taps(paired: Paired) -> pa.Array:

@@ -1,6 +1,7 @@
 """Finds a leg's partner among all the legs that wait.
 
-Each search looks only at the nearest entries of a few indexes, so a leg costs the same however many wait.
+Each search looks only at the nearest entries of a few indexes, and less far the busier the taps are. So a
+leg's cost is bounded however many wait.
 A leg counts only from its own `time` until it has left, so batches change nothing.
 """
 
@@ -12,15 +13,27 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_streams.match.evidence import IMPOSSIBLE, fit, width_ms
-from hoplens_streams.match.legs import NO_LEG, WAITING, Leg
+from hoplens_streams.match.legs import BUNDLE, NO_LEG, WAITING, Leg
 from hoplens_streams.match.memory import Records
-from hoplens_streams.match.topology import gateway_of, is_recent, is_tight, way_in_ms, way_out_ms
+from hoplens_streams.match.topology import (
+    gateway_of,
+    is_recent,
+    is_tight,
+    may_be_retried,
+    way_in_ms,
+    way_out_ms,
+)
 
 SURE: Final = 12.0
+LINGER_NS: Final = 300 * SECOND
+"""How long a leg waits whose partner may still be streaming."""
 _MARGIN: Final = 2.5
 """A pair must be e to this power times as likely as any other for either leg."""
 _SAME_REQUEST_BYTES: Final = 4
 _NEAREST: Final = 12
+_MOST_PASSED: Final = 64
+"""Of the legs that wait, counting those that are on the wrong side."""
+_MOST_IN_REACH: Final = 512
 _NEAR_WIDTHS: Final = 30
 _FAR_NS: Final = 5 * SECOND
 _DURATION_REACH_MS: Final = 50
@@ -91,12 +104,8 @@ def _may_pair(world: Any, outer: Leg, inner: Leg, question: _Question) -> bool:
         return False
     if inner.client != outer.host and is_recent(world.hosts[inner.at_client].relays_at, question.now):
         return False
-    if (
-        outer.multiplexed
-        and inner.failed
-        and inner.retriable
-        and world.endpoints[outer.at_server].passes_failures < 0
-    ):
+    retries = world.endpoints[outer.at_server].passes_failures < 0
+    if retries and may_be_retried(outer, inner) and question.now - inner.time < LINGER_NS:
         return False
     fits = outer.opaque or not inner.opaque
     return fits and may_be_outer(world, outer, question.now) and may_be_inner(world, inner)
@@ -143,14 +152,15 @@ def _scan(world: Any, question: _Question, index: int, centre: int, reach: int, 
     leg, keys = world.legs[question.at], world.keys[index]
     middle = int(np.searchsorted(keys, centre))
     for step in (1, -1):
-        place, looked = middle if step > 0 else middle - 1, 0
-        while (
-            0 <= place < len(keys) and looked < _NEAREST and centre - reach <= keys[place] <= centre + reach
-        ):
+        place, looked, passed = middle if step > 0 else middle - 1, 0, 0
+        while 0 <= place < len(keys) and centre - reach <= keys[place] <= centre + reach:
+            if looked == _NEAREST or passed == _MOST_PASSED:
+                break
             at = world.order[index, place]
             other, place = world.legs[at], place + step
             if at == question.at or not waits(leg, other, question.now):
                 continue
+            passed += 1
             outer, inner = (leg, other) if question.as_outer else (other, leg)
             if _may_pair(world, outer, inner, question):
                 looked += 1
@@ -168,8 +178,11 @@ def _best(world: Any, question: _Question, best: _Best) -> _Best:
     finish = leg.finish - int(sign * gateway.way_out.middle)
     start = leg.request_end + int(sign * gateway.way_in.middle)
     duration = leg.finish - leg.request_end - int(sign * gateway.excess.middle)
-    near = int(_NEAR_WIDTHS * MILLISECOND * max(width_ms(gateway.way_out), width_ms(gateway.way_in)))
-    like = int(MILLISECOND * (_DURATION_REACH_MS + 4 * gateway.excess.width))
+    far = min(_FAR_NS, int(SECOND * _MOST_IN_REACH / max(world.hosts[leg.at_group].crowd, 1.0)))
+    near = min(
+        int(_NEAR_WIDTHS * MILLISECOND * max(width_ms(gateway.way_out), width_ms(gateway.way_in))), far
+    )
+    like = min(int(MILLISECOND * (_DURATION_REACH_MS + 4 * gateway.excess.width)), far // 8)
     by_start, key = (
         BY_START if leg.loose or leg.unmarked else _LOOSE_BY_START,
         leg.request_id or leg.response_id,
@@ -178,8 +191,8 @@ def _best(world: Any, question: _Question, best: _Best) -> _Best:
         (_BY_ID, key >> 1, 0 if key else -1),
         (_BY_FINISH, finish, near),
         (by_start, start, near),
-        (_BY_FINISH, finish, _FAR_NS),
-        (BY_START, start, _FAR_NS),
+        (_BY_FINISH, finish, far),
+        (BY_START, start, far),
         (_BY_DURATION, duration, -1 if world.rules.one_tap else like),
     )
     for number in range(len(searches)):
@@ -212,6 +225,8 @@ def find_partner(world: Any, at: int, as_outer: bool, last_chance: bool, now: in
 @kernel
 def _is_twin(leg: Leg, other: Leg) -> bool:
     same_client = leg.client == other.client and leg.client_port == other.client_port
+    if leg.part > BUNDLE or other.part > BUNDLE:
+        return False
     if leg.server == other.server:
         return same_client and leg.cluster != other.cluster
     if leg.gateway or other.gateway:

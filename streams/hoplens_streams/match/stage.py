@@ -30,6 +30,7 @@ from hoplens_streams.lateness import Watermark
 from hoplens_streams.match.hops import best_account, count_tap_order
 from hoplens_streams.match.identity import BY_ENDPOINT, Identity
 from hoplens_streams.match.legs import is_inference, is_one_sided
+from hoplens_streams.match.memory import is_known
 from hoplens_streams.match.outcome import Judge
 from hoplens_streams.match.rows import direct_rows, open_attempts
 from hoplens_streams.pairing import Paired, Pairing
@@ -54,12 +55,12 @@ class MatchStage(Stage):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         skew_ns = int(site.clocks.max_skew_s * SECOND)
-        self._wait_ns = 0 if is_one_sided(site) else min(_COPY_WAIT_NS, skew_ns)
+        wait_ns = 0 if is_one_sided(site) else min(_COPY_WAIT_NS, skew_ns)
         self._directory = Directory(site)
         self._identity = Identity(site, self.counters)
         self._judge = Judge(self.counters)
         self._watermark = Watermark(self.name, self.counters)
-        self._pairing = Pairing(_COPIES, skew_ns, self.counters, grace_ns=skew_ns - self._wait_ns)
+        self._pairing = Pairing(_COPIES, skew_ns, wait_ns, self.counters, grace_ns=skew_ns - wait_ns)
         self._held = {record: record.empty() for record in (*_PASSED_ON, *_NAMED)}
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
@@ -82,7 +83,7 @@ class MatchStage(Stage):
             table = self._watermark.caught_up(table)
         if batch.record is EXCHANGES:
             table = table.append_column(_CLOSED.arrow, batch.table["time"])
-            self._pairing.add(table, *self._tags(table), np.full(len(table), self._wait_ns))
+            self._pairing.add(table, *self._tags(table))
         else:
             self._held[batch.record] = pa.concat_tables([self._held[batch.record], table])
 
@@ -99,9 +100,7 @@ class MatchStage(Stage):
             node, store = self._identity.client_nodes(operations), self._directory.stores(operations)
             operations = with_columns(operations, node=node, store=store)
             results.append(Batch(NODE_STORAGE_EXCHANGES, NODE_STORAGE_EXCHANGES.conform(operations)))
-        paired = Paired.concat(
-            self._pairing.take_pairs(watermark_ns), self._pairing.take_expired(watermark_ns)
-        )
+        paired = self._pairing.take(watermark_ns)
         if len(paired.both) or len(still_open):
             results += self._judged(paired, still_open)
         self._judge.forget(watermark_ns)
@@ -124,7 +123,7 @@ class MatchStage(Stage):
             if "closed" not in t.column_names
         }
         self._pairing.restore({**state, **older})
-        self._pairing.retag(self._tags, self._wait_ns, self._watermark.ns)
+        self._pairing.retag(self._tags, self._watermark.ns)
         self._held = {record: record.conform(state.get(record.name, record.empty())) for record in self._held}
 
     def _tags(self, table: pa.Table) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
@@ -173,7 +172,7 @@ class MatchStage(Stage):
         """Only those go on of which it is not yet known whose they are."""
         wanted = ~equals(legs, "kind", "probe") & ~equals(legs, "standing", "gateway", "virtual")
         wanted &= ~direct | equals(legs, "role", "cluster")
-        named = (integers(legs, "service_rank") > BY_ENDPOINT) | pc.is_valid(legs["address_map"]).to_numpy()
+        named = (integers(legs, "service_rank") > BY_ENDPOINT) | is_known(legs["address_map"])
         known = (direct & ~equals(legs, "standing", "other")) | (named & equals(legs, "standing", "replica"))
         return [
             open_attempts(rows_where(legs, wanted & known)),

@@ -19,17 +19,20 @@ _SAMPLES: Final = 11
 _RECENT_NS: Final = 3600 * SECOND
 _OUTSIDE_NS: Final = 300 * SECOND
 _MOST_FAILURES: Final = 6
+_ODD_BYTES: Final = 16
+_HOPELESS, _SAMPLED, _BUSY_PER_S = 256, 32, 100
 _VOTES: Final = 3
 _MOST_ASKED: Final = 64
 
 
 class Spread(Struct):
-    """The latest values of something, with their median and twice their median deviation."""
+    """The latest values of something, with their median, twice their median deviation, and their least."""
 
     samples: Annotated[list[float], _SAMPLES]
     count: int
     middle: float
     width: float
+    least: float
 
 
 class Endpoint(Learned):
@@ -45,9 +48,8 @@ class Endpoint(Learned):
     asked: float
     found: float
     """Of the requests that were asked about, those that had a leg inside. Both are halved now and then."""
-    crowd: float
-    crowd_at: int
-    """About how many requests it got in the second before that time."""
+    unpaired: int
+    """Rises with each of its legs, and falls by much more with each pair."""
     caller: int
     """The client of the last such leg."""
     passes_ids: bool
@@ -58,10 +60,16 @@ class Endpoint(Learned):
     """Milliseconds from one tap to the other. They include the clocks' offset, which their sum does not."""
     excess: Spread
     growth: Spread
-    """The bytes that it adds to a request."""
+    odd_growth: Spread
+    """The bytes that it adds to most requests, and to the others, such as the first on a connection."""
     last_bytes: int
     variety: float
     """By how many bytes one request differs from the next, as a running mean."""
+    swell: Spread
+    """The log of the factor by which it enlarges an answer."""
+    last_answer: float
+    answer_variety: float
+    """As above, for the logs of the answers' sizes."""
     rhythm: float
     """How well its writes follow its replicas', as a running mean."""
     service: Only
@@ -76,7 +84,7 @@ class Endpoint(Learned):
 
 
 class Host(Learned):
-    """An address, or the name of a gateway."""
+    """An address, the name of a gateway, or a group of legs that may pair with each other."""
 
     inside_at: int
     """When it last passed on a request, for the endpoint `gateway` and to `port`."""
@@ -89,6 +97,8 @@ class Host(Learned):
     called_at: int
     """When it last sent a probe, and a request since its first probe."""
     outside_at: int
+    crowd: float
+    """About how many legs the group got in the second before it was last seen."""
 
 
 class Rules(NamedTuple):
@@ -130,6 +140,9 @@ def note_value(spread: Spread, value: float) -> None:
         count = min(spread.count, _SAMPLES)
         spread.middle = _median(spread.samples, count, 0.0, False)
         spread.width = 2 * _median(spread.samples, count, spread.middle, True)
+    spread.least = value
+    for sample in spread.samples[: min(spread.count, _SAMPLES)]:
+        spread.least = min(spread.least, sample)
 
 
 @kernel
@@ -145,6 +158,12 @@ def way_in_ms(outer: Leg, inner: Leg) -> float:
 @kernel
 def way_out_ms(outer: Leg, inner: Leg) -> float:
     return (outer.finish - inner.finish) / MILLISECOND
+
+
+@kernel
+def log_size(leg: Leg) -> float:
+    """Of its answer, padded so that the headers of a small one count for less."""
+    return math.log(leg.response_bytes + 300)
 
 
 @kernel
@@ -166,13 +185,38 @@ def is_tight(outer: Leg, inner: Leg) -> bool:
 
 
 @kernel
+def may_be_retried(outer: Leg, inner: Leg) -> bool:
+    """Whether an attempt failed, and the request does not show if that was its end."""
+    return outer.multiplexed and inner.failed and inner.retriable
+
+
+@kernel
+def note_arrival(world: Any, leg: Leg, now: int) -> None:
+    group, endpoint = world.hosts[leg.at_group], world.endpoints[leg.at_server]
+    group.crowd, group.seen = 1 + group.crowd * math.exp((group.seen - now) / SECOND), now
+    endpoint.outside_at, endpoint.unpaired = now, min(endpoint.unpaired + 1, 2 * _HOPELESS)
+
+
+@kernel
+def note_pair(world: Any, outer: Leg, inner: Leg) -> None:
+    for endpoint in (world.endpoints[outer.at_server], world.endpoints[inner.at_server]):
+        endpoint.unpaired = max(endpoint.unpaired - 4 * _SAMPLED, 0)
+
+
+@kernel
+def is_worth_a_search(world: Any, leg: Leg) -> bool:
+    """At a busy tap, a sample is enough for an endpoint whose legs have long had no partners."""
+    endpoint = world.endpoints[leg.at_server]
+    hopeless = endpoint.unpaired > _HOPELESS and endpoint.gateway_since == 0
+    return not hopeless or world.hosts[leg.at_group].crowd < _BUSY_PER_S or leg.order % _SAMPLED == 0
+
+
+@kernel
 def note_request(endpoint: Endpoint, leg: Leg) -> None:
     change = abs(leg.request_bytes - endpoint.last_bytes)
     endpoint.variety += (change - endpoint.variety) * (STEP if endpoint.last_bytes else 1.0)
     endpoint.last_bytes = leg.request_bytes
-    endpoint.crowd = 1 + endpoint.crowd * math.exp((endpoint.crowd_at - leg.time) / SECOND)
-    endpoint.crowd_at = leg.time
-    if not leg.ok:
+    if not (leg.ok or leg.multiplexed):
         return
     if endpoint.asked >= _MOST_ASKED:
         endpoint.asked, endpoint.found = endpoint.asked / 2, endpoint.found / 2
@@ -193,7 +237,8 @@ def vote(endpoint: Endpoint, outer: Leg, inner: Leg, sure: bool, now: int) -> No
     endpoint.found += backed or endpoint.caller in (0, inner.client)
     endpoint.caller = inner.client
     enough = endpoint.found >= (1 if backed and sure else _VOTES)
-    if endpoint.gateway_since == 0 and enough and endpoint.found >= endpoint.asked * (0.1 if backed else 0.6):
+    share = 0.6 if not backed else 0.3 if is_loose(outer, inner) else 0.1
+    if endpoint.gateway_since == 0 and enough and endpoint.found >= share * endpoint.asked:
         endpoint.gateway_since = now
 
 
@@ -209,10 +254,17 @@ def learn_delays(endpoint: Endpoint, outer: Leg, inner: Leg) -> None:
     if inner.response_bytes == 0 or inner.probe:
         return
     note_value(endpoint.way_in, way_in_ms(outer, inner))
-    note_value(endpoint.growth, float(inner.request_bytes - outer.request_bytes))
+    growth = float(inner.request_bytes - outer.request_bytes)
+    note_value(endpoint.growth, growth)
+    if abs(growth - endpoint.growth.middle) > _ODD_BYTES + 2 * endpoint.growth.width:
+        note_value(endpoint.odd_growth, growth)
     if is_tight(outer, inner):
         note_value(endpoint.way_out, way_out_ms(outer, inner))
         note_value(endpoint.excess, way_in_ms(outer, inner) + way_out_ms(outer, inner))
+        note_value(endpoint.swell, log_size(outer) - log_size(inner))
+        change = abs(log_size(outer) - endpoint.last_answer) if endpoint.last_answer else 0.0
+        endpoint.answer_variety += (change - endpoint.answer_variety) * max(STEP, 1 / endpoint.swell.count)
+        endpoint.last_answer = log_size(outer)
     if outer.request_id != 0 and inner.request_id != 0:
         endpoint.passes_ids = outer.request_id == inner.request_id
 

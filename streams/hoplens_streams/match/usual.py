@@ -51,6 +51,7 @@ class Usual(Learned):
     stream_wait: Level
     unary_wait: Level
     size: Level
+    prompt: Level
     deadline_ms: float
     """After how long the last client gave up that got no output."""
     answers: int
@@ -65,6 +66,8 @@ class Answer(Struct):
     """Of its endpoint's record."""
     client: int
     size: int
+    prompt: int
+    """The size of the request."""
     wait_ms: float
     """Until first content, or until it was given up."""
     body_ms: float
@@ -115,14 +118,18 @@ def _patience(usual: Usual, answer: Answer) -> float:
 
 
 @kernel
+def _typical_wait(usual: Usual) -> float:
+    return usual.stream_wait.value if usual.stream_wait.count else usual.unary_wait.value
+
+
+@kernel
 def _is_brief(usual: Usual, answer: Answer) -> bool:
     if usual.size.count < 2 or 2 * answer.size > usual.size.value or answer.size > _SMALL_BYTES:
         return False
     # A service that does not stream may well have a model with tiny answers, such as a classifier.
     if answer.size <= TINY_BYTES and 4 * usual.stream_wait.count > usual.unary_wait.count:
         return True
-    typical = usual.stream_wait.value if usual.stream_wait.count else usual.unary_wait.value
-    return answer.wait_ms < min(typical / 4, _NO_FORWARD_PASS_MS)
+    return answer.wait_ms < min(_typical_wait(usual) / 4, _NO_FORWARD_PASS_MS)
 
 
 @kernel
@@ -158,11 +165,16 @@ def compare(answers: Any, endpoints: Any) -> bool:
         usual.answers += answer.whole
         answer.brief = answer.by_shape and _is_brief(usual, answer)
         if answer.brief:
-            _count_error(usual, answer)
+            # One that took as long as its prompt needs may be a model's one word.
+            needed = max(answer.prompt / usual.prompt.value, 1.0) if usual.prompt.count else 1.0
+            answer.patience_ms = min(answer.patience_ms * needed, _MOST_PATIENCE_MS)
+            if answer.wait_ms < max(_typical_wait(usual), _NO_FORWARD_PASS_MS):
+                _count_error(usual, answer)
             # A request is turned away in one go. Headers, a wait and then next to nothing is an error event.
             waited = answer.body_ms > max(usual.stream_wait.value / 3, _NO_FORWARD_PASS_MS)
             answer.erred |= waited and answer.size <= TINY_BYTES and usual.stream_wait.count > 0
         elif answer.whole and not (answer.by_shape and answer.size <= TINY_BYTES):
             _follow(usual.stream_wait if answer.stream else usual.unary_wait, answer.wait_ms)
             _follow(usual.size, answer.size)
+            _follow(usual.prompt, answer.prompt)
     return True
