@@ -1,12 +1,18 @@
-"""Compares `queue_ms` with vLLM's own queue time, on the runs that the capacity benchmark fits.
+"""Compares `queue_ms` with vLLM's own queue time, on the runs of the capacity benchmark.
 
-python -m benchmarks.queue_time
+python -m benchmarks.queue_time [CASE...]
+
+With no case it reads the recorded runs. A case is run anew, which needs vLLM (see support/vllm_runs.py).
 """
+
+import json
+import lzma
+import sys
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.capacity import CASES, runs_of
+from benchmarks.capacity import CASES, RECORDING, runs_of
 from benchmarks.support import vllm_runs
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
@@ -40,17 +46,28 @@ def estimated_ms(served: pd.DataFrame) -> np.ndarray:
     return attempts.sort_by("id")["queue_ms"].to_numpy()
 
 
-def main() -> None:
-    runs = [runs_of(case)[case.replicas, case.keep] for case in CASES.values()]
-    print("| Run | Mean TTFT | vLLM's mean queue time | Mean `queue_ms` | Error: median, p90 | Correlation |")
-    for name, served in zip(CASES, vllm_runs.serve(*runs), strict=True):
+def runs(names: list[str]) -> dict[str, pd.DataFrame]:
+    if names:
+        fitted = (runs_of(CASES[name])[CASES[name].replicas, CASES[name].keep] for name in names)
+        return dict(zip(names, vllm_runs.serve(*fitted), strict=True))
+    with lzma.open(RECORDING) as file:
+        kept = zip(runs_of(CASES["bursty"]).items(), json.load(file), strict=True)
+    return {
+        f"{replicas} replicas, {keep}0% of the trace": pd.DataFrame(run["requests"]).assign(**own)
+        for ((replicas, keep), run), own in kept
+    }
+
+
+def main(names: list[str]) -> None:
+    print("| Run | Requests | Mean TTFT | vLLM's mean | Mean `queue_ms` | Error: median, p90 | Correlation |")
+    for name, served in runs(names).items():
         true, found = 1000 * served["queue_s"], estimated_ms(served)
         error, ttft = np.abs(found - true), 1000 * (served["first_s"] - served["arrival_s"])
         print(
-            f"| {name} | {ttft.mean():.0f} ms | {true.mean():.0f} ms | {found.mean():.0f} ms | "
-            f"{error.median():.0f}, {error.quantile(0.9):.0f} ms | {np.corrcoef(true, found)[0, 1]:.2f} |"
+            f"| {name} | {len(served)} | {ttft.mean():.0f} ms | {true.mean():.0f} ms | {found.mean():.0f} ms "
+            f"| {error.median():.0f}, {error.quantile(0.9):.0f} ms | {np.corrcoef(true, found)[0, 1]:.2f} |"
         )
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -63,17 +63,18 @@ SCENARIOS = {
     "tls-both-killed": Setup(
         "A replica is killed, with TLS on both legs.", "traefik", 24, MIX, cluster_tls=True, fault="killed"
     ),
-    "tls-both-hung": Setup(
-        "A replica hangs, and the gateway answers 504.",
-        "nginx",
-        25,
-        MIX,
-        cluster_tls=True,
-        fault="hung",
-        nginx="proxy_read_timeout 2s;",
-    ),
     "h2-killed": Setup(
         "A replica is killed under multiplexed HTTP/2.", "nginx", 26, MIX, http2=True, fault="killed"
+    ),
+    "h2-traefik": Setup(
+        "Multiplexed HTTP/2 through Traefik.",
+        "traefik",
+        52,
+        MIX,
+        http2=True,
+        seconds=40,
+        requests=168,
+        clients=12,
     ),
     "haproxy-held": Setup(
         "HAProxy holds chunks back, and retries when a replica is killed.",

@@ -5,12 +5,16 @@ from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from hoplens_collectors.merge import merge
 from hoplens_collectors.packets.collector import collect_frames
 from hoplens_collectors.packets.files import read_capture
 from hoplens_schemas.outcomes import FAILED
+from hoplens_schemas.records.exchanges import EXCHANGES
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint
+from hoplens_streams.columns import NO_TIME, integers, with_columns
 from hoplens_streams.pipeline import Pipeline
 from tests.support import needs
 from tests.support.corpus import RECORDINGS, by_record
@@ -27,6 +31,8 @@ SHARED = (
 )
 RECORDED = ("timeouts", "rejections", "tls-both-errors", "haproxy-held", "sglang-router", "vllm-router")
 """Those in tests/recordings, from `python -m benchmarks.gateways`."""
+STARVED = ("triton", "tls-both-killed", "litellm-busy", "h2-traefik", "h2-killed")
+"""The same, from a machine so busy that the gateway often stalled for tens of milliseconds."""
 TAPS = {"edge": {}, "cluster": {}}
 _SAME_START_NS = 20_000_000
 
@@ -40,7 +46,7 @@ class Share(NamedTuple):
         return self.count / self.of
 
     def __str__(self):
-        return f"{self.count} of {self.of}" if self.of else ""
+        return f"{self.count}/{self.of}" if self.of else ""
 
 
 def share(results):
@@ -62,6 +68,19 @@ def collected(scenario, tap):
     """A tap's reports. They are the same with any of the sites below."""
     path = next(folder_of(scenario).glob(f"{tap}.pcap*"))
     return list(collect_frames(tap, read_capture(str(path)), Site(taps=TAPS)))
+
+
+def exchanges(scenario, tap):
+    batches = (batch for report in collected(scenario, tap) for batch in report.batches)
+    return pa.concat_tables(batch.table for batch in batches if batch.record is EXCHANGES)
+
+
+def shifted(table, shift_ns):
+    """Exchanges on a clock that is this far ahead."""
+    times = {f.name: integers(table, f.name) for f in EXCHANGES.arrow if pa.types.is_timestamp(f.type)}
+    return with_columns(
+        table, **{name: pa.array(t + shift_ns, mask=t == NO_TIME) for name, t in times.items()}
+    )
 
 
 def site_of(scenario):
