@@ -16,7 +16,7 @@ from hoplens_collectors.packets.jit.structs import Int32, Struct, Table, accesso
 from hoplens_collectors.packets.state.engine import look_up, same_address
 from hoplens_collectors.packets.state.packet import ACK, FIN, SYN, TCP
 from hoplens_collectors.packets.wire.headers import seq_diff
-from hoplens_collectors.packets.wire.link import SLL, SLL2
+from hoplens_collectors.packets.wire.link import SEEN_BEFORE, SLL, SLL2
 from hoplens_collectors.packets.wire.summary import Header, Headers, header_at, headers_of
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.jit import entry, kernel
@@ -88,7 +88,7 @@ class CopyFilter:
         """Of the frames last filtered, those that were the host's first sight of a sender."""
 
     def filter(self, frames: Frames) -> list[Frames]:
-        """The frames to keep. Those after a new connection's first wait until NAT's copy has had time."""
+        """The frames, with copies marked. Those after a connection's first wait a while for NAT's copy."""
         self.first_packets = self.first_packets[:0]
         link_types = frames.index["link_type"]
         if not len(frames) or link_types.max() < SLL or not np.isin(link_types, (SLL, SLL2)).any():
@@ -106,8 +106,7 @@ class CopyFilter:
             if len(waiting) and len(verdicts) - waiting[0] < _RECENT_PACKETS
             else len(verdicts)
         )
-        passes = (verdicts != _COPY) & (np.arange(len(verdicts)) < cut)
-        kept = [self._held[passes[:held]], frames[passes[held:]]]
+        kept = [_marked(self._held, verdicts[: min(cut, held)]), _marked(frames, verdicts[held:cut])]
         self._held = join([self._held[cut:], frames[max(cut - held, 0) :]])
         self._held_verdicts = verdicts[cut:]
         return kept
@@ -116,9 +115,16 @@ class CopyFilter:
         """What is held back, if no frame before this time is to come and it has waited long enough."""
         if not len(self._held) or self._held.index["time"][-1] > before_ns - _CROSSING_NS:
             return []
-        kept, self._held = self._held[self._held_verdicts != _COPY], NO_FRAMES
+        kept, self._held = _marked(self._held, self._held_verdicts), NO_FRAMES
         self._held_verdicts = self._held_verdicts[:0]
         return [kept]
+
+
+def _marked(frames: Frames, verdicts: NDArray[np.int8]) -> Frames:
+    """As many of the first frames as there are verdicts."""
+    index = frames.index[: len(verdicts)].copy()
+    index["link_type"][verdicts == _COPY] = SEEN_BEFORE
+    return Frames(frames.data, index)
 
 
 def compile_filter() -> None:

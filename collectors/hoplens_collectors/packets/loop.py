@@ -99,6 +99,7 @@ def _handle(engine: Engine, frame: Bytes) -> None:
         handle_pause(engine, frame)
     else:
         engine.counts.undecoded += layer == MALFORMED
+        engine.counts.duplicates += packet.mirrored
         if packet.addressed:
             weigh(engine, NONE)
 

@@ -67,7 +67,7 @@ CAPTURES = Record(
         Field("missed_segments", f.UINT64, "TCP segments that were acknowledged but never seen, estimated"),
         Field("missed_bytes", f.UINT64, "Their payload", "bytes"),
         Field("undecoded", f.UINT64, "Frames that were malformed, cut too short or of an unknown link type"),
-        Field("duplicates", f.UINT64, "TCP packets that a mirror port copied twice"),
+        Field("duplicates", f.UINT64, "Second copies of packets, from a mirror port or on `any`"),
         Field("bad_times", f.UINT64, "Frames whose time was wild, stepped back or lacked its hardware stamp"),
         Field("evicted", f.UINT64, "Open flows forgotten because the table was full"),
         Field("overflows", f.UINT64, "Requests, rows and buffered bytes given up at another limit"),

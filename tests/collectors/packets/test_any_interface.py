@@ -75,6 +75,8 @@ def test_published_port_and_overlay_give_each_request_once(seen, link_type):
     rows = results(Site(), edge=seen.paths["b", link_type])
     assert requests_of(rows["requests"]) == [(port, SERVER, PORT, TOKENS) for port in seen.ports]
     assert_each_packet_once(rows, 6)
+    read = sum(map(len, read_capture(seen.paths["b", link_type])))
+    assert total(rows["captures"], "frames") == read > total(rows["captures"], "duplicates") > read / 2
 
 
 @pytest.mark.parametrize("link_type", LINK_TYPES)

@@ -67,7 +67,7 @@ class Packet(Struct, whole_lines=True):
     """It carries a D-SACK."""
     resent: bool
     mirrored: bool
-    """It is a mirror port's second copy."""
+    """It is a second copy, from a mirror port or another interface."""
     hop_limit: Int8
     fragment_offset: int
     ip_id: int

@@ -21,6 +21,8 @@ _NULL, _ETHERNET, _PPP, _PPP_HDLC, _CISCO_HDLC, _LOOP = 0, 1, 9, 50, 104, 108
 _IPV4, _IPV6, _NFLOG = 228, 229, 239
 SLL, SLL2 = 113, 276
 _RAW = (12, 14, 101)
+SEEN_BEFORE = -1
+"""In place of a link type: this packet has passed another of the host's interfaces, and is only counted."""
 
 # AF_INET6 differs between Linux, Windows and the BSDs.
 _INET, _INET6 = 2, (10, 23, 24, 28, 30)
@@ -72,7 +74,8 @@ def first_layer(packet: Packet, frame: Bytes, link_type: int) -> int:
         family = min(le32(frame, 0), be32(frame, 0))
         packet.at = 4
         return ANY_IP if family == _INET or family in _INET6 else UNINTERESTING
-    return MALFORMED
+    packet.mirrored = link_type == SEEN_BEFORE
+    return UNINTERESTING if packet.mirrored else MALFORMED
 
 
 @kernel
