@@ -64,4 +64,4 @@ def test_demo_works_from_a_wheel_and_git_installs_the_same_files(tmp_path):
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": path},
     )
-    assert "Requests: 32 stream" in output
+    assert "slow_replica" in output

@@ -13,6 +13,7 @@ import yaml
 
 from hoplens.lab.broker import KAFKA_VERSION
 from hoplens_schemas.kafka import Kafka
+from hoplens_sql.store import Store
 from tests.support import needs
 from tests.support.cli import hoplens, parse
 
@@ -126,11 +127,12 @@ def test_cluster_schema_replicates_every_table(store):
     )
 
 
-def test_plain_schema_makes_the_same_tables_as_the_migrations(store):
+def test_plain_schema_makes_the_same_tables_as_the_migrations(tmp_path):
     listing = "SELECT create_table_query FROM system.tables WHERE database = 'hoplens' ORDER BY name"
-    before = store.rows(listing)
-    store.client.database = "default"
-    store.client.command("DROP DATABASE hoplens SYNC")
-    for statement in filter(str.strip, hoplens("schema").stdout.split(";\n")):
-        store.client.command(statement)
-    assert store.rows(listing) == before
+    with Store(tmp_path, live=True) as store:
+        before = store.rows(listing)
+        store.client.database = "default"
+        store.client.command("DROP DATABASE hoplens SYNC")
+        for statement in filter(str.strip, hoplens("schema").stdout.split(";\n")):
+            store.client.command(statement)
+        assert store.rows(listing) == before

@@ -144,7 +144,7 @@ def test_swapped_taps_are_named_beside_the_verdict(tmp_path):
 
 
 def test_other_traffic_is_not_passed_off_as_healthy_inference(tmp_path):
-    package.analyze(needs.shared("public", "captures", "tls13.pcap"), report=tmp_path / "r.html")
+    package.analyze(needs.shared("public", "captures", "offload-http-post.pcap"), report=tmp_path / "r.html")
     text = text_of((tmp_path / "r.html").read_text())
     assert "Cannot tell" in text
     assert "may not be inference traffic" in text
@@ -186,9 +186,9 @@ def test_real_loss_is_not_called_simulated(store):
     store.insert(Batch(GAPS, GAPS.from_rows([gap])))
     rows = [stream(n, n, service="chat" if n % 3 else "new", node="sim-gpu-1") for n in range(120)]
     promised = {"endpoints": "10.0.2.5", "objectives": {"ttft_ms": 50}}
-    text = text_of(page_of(store, rows, Site.model_validate({"services": {"new": promised}})))
-    assert "new misses an objective" in text
-    assert "3 messages from collectors never arrived; see the view gaps. Replicas" in text
+    page = page_of(store, rows, Site.model_validate({"services": {"new": promised}}))
+    assert "new misses an objective" in text_of(page)
+    assert "<li>3 messages from collectors never arrived; see the view gaps.</li>" in page
 
 
 def test_many_unknown_outcomes_or_an_unwatched_tap_are_never_good_news(store):

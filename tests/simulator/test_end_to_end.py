@@ -90,7 +90,7 @@ def test_office_is_a_shared_client_of_people(cluster):
 
 def test_advice_names_what_was_built_wrong(cluster):
     found = {piece.topic: piece for piece in cluster[1]}
-    assert found["replicas"].numbers["busiest"] == "sim-gpu-1"
+    assert found["replicas"].numbers["busiest"] == "10.30.2.1:443"
     assert [piece.subject for piece in cluster[1] if piece.topic == "placement"] == ["sim-gpu-3"]
     assert found["buffers"].subject == "10.30.2.2"
     assert found["priority"].numbers["classes"]["standard"] == ["A1"]

@@ -345,7 +345,7 @@ def test_empty_answer_says_why(demo):
     )
     assert "of the node 'gpu-9'. It has some of '" in note("gateway_cost", node="gpu-9")
     assert note("ttft_gap", node="gpu-1").startswith("The range holds no engine_samples of the node")
-    assert note("stalled_replicas") == "No replica stalled."
+    assert note("stalled_replicas", node="sim-gpu-1") == "No replica stalled."
 
 
 @pytest.mark.parametrize(
