@@ -16,10 +16,11 @@ from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
 from hoplens_sql.answers import rows_of
 from hoplens_sql.store import Store
-from hoplens_sql.terms import ANSWERED, PARTS
+from hoplens_sql.terms import ANSWERED, PARTS, between
 
 _ROWS_SHOWN = 10
 _SLOWEST_SHOWN = 5
+_INFERRED = "~"
 _QUANTILES = "quantilesExactInclusive(0.5, 0.95, 0.99)"
 
 
@@ -118,8 +119,7 @@ def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
     )
     for row in models[:_ROWS_SHOWN]:
         shares = {what: row[f"share_of_{what}_inferred"] for what in ("waits", "outcomes")}
-        if inferred := " and ".join(f"{share(part)} of its {what}" for what, part in shares.items() if part):
-            yield Text(spelt_out(f"Inferred, not read, for {model_name(row)}: {inferred}."))
+        yield from _inferred(model_name(row), "its", shares)
     for row in rows_of(store, "objectives", *span_ns, top=_ROWS_SHOWN):
         left = f" Budget left: {budget(row['budget_left'])}." * (row["verdict"] != "cannot tell")
         text = f"Objective of {objective_subject(row)}, {row['verdict']}: {objective_sentence(row)}.{left}"
@@ -139,6 +139,17 @@ def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
             ("replica", "attempts", "failed", "unknown", "TTFT p50", "p95", "queue (est.)", "chunk gap"),
             [(row["replica"], *(row[name] for name in columns)) for row in replicas[:_ROWS_SHOWN]],
         )
+        (row,) = store.rows(
+            "SELECT avgIf(has(estimated, 'wait_ms'), wait_ms IS NOT NULL) AS waits, "
+            "avg(has(estimated, 'outcome')) AS outcomes "
+            f"FROM attempts WHERE replica IS NOT NULL AND {between('start', *span_ns)}"
+        )
+        yield from _inferred("these replicas", "their", row)
+
+
+def _inferred(subject: str, whose: str, shares: dict[str, Any]) -> Iterator[Text]:
+    if parts := [f"{share(part)} of {whose} {what}" for what, part in shares.items() if (part or 0) > 0]:
+        yield Text(spelt_out(f"Inferred, not read, for {subject}: {' and '.join(parts)}."))
 
 
 def _cut(rows: Sequence[object]) -> str:
@@ -167,12 +178,15 @@ def _hops(store: Store, where: str) -> Table:
 def _slowest(store: Store, where: str) -> Table:
     rows = store.rows(
         "SELECT substring(toString(start), 12, 12) AS at, client_id, coalesce(replica, node) AS place, "
-        "wait_ms, client_network_ms, coalesce(gateway_ms, switch_ms) AS between_ms, storage_ms, cluster_ms, "
-        "gateway_ms IS NOT NULL AS proxied "
+        "wait_ms, client_network_ms, gateway_ms, switch_ms, storage_ms, cluster_ms, estimated "
         f"FROM requests WHERE {where} ORDER BY wait_ms DESC LIMIT {_SLOWEST_SHOWN}"
     )
-    between = "gateway" if any(row["proxied"] for row in rows) else "switch"
-    headings = ("start (UTC)", "client", "served by", "wait", "network", between, "storage", "cluster")
-    return _table(
-        "Slowest requests (ms)", headings, [list(row.values())[:-1] for row in rows], text_columns=3
-    )
+    cells = []
+    for row in rows:
+        middle = "switch" if row["gateway_ms"] is None else "gateway"
+        names = [f"{hop}_ms" for hop in ("wait", "client_network", middle, "storage", "cluster")]
+        times = [_INFERRED * (name in row["estimated"]) + _cell(row[name]) for name in names]
+        cells.append([row["at"], row["client_id"], row["place"], *times])
+    middle = "switch" if all(row["gateway_ms"] is None for row in rows) else "gateway"
+    headings = ("start (UTC)", "client", "served by", "wait", "network", middle, "storage", "cluster")
+    return _table(f"Slowest requests (ms; {_INFERRED} is inferred)", headings, cells, text_columns=3)

@@ -53,7 +53,7 @@ def test_closing_table_has_the_databases_figures(analyzed):
     lines = {line.split()[0]: line.split() for line in reversed(done.stdout.splitlines()) if line.strip()}
     assert lines["chat"][1:3] + lines["chat"][4:5] == ["32", "32", f"{row['p95']:.1f}"]
     assert lines["storage"][1] == f"{row['share']:.1%}"
-    assert f"{row['worst']:.1f}" in done.stdout.split("Slowest requests")[1]
+    assert f"~{row['worst']:.1f}" in done.stdout.split("Slowest requests")[1]
     assert "Clock offset of cluster from edge: +0.0 ms" in done.stdout
 
 
