@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ from hoplens_collectors.packets.collector import collect_frames
 from hoplens_collectors.packets.files import read_capture
 from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.records.exchanges import EXCHANGES
+from hoplens_schemas.request_ids import request_id_hash
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.values import join_endpoint
 from hoplens_streams.columns import NO_TIME, integers, with_columns
@@ -152,12 +153,20 @@ def measures(truth, rows):
     }
 
 
+def _unlikeness(true, leg):
+    """By the request's id, else its prompt's tokens, else its times on the recording's single clock."""
+    late, early = leg["start"] - true["start_ns"], true["start_ns"] + true["e2e_ms"] * 1e6 - leg["end"]
+    other_id = leg["request_id"] != request_id_hash(true["request_id"])
+    counts = {leg["prompt_tokens"], true["prompt_tokens"]} - {None}
+    # A gateway that stalls on the way in still passes the end on at once.
+    return other_id, late < 0, len(counts) > 1, late + abs(early) * (10 if leg["inferred"] else 1)
+
+
 def gateway_shares(scenario, rows):
     """The gateway's share of the streams' wait: as found, and by the truth.
 
-    The true time is the client's TTFT less the wait on the inside leg. That leg is the one to the replica
-    in the gateway's log that begins and ends most nearly with the request, on the recording's single clock.
-    If it is encrypted, the differences at those two ends stand in.
+    The true time is the client's TTFT less the wait on the inside leg to the replica in the gateway's log.
+    If that leg is encrypted, the differences at its two ends stand in.
     """
     inside = by_record(batch for report in collected(scenario, "cluster") for batch in report.batches)
     legs = defaultdict(list)
@@ -169,7 +178,7 @@ def gateway_shares(scenario, rows):
         if not (true["stream"] and true["outcome"] == "ok" and legs[true["replica"]]):
             continue
         start, end = true["start_ns"], true["start_ns"] + true["e2e_ms"] * 1e6
-        leg = min(legs[true["replica"]], key=lambda leg: abs(leg["start"] - start) + abs(leg["end"] - end))
+        leg = min(legs[true["replica"]], key=partial(_unlikeness, true))
         at_ends = (leg["request_end"] - start + end - leg["end"]) / 1e6
         by_wait = true["ttft_ms"] - (leg["first_content"] - leg["request_end"]) / 1e6
         true_gateway, true_wait = (
