@@ -24,7 +24,7 @@ from hoplens_streams.match.topology import Endpoint, Host, Rules
 from hoplens_streams.stage import Stage, State
 
 MAX_LEGS = 250_000
-_SLICE = 4_000
+_SLICE_LEGS, _SLICE_NS = 1_000, 10 * SECOND
 
 
 class GatewayStage(Stage):
@@ -87,8 +87,11 @@ class GatewayStage(Stage):
     def _slices(self, watermark_ns: int) -> Iterator[int]:
         """A search passes over the legs of its batch that have left or are yet to come, so those are few."""
         times, at = np.sort(integers(self._fresh[LEGS], "time")), 0
-        while (at := at + max(_SLICE, 2 * len(self._legs))) < len(times) and times[at] < watermark_ns:
-            yield int(times[at])
+        while at < len(times):
+            later = int(np.searchsorted(times, times[at] + _SLICE_NS))
+            at = max(later, at + _SLICE_LEGS, at + 2 * len(self._legs))
+            if at < len(times) and times[at] < watermark_ns:
+                yield int(times[at])
         yield watermark_ns
 
     def _step(self, before_ns: int, until_ns: int) -> list[Batch]:
