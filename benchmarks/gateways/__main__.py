@@ -1,7 +1,8 @@
 """Run as root: python -m benchmarks.gateways TOOLS SCENARIO OUT [FIELD=VALUE ...]
 
 TOOLS holds the virtual environments `recorder` (h11, h2, uvicorn, starlette), `routers` (sglang-router,
-vllm-router), `litellm` and `triton` (nvidia-pytriton), and Traefik under `base`.
+vllm-router), `litellm` and `triton` (nvidia-pytriton), and Traefik under `base`. The other programs are those
+that ../shared/engines/recorder needs.
 """
 
 import dataclasses

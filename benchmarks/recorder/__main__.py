@@ -1,4 +1,9 @@
-"""Run as root: python -m benchmarks.recorder --out tests/recordings --model FILE.gguf [SCENARIO]..."""
+"""Run as root: python -m benchmarks.recorder --out tests/recordings --model FILE.gguf [SCENARIO]...
+
+It needs Debian's nginx, libnginx-mod-http-echo, tcpdump, iproute2 and nftables, llama.cpp's llama-server, and
+uvicorn, starlette, httpx[http2], grpcio and backports.zstd. Only `concurrent` runs a model, which was
+SmolLM2-135M-Instruct. In the others a timer paces the tokens.
+"""
 
 import argparse
 import json
