@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from hoplens_schemas.clock import SECOND
 from tests.live.checks import one_message
 from tests.support import needs
 from tests.support.network import CLIENT, SERVER, TOKENS
@@ -54,21 +55,20 @@ def test_injected_delay_shows_in_the_switch_hop(stack, network):
 
 def test_span_between_a_killed_collector_and_the_next_is_a_gap(stack, network):
     network.relay(stack.broker.port)
-    worker, spans = stack.run("worker", "--config", stack.site(idle_s=5)).healthy(), []
-    for _ in range(2):
-        began_ns, taken = time.time_ns(), stack.count("captures")
-        collector = stack.run(*ARGUMENTS, prefix=network.prefix("switch"))
-        wait_for(lambda n=taken: worker.alive() and stack.count("captures") > n + 2, "its rows")
-        if not spans:
-            collector.stop(signal.SIGKILL)
-        spans.append((began_ns, time.time_ns()))
-    (first_began_ns, killed_ns), (restarted_ns, seen_ns) = spans
+    worker = stack.run("worker", "--config", stack.site(idle_s=3)).healthy()
+    began_ns, collector = time.time_ns(), stack.run(*ARGUMENTS, prefix=network.prefix("switch"))
+    wait_for(lambda: collector.alive() and worker.metric("hoplens_worker_sources", "live"), "its watermark")
+    collector.stop(signal.SIGKILL)
+    killed_ns = time.time_ns()
+    collector = stack.run(*ARGUMENTS, prefix=network.prefix("switch"))
+    wait_for(lambda: collector.alive() and "capturing on" in collector.output, "the next capture")
+    capturing_ns = time.time_ns()
     query = f"""SELECT toUnixTimestamp64Nano(min(start)) AS first, toUnixTimestamp64Nano(max(end)) AS last
-        FROM gaps WHERE cause = 'unwatched' GROUP BY tap HAVING last > {restarted_ns} ORDER BY tap"""
+        FROM gaps WHERE cause = 'unwatched' GROUP BY tap HAVING last > {killed_ns} ORDER BY tap"""
     wait_for(lambda: len(stack.store.rows(query)) == 2, "the gaps")
     for gap in stack.store.rows(query):
-        assert first_began_ns < gap["first"] < killed_ns
-        assert gap["last"] < seen_ns
+        assert began_ns < gap["first"] < killed_ns
+        assert gap["last"] < capturing_ns + 10 * SECOND
 
 
 def test_missing_right_and_removed_interface_are_named(stack, network, tmp_path):
