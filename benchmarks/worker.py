@@ -106,9 +106,8 @@ def run(stack: Stack, mix: Mix, turns: Iterable[list[Letter]], workers: int = 1,
         wait_for(lambda: _total(started, "rows_in", '"route"') == warm + rows, "it to keep up", patience_s)
         time.sleep(settings["step_s"] / 2)
     else:
-        wait_for(
-            lambda: _total(started, "rows_stored", '"requests"') >= mix.requests, "the rows", _PATIENCE_S
-        )
+        # Asking the workers every second or two would add a tenth to their time.
+        wait_for(lambda: time.sleep(1) or stack.count("requests_data") >= mix.requests, "them", _PATIENCE_S)
     *worker_s, clickhouse_s, broker_s = (
         cpu_seconds(c.pid) - s for c, s in zip(measured, before, strict=True)
     )
@@ -172,7 +171,7 @@ def _frozen(workers: list[Command]) -> Iterator[None]:
 
 
 def _total(workers: list[Command], counter: str, label: str) -> float:
-    time.sleep(2)  # Each look at the metrics costs the worker a little.
+    time.sleep(2)
     return sum(worker.metric(f"hoplens_worker_{counter}_total", label) for worker in workers)
 
 
