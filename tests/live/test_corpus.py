@@ -25,7 +25,9 @@ def corpus(tmp_path_factory):
     for taps in recordings:
         hoplens.analyze(taps=taps, servers=servers, storage=storage, link_rate="80Mbit", db=db)
     with Store(db) as store:
-        expected = stored_rows(store)
+        # Only `analyze` lists its files, and can go back to them for an incident's packets.
+        own = "analyzed_files", "packet_slices"
+        expected = {record: rows for record, rows in stored_rows(store).items() if record.name not in own}
     flags = [f"--server={e}" for e in servers] + [f"--storage={e}" for e in storage] + ["--link-rate=80Mbit"]
     return recordings, flags, expected
 

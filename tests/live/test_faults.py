@@ -212,16 +212,16 @@ def test_collector_resends(stack, work):
 
 
 def test_worker_starts_on_a_long_backlog_and_rebuilds_an_emptied_database(stack):
-    taps = {tap: reports(tap, 40_000, steps=80, seconds=7200) for tap in ("cluster", "edge")}
+    taps = {tap: reports(tap, 10_000, steps=80, seconds=1200) for tap in ("cluster", "edge")}
     for tap, sent in taps.items():
         publish(stack, tap, sent)
     expected = straight_run(Site(), *taps.values())
-    worker = start_worker(stack, "", step_mb=4)
+    worker = start_worker(stack, "", step_mb=1)
     wait_for(lambda: worker.metric("hoplens_worker_checkpoints_total"), "a checkpoint")
     worker.stop(signal.SIGKILL)
-    worker = start_worker(stack, "", step_mb=4)
+    worker = start_worker(stack, "", step_mb=1)
     assert_same_rows(stack, expected, worker)
     worker.stop()
     stack.empty_tables()
-    assert_same_rows(stack, expected, start_worker(stack, "", step_mb=4))
+    assert_same_rows(stack, expected, start_worker(stack, "", step_mb=1))
     assert not stack.messages(topics.DEAD_LETTERS)
