@@ -94,8 +94,8 @@ def test_one_tap_that_sees_both_legs_and_server_flags_are_enough(scenario):
 @pytest.mark.parametrize(
     ("scenario", "before_s", "after_s"),
     [
-        *((name, *shifts) for name in ("mixed", "replica-killed") for shifts in SHIFTS_S),
-        ("h2", 0.004, 0.004),
+        *((name, *shifts) for name in ("mixed", "replica-killed", "h2") for shifts in SHIFTS_S),
+        ("h2", 0.03, 0.03),
         ("h2", -0.004, -0.004),
     ],
 )

@@ -15,9 +15,10 @@ from hoplens_schemas.jit import entry, kernel
 from hoplens_streams.match import legs as fates
 from hoplens_streams.match import lone, topology
 from hoplens_streams.match.evidence import failure_shows, lag_ms, rhythm
-from hoplens_streams.match.legs import BUNDLE, NO_LEG, WAITING, Leg
+from hoplens_streams.match.legs import MERGED, NO_LEG, WAITING, Leg
 from hoplens_streams.match.lone import AFTER_CHAIN, AFTER_LINGERING, ARRIVAL, LAST, SECOND_LOOK
 from hoplens_streams.match.memory import note_name, use_record
+from hoplens_streams.match.offset import learn_offset
 from hoplens_streams.match.outcome import SERVER_ERROR
 from hoplens_streams.match.retries import claim_retries
 from hoplens_streams.match.search import (
@@ -191,6 +192,8 @@ def _try_to_pair(world: Any, at: int, step: int, now: int) -> None:
         return
     if not topology.is_worth_a_search(world, leg):
         return
+    if leg.multiplexed and not leg.cluster:
+        learn_offset(world, leg, now)
     leaving = step >= LAST and not lone.lingers(world, leg, step, now)
     for as_outer in (False, True):
         if leg.fate != WAITING or not (
@@ -213,11 +216,11 @@ def _try_to_pair(world: Any, at: int, step: int, now: int) -> None:
 @kernel
 def _look(world: Any, at: int, step: int, now: int) -> None:
     leg = world.legs[at]
-    if step == ARRIVAL and leg.part <= BUNDLE:
+    if step == ARRIVAL and leg.part <= MERGED:
         _arrive(world, leg, now)
     elif step > ARRIVAL and leg.fate == WAITING:
         _try_to_pair(world, at, step, now)
-        if leg.part > BUNDLE:
+        if leg.part > MERGED:
             return
         if leg.fate == WAITING and step >= LAST and not lone.lingers(world, leg, step, now):
             lone.close(world, at, now)

@@ -9,7 +9,7 @@ from typing import Final
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.jit import kernel
-from hoplens_streams.match.legs import BUNDLE, WRITES, Leg
+from hoplens_streams.match.legs import MERGED, WRITES, Leg
 from hoplens_streams.match.topology import (
     OVERHANG_MS,
     Endpoint,
@@ -243,7 +243,7 @@ def _same_writes(outer: Leg, inner: Leg, lag: float, reach: float) -> float:
 def fit(gateway: Endpoint, outer: Leg, inner: Leg, clocks_differ: bool, least: float) -> float:
     """A result under `least` may be too low."""
     score = _timing(gateway, outer, inner, clocks_differ) + _sizes(gateway, outer, inner)
-    score += _texts(gateway, outer, inner) + _HALF * (outer.part > BUNDLE)
+    score += _texts(gateway, outer, inner) + _HALF * (outer.part > MERGED)
     return score + rhythm(gateway, outer, inner) if score + _MOST_RHYTHM >= least else score
 
 

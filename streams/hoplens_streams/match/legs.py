@@ -26,7 +26,7 @@ NO_LEG: Final = -1
 WRITES: Final = 16
 WAITING, REQUEST, LAST_ATTEMPT, RETRIED, LONE_ATTEMPT, RELAYED, INTERNAL = range(7)
 """What a leg proved to be. RELAYED is a leg between two gateways, or one that never was."""
-BUNDLE, FIRST_HALF, SECOND_HALF = 1, 2, 3
+MERGED, FIRST_HALF, SECOND_HALF = 1, 2, 3
 
 _INFERENCE_ROUTE = (
     r"/(completions|responses|messages|embeddings|generate(_stream)?|infer|Model(Stream)?Infer)$"

@@ -6,9 +6,9 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_streams.match import legs as fates
 from hoplens_streams.match import topology
-from hoplens_streams.match.bundles import settle
 from hoplens_streams.match.legs import NO_LEG, Leg, Sighting
 from hoplens_streams.match.memory import only_name, use_record
+from hoplens_streams.match.merged import settle
 from hoplens_streams.match.outcome import CLIENT_ERROR, SERVER_ERROR, UNKNOWN
 from hoplens_streams.match.topology import ERROR_SIZES, Endpoint, is_recent
 from hoplens_streams.match.usual import SAME_BYTES

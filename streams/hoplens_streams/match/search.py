@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_streams.match.evidence import IMPOSSIBLE, fit, width_ms
-from hoplens_streams.match.legs import BUNDLE, NO_LEG, WAITING, Leg
+from hoplens_streams.match.legs import MERGED, NO_LEG, WAITING, Leg
 from hoplens_streams.match.memory import Records
 from hoplens_streams.match.topology import (
     gateway_of,
@@ -225,7 +225,7 @@ def find_partner(world: Any, at: int, as_outer: bool, last_chance: bool, now: in
 @kernel
 def _is_twin(leg: Leg, other: Leg) -> bool:
     same_client = leg.client == other.client and leg.client_port == other.client_port
-    if leg.part > BUNDLE or other.part > BUNDLE:
+    if leg.part > MERGED or other.part > MERGED:
         return False
     if leg.server == other.server:
         return same_client and leg.cluster != other.cluster

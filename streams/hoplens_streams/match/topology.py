@@ -58,6 +58,7 @@ class Endpoint(Learned):
     way_in: Spread
     way_out: Spread
     """Milliseconds from one tap to the other. They include the clocks' offset, which their sum does not."""
+    offset_sought_at: int
     excess: Spread
     growth: Spread
     odd_growth: Spread

@@ -11,7 +11,7 @@ import pyarrow as pa
 from hoplens_schemas.jit import kernel
 from hoplens_schemas.records.legs import LEGS
 from hoplens_streams.columns import equals, integers, rows_where, with_columns
-from hoplens_streams.match.legs import BUNDLE, FIRST_HALF, RELAYED, SECOND_HALF, legs_of
+from hoplens_streams.match.legs import FIRST_HALF, MERGED, RELAYED, SECOND_HALF, legs_of
 from hoplens_streams.match.memory import Names, Records, joined
 from hoplens_streams.match.outcome import UNKNOWN, payload_bytes
 
@@ -23,11 +23,11 @@ _OF_THE_ANSWER = (
 
 
 def with_halves(rows: pa.Table, names: Names) -> tuple[pa.Table, Records]:
-    """The rows and their legs in order of time, each bundle followed by its halves."""
+    """The rows and their legs in order of time, each merged one followed by its halves."""
     legs = legs_of(rows, names)
     doubtful = (integers(rows, "lead_bytes") > 0) & ~equals(rows, "role", "cluster")
     if doubtful.any():
-        legs["part"][doubtful] = BUNDLE
+        legs["part"][doubtful] = MERGED
         whole = rows_where(rows, doubtful)
         first = integers(whole, "lead_bytes")
         halves = pa.concat_tables(
@@ -58,10 +58,10 @@ def _half(whole: pa.Table, sent: str, size: np.ndarray) -> pa.Table:
 
 @kernel
 def settle(legs: Any, at: int) -> None:
-    """This leg has proved real. If it is a bundle its halves are dropped, and if it is a half its bundle."""
+    """This leg has proved real. If it is merged its halves are dropped, and if it is a half the whole."""
     part = legs[at].part
     if part != 0:
-        first = at - (part - BUNDLE)
+        first = at - (part - MERGED)
         for leg in legs[first : first + SECOND_HALF]:
-            leg.fate = RELAYED if (leg.part == BUNDLE) != (part == BUNDLE) else leg.fate
+            leg.fate = RELAYED if (leg.part == MERGED) != (part == MERGED) else leg.fate
             leg.part = 0
