@@ -25,7 +25,7 @@ from hoplens_schemas.records import all_records
 from hoplens_schemas.records.captures import ANALYZED_FILES, PACKET_SLICES
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_sql import ddl
-from hoplens_sql.analyses import Analyses, Rows, between
+from hoplens_sql.analyses import Analyses, Span, between
 from hoplens_sql.store import Store
 from hoplens_streams.columns import integers, with_columns
 
@@ -44,8 +44,8 @@ def is_telemetry(record: Record) -> bool:
 class _Earlier:
     """A run that read some of the same files."""
 
-    rows: Rows
-    telemetry: Rows | None
+    rows: Span
+    telemetry: Span | None
     files: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -57,7 +57,7 @@ class Rerun:
         self._id, self._time_ns = secrets.randbits(64) | 1, time.time_ns()
         self._telemetry = _fingerprint(telemetry) if telemetry else None
         self._telemetry_paths = " ".join(spec for spec in telemetry if "://" not in spec)
-        self._kept: list[Rows] = []
+        self._kept: list[Span] = []
         self._kept_records: set[Record] = set()
         self.said: list[str] = []
         earlier = self._earlier_runs() or self._unmarked_run()
@@ -132,7 +132,7 @@ class Rerun:
         frames = sum(len(block) for capture in captures for block in capture.blocks(again=True))
         end = max(file.end_ns for capture in captures for file in capture.files)
         for margin in _MARGINS_NS:
-            rows = Rows(_UNMARKED, min(starts) - margin, end + margin)
+            rows = Span(_UNMARKED, min(starts) - margin, end + margin)
             # It may have been analyzed twice, under two names.
             if self._unmarked_frames(between("time", rows.since_ns, rows.until_ns)) <= frames:
                 return [_Earlier(rows, rows)]
@@ -196,8 +196,8 @@ def _earlier(files: list[dict[str, Any]], shared: list[dict[str, Any]]) -> _Earl
     same_taps = [file for file in files if file not in shared and file["tap"] in {f["tap"] for f in shared}]
     before = [file for file in same_taps if file["start"] < file["end"] <= first]
     after = [file for file in same_taps if file["start"] >= last > first]
-    rows = Rows(files[0]["analysis"], first if before else BEGINNING, last if after else END)
-    telemetry = None if files[0]["telemetry"] is None else Rows(files[0]["telemetry"])
+    rows = Span(files[0]["analysis"], first if before else BEGINNING, last if after else END)
+    telemetry = None if files[0]["telemetry"] is None else Span(files[0]["telemetry"])
     return _Earlier(rows, telemetry, [file for file in files if file not in before + after])
 
 

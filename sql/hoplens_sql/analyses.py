@@ -15,7 +15,7 @@ from hoplens_sql.store import Store
 _WAIT = {"mutations_sync": 2}
 
 
-class Rows(NamedTuple):
+class Span(NamedTuple):
     """One run's rows, by their `start`, or else by the time in their first key."""
 
     analysis: int
@@ -50,16 +50,16 @@ class Analyses:
         # Under the hash of their content, rows that were deleted would be dropped as repeats.
         self._store.insert(batch, secrets.token_hex(16), analysis=analysis)
 
-    def condition(self, record: Record, runs: Iterable[Rows]) -> str:
+    def condition(self, record: Record, runs: Iterable[Span]) -> str:
         mark = "analysis" if table_of(record) in self._marked else "0"
         time = "start" if "start" in record.key else record.key[0]
         each = (f"({mark} = {run.analysis:d} AND {between(time, *run[1:])})" for run in runs)
         return f"({' OR '.join(each) or '0'})"
 
-    def count(self, records: Iterable[Record], runs: Sequence[Rows]) -> Counter[Record]:
+    def count(self, records: Iterable[Record], runs: Sequence[Span]) -> Counter[Record]:
         return +Counter({record: self._extent(record, runs)[0] for record in records})
 
-    def delete(self, runs: Mapping[Record, Sequence[Rows]]) -> Counter[Record]:
+    def delete(self, runs: Mapping[Record, Sequence[Span]]) -> Counter[Record]:
         """The rollups of that time are made again, from the rows that are left."""
         extents = {record: self._extent(record, own) for record, own in runs.items()}
         extents = {record: extent for record, extent in extents.items() if extent[0]}
@@ -76,7 +76,7 @@ class Analyses:
         if files:
             self._delete(table_of(ANALYZED_FILES), f"(analysis, fingerprint) IN {sorted(files)}")
 
-    def _extent(self, record: Record, runs: Sequence[Rows]) -> tuple[int, int, int]:
+    def _extent(self, record: Record, runs: Sequence[Span]) -> tuple[int, int, int]:
         """How many rows there are, and their first and last time."""
         if not runs or (table_of(record) not in self._marked and all(run.analysis for run in runs)):
             return 0, 0, 0
