@@ -95,12 +95,12 @@ readinessProbe:
   httpGet: {path: /healthz, port: metrics{{ if not (include "hoplens.scraped" .) }}, host: 127.0.0.1{{ end }}}
   timeoutSeconds: 5
 {{- if not .onNode }}
+# Not /metrics, which takes seconds for a large fleet.
 startupProbe:
-  httpGet: {path: /metrics, port: metrics}
-  timeoutSeconds: 10
+  tcpSocket: {port: metrics}
   failureThreshold: 60
 livenessProbe:
-  httpGet: {path: /metrics, port: metrics}
+  tcpSocket: {port: metrics}
   timeoutSeconds: 10
 securityContext:
   allowPrivilegeEscalation: false
