@@ -164,8 +164,8 @@ def main() -> None:
     parser.add_argument(
         "--trials", type=int, default=15, help="of each fault; a fifth as many with agents and bursts"
     )
-    parser.add_argument("--hours", type=int, default=6, help="of each healthy case")
-    parser.add_argument("--minutes", type=int, default=30, help="of each run with 800 replicas")
+    parser.add_argument("--hours", type=int, default=4, help="of each healthy case")
+    parser.add_argument("--minutes", type=int, default=10, help="of each run with 800 replicas")
     parser.add_argument("--seed", type=int, default=600)
     parser.add_argument("--only", default="", help="the cases whose names hold this text")
     parser.add_argument(

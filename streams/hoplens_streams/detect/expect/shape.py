@@ -43,7 +43,7 @@ _SAVED = 0.5
 
 class Shape:
     def __init__(self, values: Floats, sizes: Floats, shared: Mask) -> None:
-        self.smallest, self.largest = _quantiles(sizes, 0.005, 0.995)
+        self.smallest, self.small, self.largest = _quantiles(sizes, 0.005, 0.35, 0.995)
         self.tail_ms = _quantiles(values, 0.95)[0]
         plain = ~shared if (~shared).sum() >= min(len(shared) / 2, _PER_CLASS) else np.ones_like(shared)
         self._terms = _fit_curve(self._powers(sizes[plain]), values[plain])

@@ -181,6 +181,9 @@ class Work:
             -1, 3
         )
         excused[:, 1:] &= (shared | ~beyond)[:, None]
+        # Neither load nor the cache slows small prompts that are alone.
+        step = steps - steps.min()
+        excused &= (np.bincount(step, beyond & ~shared & (sizes <= shape.small))[step] < 2)[:, None]
         excused |= (new & ~beyond)[:, None]
         evidence = np.where(excused, np.minimum(evidence, 0), evidence)
         judged = placed | ((steps >= profile.facts.born + _SETTLED) & ~baselines["accepted"][slots])

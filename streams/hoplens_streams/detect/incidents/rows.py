@@ -74,7 +74,10 @@ def row_of(incident: Incident, scene: Scene, resolution: str | None) -> Row:
         "fleet_nodes": len({*nodes, *(name for name, step in seen if step > scene.step - HOUR)}),
         "summary": _summary(incident, names, evidence, waits, rough),
         "evidence": list(
-            dict.fromkeys(f"{place}: {own.words}" if place else own.words for place, own in evidence)
+            dict.fromkeys(
+                f"{place}: " * bool(place) + own.words + " (inferred)" * (guessed and own.cause == "errors")
+                for place, own in evidence
+            )
         ),
         "affected_requests": affected(incident),
         "affected_clients": min(len(clients), MAX_CLIENTS),
