@@ -24,9 +24,9 @@ ATLAS = range(4)
 START, END, UNTIL = 200, 380, 400
 
 
-def traffic(change, until_s):
+def traffic(change, until_s, seed=1):
     """Each replica answers by itself, as slowly as its model is large, whatever else it has to do."""
-    rng = random.Random(1)
+    rng = random.Random(seed)
     for number, model in enumerate(MODELS):
         time_s, size = 0, 1 + sorted({*MODELS}).index(model)
         while (time_s := time_s + rng.expovariate(0.5)) < until_s:
@@ -37,11 +37,11 @@ def traffic(change, until_s):
             yield change(own, rng)
 
 
-def run(change, *more, until_s=UNTIL):
+def run(change, *more, until_s=UNTIL, extra=()):
     """Every revision. Replicas beyond the thirteenth are `atlas` in a new version."""
     models = [*MODELS, *["atlas"] * 4]
     replicas = [Replica(Model("", 0), version="v1" if n < len(MODELS) else "v2") for n in range(len(models))]
-    given = rows.batches(list(traffic(change, until_s)), replicas, True, until_s, 0)
+    given = rows.batches([*traffic(change, until_s), *extra], replicas, True, until_s, 0)
     numbers = {rows.name(number): number for number in range(len(models))}
 
     def renamed(table):
@@ -168,6 +168,13 @@ def test_an_added_delay_is_told_as_that_delay_in_the_summary_and_the_columns():
     usual, observed = row["baseline_wait_ms"], row["observed_wait_ms"]
     assert (usual, observed - usual) == pytest.approx((117, 500), rel=0.1)
     assert f"rose from {usual:.0f} to {observed:.0f} ms" in row["summary"]
+
+
+def test_more_demand_without_a_queue_does_not_excuse_a_delay_of_all():
+    more = [own for own in traffic(lambda own, _: own, UNTIL, seed=2) if own.start_s >= START - 30]
+    later = on(ATLAS, slower(1, 1, 0.5))
+    found = run(later, extra=[later(own, random.Random(0)) for own in more if own.replica in ATLAS])
+    assert [(row["cause"], row["model"]) for row in last(found)] == [("slow_replica", "atlas")]
 
 
 def test_a_probe_s_finding_is_evidence_only_on_its_own_replica_or_node_and_opens_nothing():

@@ -138,10 +138,15 @@ def _refine(finding: Finding, scene: Scene) -> bool:
     widespread = len(suspects) >= min(max(members / 3, 2), members)
     if not (failing := [own for name, own in alarms.items() if name in _FAILING]):
         # A replica is blamed for slowness under a surge only once its peers have had time to show the same.
-        patient = max(own.lasted_s for own in alarms.values()) >= _PINNED_S or not any(
-            own.firing for own in surges
-        )
-        return not widespread and patient and not groups & scene.overloaded
+        lasting = max(own.lasted_s for own in alarms.values()) >= _PINNED_S
+        if widespread:
+            # More demand explains slow prefill on many only if requests also queue or are rejected.
+            called = {scene.replica(name).called for name in finding.replicas}
+            crowded = any(
+                scene.of(group, "queue", "rejected", "failed_requests") for group in groups | called
+            )
+            return lasting and "prefill" in alarms and not crowded and not groups & scene.overloaded
+        return (lasting or not any(own.firing for own in surges)) and not groups & scene.overloaded
     if not widespread:
         return (not finding.wide or failing[0].lasted_s >= _PINNED_S) and not groups & scene.overloaded
     finding.evidence = {

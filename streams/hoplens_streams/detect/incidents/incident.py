@@ -156,7 +156,7 @@ class Incident:
         if self.hop != "cluster" or finding.whole_node or not finding.replicas:
             return abs(after_ns) <= _SAME_ONSET_NS or len(self.nodes) > 1 or self.hop == "client_network"
         near = _has(self.groups, finding.group) or _has(self.nodes, finding.node) or len(self.replicas) > 2
-        return near and (abs(after_ns) <= _SAME_REPLICA_ONSET_NS or len(self.replicas) > 2)
+        return near and (abs(after_ns) <= _SAME_REPLICA_ONSET_NS or len(self.replicas) > 1)
 
     def explains(self, finding: Finding, scene: Scene) -> bool:
         """Whether a group's trouble follows from this fault of some of its replicas or nodes."""
