@@ -31,7 +31,7 @@ from hoplens_streams.detect.objectives import Budgets
 from hoplens_streams.detect.signals import HOUR, STEP_NS, Floats
 from hoplens_streams.detect.windows import requests
 from hoplens_streams.detect.windows.lists import has_label
-from hoplens_streams.detect.windows.rows import Context, Labels, Rows, Samples, joined
+from hoplens_streams.detect.windows.rows import Context, Labels, Samples, SignalTable, joined
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import Stage, State
 
@@ -121,7 +121,7 @@ class DetectStage(Stage):
             sampled, weights = requests.sample(tables.pop(REQUEST_WINDOWS))
         parts = [read({} if sampled is None else {REQUEST_WINDOWS: sampled}, context), read(tables, context)]
         if SIGNAL_WINDOWS in tables:
-            parts += _merged(Rows(tables[SIGNAL_WINDOWS], context))
+            parts += _merged(SignalTable(tables[SIGNAL_WINDOWS], context))
         if len(samples := joined(parts)):
             judged = self._judge.judge(samples, context.labels)
             if sampled is not None:
@@ -131,7 +131,7 @@ class DetectStage(Stage):
         return results
 
 
-def _merged(rows: Rows) -> list[Samples]:
+def _merged(rows: SignalTable) -> list[Samples]:
     table = rows.table
     coded = table["signal"].combine_chunks().dictionary_encode()
     codes, values, sizes = coded.indices.to_numpy(), floats(table, "value"), floats(table, "size")

@@ -28,7 +28,7 @@ from hoplens_streams.detect.causes import (
 )
 from hoplens_streams.detect.causes.family import Family, Reader
 from hoplens_streams.detect.signals import Mask, Mode
-from hoplens_streams.detect.windows.rows import Context, Rows, Samples, joined
+from hoplens_streams.detect.windows.rows import Context, Samples, SignalTable, joined
 
 _LAYERS = (network, storage, gpu, host, fabric, engine)
 FAMILIES: Final[tuple[Family, ...]] = tuple(
@@ -47,7 +47,7 @@ def read(tables: Mapping[Record, pa.Table], context: Context) -> Samples:
     parts: list[Samples] = []
     for record, readers in READERS.items():
         if record in tables:
-            rows = Rows(tables[record], context)
+            rows = SignalTable(tables[record], context)
             parts += [samples for reader in readers for samples in reader(rows)]
     return joined(parts)
 

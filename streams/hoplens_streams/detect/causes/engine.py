@@ -13,7 +13,7 @@ from hoplens_streams.detect.causes.family import Cause, Family, level, rate
 from hoplens_streams.detect.causes.load import not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.signals import STEP_S
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _BUSY = ("gpu_utilization", "tensor_active")
 
@@ -50,7 +50,7 @@ _SIGNALS = (
 )
 
 
-def _engines(rows: Rows) -> Iterator[Samples]:
+def _engines(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("preemptions", rate(rows.table, "preemptions"))
     queued, whole = floats(rows.table, "queue_ms"), floats(rows.table, "request_ms")
     yield rows.read("queue_share", queued / np.where(whole > 0, whole, np.nan))
@@ -58,7 +58,7 @@ def _engines(rows: Rows) -> Iterator[Samples]:
         yield rows.read(name, floats(rows.table, column))
 
 
-def _top_clients(rows: Rows) -> Iterator[Samples]:
+def _top_clients(rows: SignalTable) -> Iterator[Samples]:
     """The bytes per second of each node's heaviest client."""
     rates = rows.sum_by(floats(rows.table, "request_bytes"), "node", "client_id") / STEP_S
     yield rows.read("top_client", rates, note="client_id")

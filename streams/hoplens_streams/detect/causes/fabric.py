@@ -11,7 +11,7 @@ from hoplens_schemas.records.ports import RNIC_SAMPLES
 from hoplens_streams.columns import equals, floats
 from hoplens_streams.detect.causes.family import Cause, Family, event, level, nodes_at, rate, state
 from hoplens_streams.detect.signals import STEP_S
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _CAUSES = (
     Cause(
@@ -63,7 +63,7 @@ _SIGNALS = (
 )
 
 
-def _rnics(rows: Rows) -> Iterator[Samples]:
+def _rnics(rows: SignalTable) -> Iterator[Samples]:
     table = rows.table
     rows.name("link", pc.binary_join_element_wise(table["device"], table["port"].cast(pa.string()), "/"))
     downs, refused = floats(table, "link_downs"), floats(table, "remote_access_errors")
@@ -79,7 +79,7 @@ def _rnics(rows: Rows) -> Iterator[Samples]:
     yield rows.read("access_errors", refused, refused > 0)
 
 
-def _flows(rows: Rows) -> Iterator[Samples]:
+def _flows(rows: SignalTable) -> Iterator[Samples]:
     rows.name("node", nodes_at(rows, "destination_ip"))
     errors, foreign = floats(rows.table, "access_errors"), floats(rows.table, "foreign_packets")
     yield rows.read("wire_cnps", rows.sum_by(floats(rows.table, "cnps"), "node", "tap") / STEP_S)
@@ -92,7 +92,7 @@ def _flows(rows: Rows) -> Iterator[Samples]:
     yield rows.read("foreign_packets", foreign, foreign > 0, note="source_ip")
 
 
-def _pauses(rows: Rows) -> Iterator[Samples]:
+def _pauses(rows: SignalTable) -> Iterator[Samples]:
     """A row covers a second, and so many pauses a second are tolerated."""
     pauses = floats(rows.table, "pauses")
     yield rows.read("wire_pauses", pauses, node="", subject="source_mac", size=pauses * 0 + 1)

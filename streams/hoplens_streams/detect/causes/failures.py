@@ -15,7 +15,7 @@ from hoplens_streams.detect.causes.monitoring import sees_both_ways, sees_everyt
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
 from hoplens_streams.detect.signals import STEP_NS, Signal
 from hoplens_streams.detect.windows.peers import called
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _DRAINING_NS = 60 * SECOND
 """For this long, a gateway may go on calling a pod that ends in good order."""
@@ -77,7 +77,7 @@ _SIGNALS = (
 )
 
 
-def _replicas(rows: Rows) -> Iterator[Samples]:
+def _replicas(rows: SignalTable) -> Iterator[Samples]:
     table, answered = rows.table, floats(rows.table, "answered")
     place: dict[str, Any] = {"subject": "replica", "group": "group", "at": "at", "sampled": True}
     for name in ("refused", "unanswered"):
@@ -95,7 +95,7 @@ def _replicas(rows: Rows) -> Iterator[Samples]:
     yield samples
 
 
-def _requests(rows: Rows) -> Iterator[Samples]:
+def _requests(rows: SignalTable) -> Iterator[Samples]:
     """What no single replica shows: a gateway's own errors, a few on every replica, or one tenant's."""
     table, failed = rows.table, flags(rows.table, "failed")
     known = pc.is_valid(table["failed"]).to_numpy()

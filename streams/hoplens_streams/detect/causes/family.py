@@ -12,10 +12,10 @@ from hoplens_schemas.record import Record
 from hoplens_streams.columns import floats
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
 from hoplens_streams.detect.signals import Floats, Power, Signal
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 from hoplens_streams.directory import Directory
 
-Reader = Callable[[Rows], Iterable[Samples]]
+Reader = Callable[[SignalTable], Iterable[Samples]]
 Rule = Callable[[Alarm, Scene], bool]
 
 _USUALLY = " {now}, usually {usual}"
@@ -82,7 +82,7 @@ def rate(table: pa.Table, *names: str) -> Floats:
     return rates
 
 
-def nodes_at(rows: Rows, column: str) -> pa.Array:
+def nodes_at(rows: SignalTable, column: str) -> pa.Array:
     """From addresses, or the site's names for switch ports."""
     encoded, site = rows.table[column].combine_chunks().dictionary_encode(), rows.site
     names = encoded.dictionary.to_pylist()
@@ -93,7 +93,7 @@ def nodes_at(rows: Rows, column: str) -> pa.Array:
     return pc.if_else(pc.equal(nodes, "::"), encoded.dictionary, nodes).take(encoded.indices)
 
 
-def per_request(rows: Rows, name: str, values: Any, where: Any = True, **more: Any) -> Samples:
+def per_request(rows: SignalTable, name: str, values: Any, where: Any = True, **more: Any) -> Samples:
     """A signal of the sampled requests, for each service and node."""
     place: dict[str, Any] = {"note": "client_id", "at": "start", "sampled": True}
     return rows.read(name, values, where, subject="service", group="service", **place | more)

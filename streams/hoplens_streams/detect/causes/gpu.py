@@ -16,7 +16,7 @@ from hoplens_streams.detect.runs import heads
 from hoplens_streams.detect.signals import HOUR, MINUTE
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import note_change
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 from hoplens_streams.hashing import hash_text
 
 _SLOWDOWNS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
@@ -59,7 +59,7 @@ _SIGNALS = (
 )
 
 
-def _xids(rows: Rows) -> Iterator[Samples]:
+def _xids(rows: SignalTable) -> Iterator[Samples]:
     """Only an XID for which NVIDIA's catalog asks for a reset is a fault. An old code may be dealt with."""
     table, events = rows.table, rows.table.select(["node", "uuid", "xid", "description"]).to_pylist()
     texts = [
@@ -80,7 +80,7 @@ def _xids(rows: Rows) -> Iterator[Samples]:
     yield rows.read("unclear_xid", unclear, unclear, subject="uuid", note="text")
 
 
-def _samples(rows: Rows) -> Iterator[Samples]:
+def _samples(rows: SignalTable) -> Iterator[Samples]:
     table, capped = rows.table, has_label(rows.table, "throttle_reasons", "power_cap")
     yield rows.read(
         "gpu_slowdown", has_label(table, "throttle_reasons", *_SLOWDOWNS) + 0 * floats(table, "throttled")
@@ -93,7 +93,7 @@ def _samples(rows: Rows) -> Iterator[Samples]:
     _note_kinds(rows)
 
 
-def _not_back(rows: Rows) -> Iterator[Samples]:
+def _not_back(rows: SignalTable) -> Iterator[Samples]:
     """An XID is repeated with each sample of its node, until its own GPU is seen to work."""
     table, failed, steps = rows.table, rows.memory.failed_gpus, rows.steps
     for key, xids in list(failed.items()):
@@ -125,7 +125,7 @@ def _not_back(rows: Rows) -> Iterator[Samples]:
             del failed[key]
 
 
-def _note_kinds(rows: Rows) -> None:
+def _note_kinds(rows: SignalTable) -> None:
     """Of a node's unlike GPUs, the first in the alphabet stands for all."""
     table = rows.table
     if not len(known := np.flatnonzero(pc.is_valid(table["model"]).to_numpy())):

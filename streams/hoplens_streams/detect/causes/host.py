@@ -19,7 +19,7 @@ from hoplens_streams.detect.causes.family import Cause, Family, level, rate
 from hoplens_streams.detect.incidents.scene import Evidence, Finding, Scene
 from hoplens_streams.detect.signals import Floats, Signal
 from hoplens_streams.detect.windows.memory import as_of, note_change
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 MAX_DEVICES: Final = 256
 """GPUs and RNICs of one node, for the NUMA rule."""
@@ -64,7 +64,7 @@ _SIGNALS = (
 )
 
 
-def _hosts(rows: Rows) -> Iterator[Samples]:
+def _hosts(rows: SignalTable) -> Iterator[Samples]:
     for name in ("cpu_pressure", "cpu_steal", "cpu_busy"):
         yield rows.read(name, floats(rows.table, name))
 
@@ -73,12 +73,12 @@ def _lanes_lost(table: pa.Table, prefix: str) -> Floats:
     return 1 - floats(table, f"{prefix}width") / np.maximum(floats(table, f"{prefix}max_width"), 1)
 
 
-def _gpus(rows: Rows) -> Iterator[Samples]:
+def _gpus(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("lanes_lost", _lanes_lost(rows.table, "pcie_"))
     yield rows.read("pcie_errors", rate(rows.table, "pcie_replays"))
 
 
-def _links(rows: Rows) -> Iterator[Samples]:
+def _links(rows: SignalTable) -> Iterator[Samples]:
     table = rows.table
     yield rows.read("lanes_lost", _lanes_lost(table, ""), ~equals(table, "kind", "bridge"), subject="address")
     yield rows.read(
@@ -101,7 +101,7 @@ def _links(rows: Rows) -> Iterator[Samples]:
     yield rows.read("misplaced", lonely)
 
 
-def _crossings(rows: Rows) -> Iterator[Samples]:
+def _crossings(rows: SignalTable) -> Iterator[Samples]:
     if not (placements := rows.memory.placements):
         return
     moved, shares = (
@@ -119,7 +119,9 @@ def _crossings(rows: Rows) -> Iterator[Samples]:
     yield rows.read("numa_crossing", shares)
 
 
-def _by_step_and_node(rows: Rows, chosen: np.ndarray, *names: str) -> list[tuple[tuple[int, str], list[Any]]]:
+def _by_step_and_node(
+    rows: SignalTable, chosen: np.ndarray, *names: str
+) -> list[tuple[tuple[int, str], list[Any]]]:
     nodes, *columns = (rows.table[name].take(chosen).to_pylist() for name in ("node", *names))
     found = defaultdict(list)
     for step, node, *own in zip(rows.steps[chosen].tolist(), nodes, chosen.tolist(), *columns, strict=True):
@@ -142,7 +144,7 @@ def _crossing(placement: Placement, traffic: dict[str, float]) -> float:
     return 1 - sum(min(part / whole, gpus.count(numa) / len(gpus)) for numa, part in local.items())
 
 
-def _jobs(rows: Rows) -> Iterator[Samples]:
+def _jobs(rows: SignalTable) -> Iterator[Samples]:
     """The value is its end, or -1."""
     table = rows.table
     rows.name("job", pc.binary_join_element_wise(table["id"], table["name"], " ", null_handling="skip"))

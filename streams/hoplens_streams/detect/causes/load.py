@@ -14,7 +14,7 @@ from hoplens_streams.detect.causes.monitoring import sees_both_ways
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
 from hoplens_streams.detect.signals import Signal
 from hoplens_streams.detect.windows.peers import called
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _BYTES_PER_REQUEST = 32_000
 """In demand, a prompt of this size counts as one more request."""
@@ -61,27 +61,27 @@ _SIGNALS = (
 )
 
 
-def _attempts(rows: Rows) -> Iterator[Samples]:
+def _attempts(rows: SignalTable) -> Iterator[Samples]:
     place: dict[str, Any] = {"node": "", "group": "group", "at": "at", "sampled": True}
     yield rows.read("queue", floats(rows.table, "queue_ms"), subject="group", **place)
     yield rows.read("savings", floats(rows.table, "prefill_ms"), **place)
 
 
-def _replicas(rows: Rows) -> Iterator[Samples]:
+def _replicas(rows: SignalTable) -> Iterator[Samples]:
     demand = (
         floats(rows.table, "arrivals") + (floats(rows.table, "prompt_bytes") / _BYTES_PER_REQUEST).round()
     )
     yield rows.read("group_demand", demand, node="", group="group")
 
 
-def _windows(rows: Rows) -> Iterator[Samples]:
+def _windows(rows: SignalTable) -> Iterator[Samples]:
     demand = (
         floats(rows.table, "requests") + (floats(rows.table, "prompt_bytes") / _BYTES_PER_REQUEST).round()
     )
     yield per_request(rows, "demand", demand, demand > 0, sampled=False, note="", at="time")
 
 
-def _requests(rows: Rows) -> Iterator[Samples]:
+def _requests(rows: SignalTable) -> Iterator[Samples]:
     rejected, known = equals(rows.table, "outcome", "rejected"), pc.is_valid(rows.table["failed"]).to_numpy()
     rows.name("called", called(rows.table))
     yield rows.read(

@@ -17,7 +17,7 @@ from hoplens_streams.columns import equals, floats
 from hoplens_streams.detect.causes.family import Cause, Family, event
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.signals import STEP_NS, STEP_S, Signal
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _LAYERS = {GPU_SAMPLES: "GPU", RNIC_SAMPLES: "RNIC", HOST_SAMPLES: "host", ENGINE_SAMPLES: "engine"}
 
@@ -74,7 +74,7 @@ _SIGNALS = (
 )
 
 
-def _captures(rows: Rows) -> Iterator[Samples]:
+def _captures(rows: SignalTable) -> Iterator[Samples]:
     lost, frames = floats(rows.table, "dropped"), floats(rows.table, "frames")
     place: dict[str, Any] = {"node": "", "subject": "tap", "group": "tap"}
     yield rows.read("tap_loss", lost, size=lost + frames, **place)
@@ -89,12 +89,12 @@ def _captures(rows: Rows) -> Iterator[Samples]:
     yield rows.read("frames", frames, equals(rows.table, "tap", *own), **place)
 
 
-def _layer(layer: str, rows: Rows) -> Iterator[Samples]:
+def _layer(layer: str, rows: SignalTable) -> Iterator[Samples]:
     rows.name("layer", pa.repeat(layer, len(rows.table)))
     yield rows.read("samples", np.zeros(len(rows.table)), subject="layer")
 
 
-def _silences(rows: Rows) -> Iterator[Samples]:
+def _silences(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("silence", np.ones(len(rows.table)), node="")
 
 

@@ -27,7 +27,7 @@ from hoplens_streams.detect.causes.family import (
 from hoplens_streams.detect.causes.monitoring import sees_everything
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.windows.memory import Flow
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 from hoplens_streams.directory import Directory
 
 _HEAVY_SEGMENTS = 10
@@ -106,7 +106,7 @@ _SIGNALS = (
 )
 
 
-def _requests(rows: Rows) -> Iterator[Samples]:
+def _requests(rows: SignalTable) -> Iterator[Samples]:
     table = rows.table
     yield per_request(rows, "client_rtt", floats(table, "client_network_ms"))
     for hop in ("switch", "gateway"):
@@ -115,12 +115,12 @@ def _requests(rows: Rows) -> Iterator[Samples]:
     yield per_request(rows, "resent", disturbed, size=np.ones(len(table)))
 
 
-def _no_bursts(rows: Rows) -> Iterator[Samples]:
+def _no_bursts(rows: SignalTable) -> Iterator[Samples]:
     """A step with requests and without a burst has no row of its own to say so."""
     yield rows.read("burst_queue", np.zeros(len(rows.table)))
 
 
-def _bursts(rows: Rows) -> Iterator[Samples]:
+def _bursts(rows: SignalTable) -> Iterator[Samples]:
     rows.name("node", nodes_at(rows, "port"))
     resent, incast = floats(rows.table, "retransmits"), flags(rows.table, "incast")
     yield rows.read("incast_overflow", resent, incast & (resent > 0), at="start")
@@ -129,12 +129,12 @@ def _bursts(rows: Rows) -> Iterator[Samples]:
     yield rows.read("burst_queue", floats(rows.table, "peak_queue_bytes"), at="start")
 
 
-def _switches(rows: Rows) -> Iterator[Samples]:
+def _switches(rows: SignalTable) -> Iterator[Samples]:
     rows.name("place", pc.binary_join_element_wise(rows.table["switch"], rows.table["port"], " port "))
     yield rows.read("switch_drops", rate(rows.table, "drops"), subject="place")
 
 
-def _connections(rows: Rows) -> Iterator[Samples]:
+def _connections(rows: SignalTable) -> Iterator[Samples]:
     """Loss between the edge and cluster taps, from the two taps' counts for one connection.
 
     A segment that is lost between them passes the first tap twice, and fills a hole at the second. Loss
@@ -161,7 +161,7 @@ def _connections(rows: Rows) -> Iterator[Samples]:
     yield rows.read("colliding_senders", collided, collided > 0, at="end")
 
 
-def _flows(rows: Rows, order: np.ndarray, nodes: np.ndarray) -> Iterator[tuple[int, Flow]]:
+def _flows(rows: SignalTable, order: np.ndarray, nodes: np.ndarray) -> Iterator[tuple[int, Flow]]:
     """The rows that complete or update a connection that both taps have reported."""
     table, flows = rows.table.take(order), rows.memory.flows
     counts = np.column_stack([integers(table, name) for name in _COUNTS]).tolist()

@@ -17,7 +17,7 @@ from hoplens_streams.detect.causes.monitoring import sees_both_ways
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.signals import Signal
 from hoplens_streams.detect.windows.attempts import LEAST_GAP_MS, PROMPT_WEIGHT
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _UNEXPLAINED_S, _DESPITE_SURGE_S = 20, 180
 _FAR_SLOWER = 1.5
@@ -61,7 +61,7 @@ _SIGNALS = (
 )
 
 
-def _attempts(rows: Rows) -> Iterator[Samples]:
+def _attempts(rows: SignalTable) -> Iterator[Samples]:
     table = rows.table
     place: dict[str, Any] = {"subject": "replica", "group": "group", "at": "at", "sampled": True}
     place |= {"kind": "version", "workload": "gpu", "note": "model"}
@@ -71,7 +71,7 @@ def _attempts(rows: Rows) -> Iterator[Samples]:
     yield rows.read("whole", floats(table, "whole_ms"), size=floats(table, "whole_bytes"), **place)
 
 
-def _requests(rows: Rows) -> Iterator[Samples]:
+def _requests(rows: SignalTable) -> Iterator[Samples]:
     table, stream = rows.table, equals(rows.table, "kind", "stream")
     good = (
         ~flags(table, "failed")

@@ -9,7 +9,7 @@ from hoplens_schemas.records.windows import REQUEST_WINDOWS
 from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.detect.causes.family import Cause, Family, latency, level, per_request
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
-from hoplens_streams.detect.windows.rows import Rows, Samples
+from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
 _CAUSES = (
     Cause(
@@ -41,7 +41,7 @@ _SIGNALS = (
 )
 
 
-def _operations(rows: Rows) -> Iterator[Samples]:
+def _operations(rows: SignalTable) -> Iterator[Samples]:
     took, size = floats(rows.table, "latency_ms"), floats(rows.table, "bytes")
     for operation in ("read", "write"):
         its = equals(rows.table, "operation", operation)
@@ -50,13 +50,13 @@ def _operations(rows: Rows) -> Iterator[Samples]:
         )
 
 
-def _requests(rows: Rows) -> Iterator[Samples]:
+def _requests(rows: SignalTable) -> Iterator[Samples]:
     stored, size = floats(rows.table, "storage_ms"), floats(rows.table, "storage_bytes")
     wanted = (stored > 0) & ~flags(rows.table, "failed")
     yield per_request(rows, "storage_wait", stored, wanted, size=size, workload="workload")
 
 
-def _disks(rows: Rows) -> Iterator[Samples]:
+def _disks(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("disk_read", floats(rows.table, "read_latency_ms"), subject="device")
 
 

@@ -86,7 +86,7 @@ class Context:
     memory: Memory = field(default_factory=Memory)
 
 
-class Rows:
+class SignalTable:
     """One table, from which signals are read."""
 
     def __init__(self, table: pa.Table, context: Context) -> None:
