@@ -185,9 +185,8 @@ def _unit_s(worker: Command) -> dict[str, list[float]]:
 
 def _disk_bytes(stack: Stack) -> tuple[int, int, int]:
     """Of the collectors' topics, of the workers' own, and of the results in ClickHouse."""
-    files = [
-        f for f in (stack.folder / "kafka").glob("hoplens.*/*.log") if not f.parent.name.endswith("-delete")
-    ]
+    # The folders of deleted topics end otherwise, and may vanish meanwhile.
+    files = list((stack.folder / "kafka").glob("hoplens.*[0-9]/*.log"))
     internal = sum(file.stat().st_size for file in files if file.parent.name.startswith(INTERNAL))
     return (
         sum(file.stat().st_size for file in files) - internal,
