@@ -24,7 +24,8 @@ _END_OF_OPTIONS, _IF_TSRESOL, _IF_TSOFFSET = 0, 9, 14
 _ISB_IFDROP, _ISB_OSDROP = 5, 7
 # Of a block that is no packet. The options that matter stand well within it.
 _MOST_READ_BYTES = 1 << 18
-_UNKNOWN_LINK = -1
+# No link type is so large.
+_UNKNOWN_LINK = 1 << 16
 _LAST_SECOND = 1 << 32
 
 
