@@ -57,6 +57,7 @@ REPLICA_WINDOWS = Record(
         Field("service", f.LABEL, "Its service"),
         Field("called", f.LABEL, "The same, or its port if the service is just this replica"),
         Field("at", f.TIME, "The start of the step's first attempt that went wrong, else of its first"),
+        Field("last_wrong", f.TIME, "The start of its last attempt that went wrong, else 0"),
         Field("arrivals", f.UINT32, "Attempts that were first reported"),
         Field("prompt_bytes", f.UINT64, "Their request bytes", "bytes"),
         Field("answered", f.UINT32, "Attempts that first showed output"),

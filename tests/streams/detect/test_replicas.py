@@ -144,6 +144,14 @@ def test_a_hang_shows_in_one_tap_s_tls_headers_while_its_clients_still_wait(tmp_
     assert (row["cause"], row["replicas"]) == ("hung_replica", [rows.name(1)])
 
 
+def test_every_refusal_that_an_incident_counts_lies_between_its_start_and_its_end():
+    change = on([1], ends("refused", 0))
+    starts = [at(own.start_s) for own in traffic(change, UNTIL) if own.outcome == "refused"]
+    (row,) = last(run(change))
+    assert (row["start"], row["end"]) == pytest.approx((starts[0], starts[-1]), abs=1000, rel=0)
+    assert row["affected_requests"] == len(starts)
+
+
 def test_clients_that_leave_early_are_no_hang():
     assert run(on([1], ends("client_left", 0.05), 0.3)) == []
 

@@ -131,6 +131,8 @@ def _refine(finding: Finding, scene: Scene) -> bool:
                 finding.evidence[f"pod {event.note}"] = Evidence(
                     min(causes, default="unknown"), words, "explains", replica=name
                 )
+        # A window is timed by its first failure, and the incident must cover its last.
+        finding.last_ns = max(finding.last_ns, replica.wrong_ns * bool(causes))
         finding.inferred |= bool(causes) and replica.inferred_ns >= finding.first_ns
     return True
 

@@ -138,6 +138,8 @@ class Replica:
     answered: int = 0
     """Steps."""
     waiting: int = 0
+    wrong_ns: int = 0
+    """The start of its latest attempt that went wrong."""
     inferred_ns: int = 0
     """The latest failure whose outcome was inferred."""
     load: tuple[float, ...] = (0, 0, 0, 0, 0)

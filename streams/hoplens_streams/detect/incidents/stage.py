@@ -185,6 +185,7 @@ def _note_replica(
     model: str,
     version: str,
     at: int,
+    last_wrong: int,
     answered: int,
     waiting: int,
     inferred: int,
@@ -199,6 +200,7 @@ def _note_replica(
     replica.load = tuple([old + new for old, new in zip(replica.faded(step), load, strict=True)])
     replica.group, replica.node, replica.service, replica.model = group, node, service, model
     replica.called, replica.seen, replica.waiting = called, step, waiting
+    replica.wrong_ns = max(replica.wrong_ns, last_wrong)
     if inferred:
         replica.inferred_ns = scene.now_ns
     own = scene.note_node(node)
@@ -253,7 +255,7 @@ def _note_alarm(
     )
 
 
-_REPLICA = ("replica", "group", "node", "service", "called", "model", "version", "at")
+_REPLICA = ("replica", "group", "node", "service", "called", "model", "version", "at", "last_wrong")
 _COUNTS = ("answered", "waiting", "inferred", "arrivals", "streams", "stream_ms", "ended", "whole_ms")
 _ALARM = ("signal", "group", "node", "subject", "at", "value", "note", "usual", "abnormal", "score", "firing")
 _alarms = _sorted_rows(8, "time", *_ALARM, "start", "total", "trials")

@@ -249,6 +249,7 @@ def _windows(
     rows = order[firsts]
     columns = {name: np.add.reduceat(own[order].astype(np.int64), firsts) for name, own in counts.items()}
     columns |= output.silences(new[order], overdue[order], firsts)
+    columns["last_wrong"] = np.maximum.reduceat((starts * wrong)[order], firsts)
     table = names.take(rows)
     named = dict(zip(table.column_names, table.columns, strict=True))
     return REPLICA_WINDOWS.from_columns(named | columns | {"time": time_of(new["step"][rows])})
