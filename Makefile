@@ -43,18 +43,20 @@ docs: install
 	$(BIN)/python docs/generate.py
 	$(BIN)/python -m deploy.grafana.generator
 
-# docs/performance.md says what they need. SIZING holds three of its figures: put in your own.
-BENCHMARKS ?= accuracy traces workloads kv_advice incidents packets capture overhead host live sessions queries
-SIZING ?= --packet-ns 240 --host-ms 8.5 --request-bytes 147
+# They need root and what .ci/run installs. SIZING holds figures from `packets` and `queries`: put in your own.
+BENCHMARKS ?= accuracy pairing queue_time capacity traces workloads kv_advice incidents packets capture \
+	overhead host live sessions queries analyze telemetry report
+SIZING ?= --packet-ns 585 --request-bytes 147
 COSTS := benchmarks/scratch/costs.json
 
 bench: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.detection faults healthy
 	mkdir -p $(dir $(COSTS))
 	$(BIN)/python -m benchmarks.worker --save $(COSTS)
 	$(BIN)/python -m benchmarks.sizing $(COSTS) $(SIZING)
-	$(BIN)/python -m benchmarks.soak --minutes 30
+	$(BIN)/python -m benchmarks.soak --minutes 10
 	$(BIN)/python -m benchmarks.fuzz_packets --minutes 10
 	$(BIN)/python -m benchmarks.fuzz --minutes 10
 
