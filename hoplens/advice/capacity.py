@@ -65,6 +65,8 @@ def _advice(name: str, forecast: Forecast, objective_ms: float | None, target: f
     if traffic.value:
         goal = "within the objective" if objective_ms else f"before {tail} doubles to {limit_ms:,.0f} ms"
         sentences.append(f"Its {counted(count, 'replica')} can take {_times(traffic)} this traffic {goal}.")
+    if sentences and forecast.requests["faulty"].any():
+        sentences.append("That is with the incident's replicas as fast as the others.")
     numbers["what_if"], lines = {}, []
     for what, result in _what_ifs(forecast):
         numbers["what_if"][what] = _plain(result)

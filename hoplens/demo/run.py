@@ -51,7 +51,7 @@ def run_demo(db: str) -> None:
 
 
 def _print_advice(pieces: list[Advice], recorded: Site) -> None:
-    real = {*recorded.services, *recorded.models, *recorded.tenants}
+    real = {*recorded.services, *recorded.models, *(f"model {name}" for name in recorded.models)}
     for title, wanted in (("Advice (simulated)", False), ("Advice on the real recording", True)):
         own = [replace(piece, evidence=[]) for piece in pieces if (piece.subject in real) == wanted]
         print(f"\n{title}\n" + render(own, "\n"))
