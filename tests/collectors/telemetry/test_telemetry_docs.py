@@ -1,4 +1,4 @@
-"""The settings in the telemetry pages work as printed."""
+"""The settings in the telemetry reference work as printed."""
 
 import re
 
@@ -8,8 +8,7 @@ from tests.support.telemetry import saved
 
 
 def blocks():
-    pages = (needs.ROOT / "docs" / f"{name}.md" for name in ("host-collector", "telemetry-join"))
-    return [block for page in pages for block in re.findall(r"(?s)```toml\n(.*?)```", page.read_text())]
+    return re.findall(r"(?s)```toml\n(.*?)```", (needs.ROOT / "docs/reference/telemetry.md").read_text())
 
 
 def test_the_settings_load(tmp_path):
