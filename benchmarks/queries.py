@@ -37,9 +37,17 @@ SEED = Scenario(
     faults=(Fault("slow_storage", 300, 60, node="sim-gpu-1"), Fault("incast", 450, 30, node="sim-gpu-2")),
 )
 START_S = int(SEED.start.timestamp())
-GROWING = ("requests", "connections", "storage_ops", "sessions", "request_minutes", "request_hours")
+GROWING = (
+    "requests",
+    "attempts",
+    "connections",
+    "storage_ops",
+    "sessions",
+    "request_minutes",
+    "request_hours",
+)
 # The taps, the services and the faults stay as many as they were.
-NOT_PER_NODE = ("captures", "burn_rates", "incidents", "baselines")
+NOT_PER_NODE = ("captures", "burn_rates", "incidents", "baselines", "packet_slices", "analyzed_files")
 # Read request by request, by the minute, and partly by the hour.
 RANGES_S = {"2 hours": 7200, "6 hours": 21_600, "24 hours": DAY_S}
 
@@ -79,7 +87,7 @@ def multiply(store: Store, seed: dict[Record, pa.Table], requests: int) -> None:
     for record, rows in seed.items():
         table, copies = ddl.table_of(record), 1 if record.name in NOT_PER_NODE else fleets
         store.client.command(
-            f"CREATE OR REPLACE TABLE default.seed AS {table} ENGINE = MergeTree ORDER BY ()"
+            f"CREATE OR REPLACE TABLE default.seed ENGINE = Memory EMPTY AS FROM {table} SELECT *"
         )
         store.client.insert_arrow("default.seed", rows)
         # Four hours at a time.
@@ -102,9 +110,9 @@ def _changes(record: Record, copies: int) -> str:
         name = f"seed.`{field.name}`"
         if pa.types.is_timestamp(field.type.arrow):
             value = f"{name} + {shift}"
-        elif field.name in ("node", "client_id", "switch") and copies > 1:
+        elif field.name in ("node", "replica", "client_id", "switch") and copies > 1:
             value = f"concat({name}, '-', toString({fleet}))"
-        elif field.name == "id" and pa.types.is_integer(field.type.arrow):
+        elif field.name in ("id", "request_id") and pa.types.is_integer(field.type.arrow):
             value = f"cityHash64({name}, number)"
         elif field.unit == "ms" and pa.types.is_floating(field.type.arrow):
             value = f"{name} * (0.8 + cityHash64(seed.`{record.key[0]}`, number) % 100000 / 250000)"
