@@ -4,6 +4,7 @@ import logging
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
@@ -34,7 +35,7 @@ def analyze_and_print(
     run = Run(site, taps, telemetry, lambda count: bar.advance(task, count))
     bar.update(task, total=_size(list(taps.values())))
     with query_errors(), Store(db, retention_days=site.store.retention_days) as store:
-        with bar:
+        with nullcontext() if bar.disable else bar:
             outcome = run.into(store)
         console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
         print_summary(outcome, store, console)

@@ -71,7 +71,8 @@ class Cluster:
                 self._admin.list_topics(timeout=_ASK_S)
             return None
         self.outage.note(None)
-        return ends
+        # A negative offset is the client's word for one that it does not know.
+        return ends if min(ends.values(), default=0) >= 0 else None
 
     def _list_public(self) -> list[Partition]:
         if time.monotonic() - self._listed_at >= _RELIST_S:

@@ -172,6 +172,7 @@ class Worker:
             return
         # Without every partition's end, a source in a missing one would seem to have fallen silent.
         if (ends := self._cluster.ends(self._tasks)) is None:
+            self._short_since = float("inf")
             return
         own = {partition: range(task.offset, ends.pop(partition)) for partition, task in self._tasks.items()}
         self._delivered |= {at: unread.stop for at, unread in own.items() if at not in self._delivered}
