@@ -227,6 +227,7 @@ class Missing:
         if name in {absent}:
             raise ModuleNotFoundError(name=name)
 sys.meta_path.insert(0, Missing())
+sys.modules["rich"] = None  # some releases of Typer ask whether it is there
 from hoplens.cli import main
 main()"""
 
