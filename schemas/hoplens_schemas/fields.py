@@ -29,7 +29,6 @@ LABEL = Type(pa.string(), "LowCardinality(String)")
 """Text with few distinct values."""
 TEXTS = Type(pa.list_(pa.string()), "Array(String)")
 LABELS = Type(pa.list_(pa.string()), "Array(LowCardinality(String))")
-HASHES = Type(pa.list_(pa.uint64()), "Array(UInt64)")
 UINT32S = Type(pa.list_(pa.uint32()), "Array(UInt32)")
 
 

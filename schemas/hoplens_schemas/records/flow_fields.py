@@ -35,7 +35,6 @@ PROGRESS = (
 )
 """How far an open request has come."""
 
-FAILED_ENDINGS = ("stalled", "unanswered", "server_closed")
 UNSEEN_ENDINGS = ("multiplexed", "capture_end", "evicted", "lost")
 
 DESCRIPTION = (
