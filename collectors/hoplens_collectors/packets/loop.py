@@ -17,7 +17,10 @@ from hoplens_collectors.packets.state.engine import (
     Engine,
     emit,
     packet_of,
+    recent_slot,
 )
+from hoplens_collectors.packets.state.exchange import exchange_at
+from hoplens_collectors.packets.state.fabric import port_at
 from hoplens_collectors.packets.state.flow import OPEN, flow_at
 from hoplens_collectors.packets.state.packet import TCP, Packet, frame_at
 from hoplens_collectors.packets.transport.lifecycle import TCP_IDLE_NS, retire, wake
@@ -42,12 +45,23 @@ def run(engine: Engine, data: Bytes, until: int) -> bool:
     Returns False if it stopped for its rows to be taken. Calling it again goes on from there.
     """
     engine.crowded = False
+    _check_tables(engine)
     while engine.cursor < engine.frames.count:
         while engine.decoded < min(engine.cursor + LOOK_AHEAD, engine.frames.count):
             decode_next(engine, data)
         if not _take_packet(engine) or engine.crowded:
             return False
     return _end(engine) if until == END else _advance(engine, until)
+
+
+@inlined
+def _check_tables(engine: Engine) -> None:
+    """Each access checks the size of its table's rows. After these, LLVM drops that check from the loop."""
+    bucket_at(engine.flow_buckets, NONE)
+    flow_at(engine.flows, NONE)
+    port_at(engine.ports, NONE)
+    exchange_at(engine.exchanges, NONE)
+    recent_slot(engine, engine.packet)
 
 
 @inlined
@@ -60,11 +74,12 @@ def _take_packet(engine: Engine) -> bool:
     if engine.stamps != CAPTURE_STAMPS:
         apply_hardware_time(engine, content)
     packet.time = min(max(packet.time - engine.clock_offset, 1), LATEST_TIME)
-    if abs(packet.time - engine.now) > _DISORDER_NS:
-        _judge_jump(engine)
-    if (packet.time >= engine.next_tick_time or engine.stepping) and not _advance(engine, packet.time):
-        engine.cursor -= 1
-        return False
+    if not engine.now - _DISORDER_NS <= packet.time < engine.next_tick_time or engine.stepping:
+        if abs(packet.time - engine.now) > _DISORDER_NS:
+            _judge_jump(engine)
+        if (packet.time >= engine.next_tick_time or engine.stepping) and not _advance(engine, packet.time):
+            engine.cursor -= 1
+            return False
     engine.now = max(engine.now, packet.time)
     _count(engine.counts, packet)
     engine.burst = NONE

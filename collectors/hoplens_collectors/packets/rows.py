@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.recfunctions import repack_fields
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import text
@@ -110,7 +111,7 @@ class RowMaker:
 
 def open_exchanges(engine: Any, tables: dict[str, NDArray[np.void]]) -> pa.Table:
     rows = tables["exchanges"][1 : engine["exchanges"]["count"]]
-    rows = rows[rows["index"] != 0]
+    rows = repack_fields(rows[["ends", "seq", "start"]])[rows["index"] != 0]
     empty = EXCHANGES.empty().select(["client_ip", "client_port", "server_ip", "server_port", "seq", "start"])
     if not len(rows):
         return empty

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from hoplens_collectors.packets.jit.octets import Bytes, put_le32, view
 from hoplens_collectors.packets.state.packet import IPV4_MAPPED
 from hoplens_schemas.jit import entry
 
-_IPV4_BYTES = len("255.255.255.255")
-_DIGIT_0, _DOT = b"0."
+_IPV4_BYTES = len("255.255.255.255.")
+_OCTETS = np.array([int.from_bytes(b"%d." % number, "little") for number in range(256)])
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 
 
@@ -53,7 +54,7 @@ def hex_digits(raw: NDArray[np.int8]) -> pa.Array:
 
 def addresses(raw: NDArray[np.void]) -> pa.Array:
     offsets, letters = np.zeros(len(raw) + 1, np.int32), np.empty(len(raw) * _IPV4_BYTES, np.uint8)
-    size = _write_ipv4(raw["low"].copy(), offsets, letters)
+    size = _write_ipv4(raw["low"].copy(), offsets, view(letters))
     written = pa.StringArray.from_buffers(len(raw), pa.py_buffer(offsets), pa.py_buffer(letters[:size]))
     is_ipv6 = (raw["high"] != 0) | (raw["low"] >> 32 != IPV4_MAPPED >> 32)
     if is_ipv6.any():
@@ -65,19 +66,16 @@ def addresses(raw: NDArray[np.void]) -> pa.Array:
 
 
 @entry
-def _write_ipv4(values: NDArray[np.int64], offsets: NDArray[np.int32], letters: NDArray[np.uint8]) -> int:
+def _write_ipv4(values: NDArray[np.int64], offsets: NDArray[np.int32], letters: Bytes) -> int:
     """The low 32 bits of each as a dotted quad, in Arrow's layout. Returns the number of letters."""
     at = 0
     for row in range(len(values)):
         for shift in (24, 16, 8, 0):
             number = values[row] >> shift & 0xFF
-            for place in (100, 10, 1):
-                if number >= place or place == 1:
-                    letters[at] = _DIGIT_0 + number // place % 10
-                    at += 1
-            if shift != 0:
-                letters[at] = _DOT
-                at += 1
+            put_le32(letters, at, _OCTETS[number])
+            at += 2 + (number >= 10) + (number >= 100)
+        # The next address takes the place of the last dot.
+        at -= 1
         offsets[row + 1] = at
     return at
 

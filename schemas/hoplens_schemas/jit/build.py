@@ -171,6 +171,21 @@ class _BareErrors(callconv.CPUCallConv):  # type: ignore[misc]
     def set_static_user_exc(self, *arguments: Any, **options: Any) -> None:
         pass
 
+    def return_status_propagate(self, builder: Any, status: Any) -> None:
+        self._return_errcode_raw(builder, callconv.RETCODE_USEREXC)
+
+    def call_function(
+        self, builder: Any, callee: Any, result: Any, kinds: Any, arguments: Any, attrs: Any = None
+    ) -> Any:
+        """Numba would clear two stack slots for every call in a function, whether or not it is reached."""
+        with builder.goto_entry_block():
+            slot = builder.alloca(self.get_return_type(result).pointee)
+        unused = self._get_excinfo_argument(builder.function)
+        words = self._get_arg_packer(kinds).as_arguments(builder, arguments)
+        code = builder.call(callee, [slot, unused, *words], attrs=attrs or ())
+        status = self._get_return_status(builder, code, unused.type.pointee(None))
+        return status, self.context.get_returned_value(builder, result, builder.load(slot))
+
 
 class _Context(cpu.CPUContext):  # type: ignore[misc]
     @property

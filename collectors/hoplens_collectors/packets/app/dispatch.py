@@ -20,6 +20,7 @@ from hoplens_collectors.packets.state.flow import (
     POSTGRES,
     REDIS,
     RESET,
+    SERVER,
     STORAGE,
     TLS,
     TLS_HTTP2,
@@ -30,6 +31,25 @@ from hoplens_collectors.packets.state.flow import (
 )
 from hoplens_collectors.packets.storage import nfs, nvme, redis
 from hoplens_schemas.jit import inlined, kernel
+
+
+@inlined
+def deliver_token(engine: Engine, flow: Flow, data: Bytes, span: int) -> bool:
+    """A short cut for `deliver`: most of a server's segments are one TLS record or one chunk of a body.
+
+    False for any other, of which nothing is then taken.
+    """
+    if flow.purpose == OTHER or flow.state == RESET:
+        return False
+    engine.stamp, engine.at_boundary = engine.packet.time, True
+    if flow.protocol in (TLS, TLS_HTTP2):
+        taken = tls.whole_record(engine, flow, data, span)
+    else:
+        taken = flow.protocol == HTTP1 and http1.whole_chunk(engine, flow, data, span)
+    if taken:
+        flow.sides[SERVER].delivered += span
+    engine.at_boundary = False
+    return taken
 
 
 @kernel

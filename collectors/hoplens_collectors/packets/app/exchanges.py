@@ -188,7 +188,8 @@ def add_response_bytes(engine: Engine, flow: Flow, exchange: Exchange, count: in
             engine.stamp,
             flow.sides[SERVER].reader.unit_position,
         )
-    exchange.first_byte_missed |= engine.in_gap and exchange.response_bytes == 0
+    if engine.in_gap and exchange.response_bytes == 0:
+        exchange.first_byte_missed = True
     if exchange.written < WRITES and (exchange.written == 0 or engine.stamp - exchange.end >= MILLISECOND):
         exchange.writes[exchange.written] = min(
             max(engine.stamp - exchange.start, 0) // MICROSECOND, _MAX_INT32

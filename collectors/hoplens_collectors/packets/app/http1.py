@@ -2,20 +2,21 @@
 
 from hoplens_collectors.packets.app import fields, turns
 from hoplens_collectors.packets.app.body import end_body, request_body, response_body
-from hoplens_collectors.packets.app.exchanges import add_bytes, finish, open_exchange, rename
+from hoplens_collectors.packets.app.exchanges import add_bytes, add_response_bytes, finish, open_exchange, rename
 from hoplens_collectors.packets.app.pattern import note_piece
 from hoplens_collectors.packets.app.reading import (
     COLON,
     SPACE,
     extend_name,
     gather_line,
+    hex_digit,
     leading_number,
     leading_word,
     lose_place,
     resume,
     trimmed,
 )
-from hoplens_collectors.packets.jit.octets import Bytes, find, part, u8, word
+from hoplens_collectors.packets.jit.octets import Bytes, be16, find, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import (
@@ -44,7 +45,8 @@ from hoplens_schemas.jit import kernel
 
 _HEADERS, _CHUNK_SIZE, _TRAILERS, _BODY, _CHUNK = range(1, 6)
 _UNTIL_CLOSE = 1 << 62
-_CRLF = 2
+_CRLF, _LINE_END = 2, word(b"\r\n")
+_SIZE_DIGITS, _LEAST_CHUNK = 4, len(b"1\r\nx\r\n")
 _METHODS = tuple(
     map(
         word,
@@ -64,6 +66,26 @@ def is_request(data: Bytes) -> bool:
 @kernel
 def is_response(data: Bytes) -> bool:
     return leading_word(part(data, 0, 7)) == _VERSION
+
+
+@kernel
+def whole_chunk(engine: Engine, flow: Flow, data: Bytes, span: int) -> bool:
+    """Take a server's segment if it is exactly one small chunk of a body."""
+    reader = flow.sides[SERVER].reader
+    if reader.phase != _CHUNK_SIZE or reader.have != 0 or data.size != span or span < _LEAST_CHUNK:
+        return False
+    size = at = 0
+    while at < _SIZE_DIGITS and hex_digit(u8(data, at)) >= 0:
+        size = size * 16 + hex_digit(u8(data, at))
+        at += 1
+    start = at + _CRLF
+    if size == 0 or be16(data, at) != _LINE_END or start + size + _CRLF != span:
+        return False
+    exchange = _exchange(engine, reader)
+    add_response_bytes(engine, flow, exchange, start + size, start + size)
+    response_body(engine, flow, exchange, part(data, start, start + size), size)
+    add_response_bytes(engine, flow, exchange, _CRLF, _CRLF)
+    return True
 
 
 @kernel

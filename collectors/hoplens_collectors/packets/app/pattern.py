@@ -58,15 +58,15 @@ def note_piece(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> Non
     """Log a piece, which `response_bytes` already includes."""
     if exchange.logged == PIECES:
         _fold(engine, flow, exchange, PIECES - _TAIL_PIECES)
-    gap, previous_size = engine.stamp - exchange.request_end, 0
     if exchange.logged > 0:
         previous = exchange.log[exchange.logged - 1]
-        gap, previous_size = engine.stamp - previous.time, previous.size
+        gap = engine.stamp - previous.time
         if size <= KEEP_ALIVE_BYTES and gap >= SECOND and exchange.with_headers and exchange.pieces <= 3:
             return
         exchange.spaced_pieces += gap >= SPACED_NS
+        if size >= _LEAST_FULL_BYTES and size == previous.size and gap < TOGETHER_NS:
+            exchange.full_pieces += 1
     exchange.pieces += 1
-    exchange.full_pieces += size >= _LEAST_FULL_BYTES and size == previous_size and gap < TOGETHER_NS
     piece = exchange.log[exchange.logged]
     piece.time, piece.size, piece.offset = (
         engine.stamp,

@@ -6,7 +6,7 @@ Tokens come as pieces of about one size at about one cadence. Both are taken fro
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, Flow
 from hoplens_collectors.packets.transport.round_trips import estimate
-from hoplens_schemas.clock import MILLISECOND
+from hoplens_schemas.clock import END, MILLISECOND
 from hoplens_schemas.jit import kernel
 
 # Pieces closer than this were written together. No engine makes a token in less.
@@ -29,8 +29,11 @@ def gap_before(exchange: Exchange, index: int) -> int:
 def _median(exchange: Exchange, of_gaps: bool) -> int:
     """The lower median of the sizes of the pieces after the first, or of the spaced gaps before them."""
     least = SPACED_NS if of_gaps else 1
+    too_low, too_high = least - 1, END
     for candidate in range(1, exchange.logged):
         value = gap_before(exchange, candidate) if of_gaps else exchange.log[candidate].size
+        if not too_low < value < too_high:
+            continue
         below = same = count = 0
         for index in range(1, exchange.logged):
             other = gap_before(exchange, index) if of_gaps else exchange.log[index].size
@@ -41,7 +44,11 @@ def _median(exchange: Exchange, of_gaps: bool) -> int:
                 count += 1
                 below += other < value
                 same += other == value
-        if below <= (count - 1) // 2 < below + same:
+        if below > (count - 1) // 2:
+            too_high = value
+        elif below + same <= (count - 1) // 2:
+            too_low = value
+        else:
             return value
     return 0
 

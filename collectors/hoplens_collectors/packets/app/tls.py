@@ -50,6 +50,21 @@ def is_record_header(data: Bytes) -> bool:
     )
 
 
+@inlined
+def whole_record(engine: Engine, flow: Flow, data: Bytes, span: int) -> bool:
+    """Take a server's segment if it is exactly one record of application data."""
+    side, length = flow.sides[SERVER], span - HEADER_BYTES
+    reader = side.reader
+    if reader.phase != AT_START or reader.have != 0 or data.size < HEADER_BYTES or length > _MAX_RECORD:
+        return False
+    if be16(data, 0) != DATA << 8 | 3 or be16(data, 3) != length:
+        return False
+    begin_unit(engine, side)
+    reader.word = DATA
+    _record(engine, flow, SERVER, DATA, length)
+    return True
+
+
 @kernel
 def step(engine: Engine, flow: Flow, direction: int, data: Bytes, span: int) -> int:
     side = flow.sides[direction]
@@ -222,7 +237,7 @@ def _may_be_ticket(engine: Engine, flow: Flow, exchange: Exchange) -> bool:
 def _is_ticket(engine: Engine, flow: Flow, exchange: Exchange, size: int) -> bool:
     """Servers send session tickets right after the handshake, mostly two of one size."""
     tls = flow.tls
-    if size < _LEAST_TICKET or not tls.tickets_due:
+    if size < _LEAST_TICKET:
         return False
     # A segment that does not acknowledge the request cannot answer it.
     unasked = exchange.index == NONE or seq_diff(flow.sides[CLIENT].acked, exchange.seq) <= 0
@@ -254,9 +269,9 @@ def _answer_went_on(engine: Engine, flow: Flow) -> None:
 
 @inlined
 def _server_data(engine: Engine, flow: Flow, wire_size: int, size: int) -> None:
-    if _is_ticket(engine, flow, turns.current(engine, flow), size) or tls_http2.server_control(
-        engine, flow, wire_size, size
-    ):
+    if flow.tls.tickets_due and _is_ticket(engine, flow, turns.current(engine, flow), size):
+        return
+    if tls_http2.server_control(engine, flow, wire_size, size):
         return
     exchange = turns.current(engine, flow)
     if exchange.index == NONE and size > KEEP_ALIVE_BYTES and not flow.tls.orphaned:

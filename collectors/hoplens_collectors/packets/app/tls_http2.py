@@ -8,7 +8,7 @@ from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, SERVER, TLS, TLS_HTTP2, Flow
 from hoplens_schemas.clock import SECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _PREFACE, _SETTING = 24, 6
 _EMPTY, _WINDOW_UPDATE, _PING = 9, 13, 17
@@ -58,9 +58,16 @@ def client_control(engine: Engine, flow: Flow, size: int) -> bool:
     return True
 
 
-@kernel
+@inlined
 def server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> bool:
     """Whether a server's record is HTTP/2's own talk, and no part of an answer."""
+    if flow.tls.greeted and (flow.tls.no_http2 or (flow.protocol == TLS and flow.first_open != NONE)):
+        return False
+    return _server_control(engine, flow, wire_size, size)
+
+
+@kernel
+def _server_control(engine: Engine, flow: Flow, wire_size: int, size: int) -> bool:
     tls = flow.tls
     greeting, tls.greeted = not tls.greeted, True
     if tls.no_http2:

@@ -1,6 +1,6 @@
 """Models the queue in front of each port from packet times, and reports where it passes a threshold."""
 
-from hoplens_collectors.packets.jit.octets import bytes_of, copy
+from hoplens_collectors.packets.jit.octets import bytes_of, copy, quotient
 from hoplens_collectors.packets.jit.pools import NONE, first_with, give_back, insert, remove, take
 from hoplens_collectors.packets.state.engine import (
     Engine,
@@ -62,7 +62,7 @@ def _pass_through(engine: Engine, port: Port) -> None:
     if port.bytes == 0:
         port.start = packet.time
     port.bytes += packet.length
-    bin = packet.time // RATE_BIN_NS
+    bin = quotient(packet.time, RATE_BIN_NS)
     port.bin_bytes = (port.bin_bytes if bin == port.bin else 0) + packet.length
     port.bin, port.peak_bin_bytes = bin, max(port.peak_bin_bytes, port.bin_bytes)
     if port.bytes_per_ns > 0:
@@ -84,6 +84,7 @@ def _find_port(engine: Engine) -> Port:
             return port
         insert(engine.port_buckets, engine.ports, port.index, hash)
         set_address(port.address, address)
+        set_address(port.opener.ends.server, address)
         port.named = look_up(engine.port_rules, address, 0)
         port.bytes_per_ns, port.threshold = engine.link_bytes_per_ns, engine.link_threshold
     return port
@@ -104,7 +105,7 @@ def _enqueue(engine: Engine, port: Port) -> None:
         if port.burst != NONE:
             _drain(engine, port)
         port.queue = packet.length
-        _describe(engine, port.opener)
+        _describe(engine, port)
     else:
         _join_queue(engine, port, backlog)
 
@@ -118,7 +119,7 @@ def _join_queue(engine: Engine, port: Port, backlog: float) -> None:
     burst = burst_at(engine.bursts, port.burst)
     if burst.index == NONE:
         return
-    _describe(engine, port.opener)
+    _describe(engine, port)
     _add(engine, burst, port.opener, packet.time)
     burst.peak_queue = max(burst.peak_queue, int(port.queue))
     if backlog + min(packet.length, _WIRE_FRAME_BYTES) > port.threshold:
@@ -127,10 +128,12 @@ def _join_queue(engine: Engine, port: Port, backlog: float) -> None:
 
 
 @kernel
-def _describe(engine: Engine, share: Share) -> None:
-    packet = engine.packet
+def _describe(engine: Engine, port: Port) -> None:
+    packet, share = engine.packet, port.opener
     set_address(share.ends.client, packet.source)
-    set_address(share.ends.server, packet.destination)
+    if port.named != NONE:
+        # Any other port has one destination.
+        set_address(share.ends.server, packet.destination)
     share.ends.client_port, share.ends.server_port = packet.source_port, packet.destination_port
     share.bytes = packet.length
 

@@ -102,7 +102,8 @@ def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, NDArray
             continue
         frames, held = join([held, block]) if len(held) else block, NO_FRAMES
         times = np.concatenate([before.index["time"], frames.index["time"]])
-        places = np.flatnonzero(abs(np.diff(times)) > LEAST_STEP_NS) + 1
+        may_jump = len(times) and np.ptp(times) > LEAST_STEP_NS
+        places = np.flatnonzero(abs(np.diff(times if may_jump else times[:0])) > LEAST_STEP_NS) + 1
         places = places[places >= len(before)]
         late = places[places > len(times) - _CONTEXT_FRAMES]
         if len(late) and block is not NO_FRAMES and not capture.is_pipe:

@@ -174,6 +174,15 @@ fold: Callable[[int, int], int] = primitive(int, (int, int), _emit_fold)
 """The two halves of the 128-bit product, one over the other. With secret operands it is a keyed hash."""
 
 
+def _emit_quotient(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    require(context, builder, builder.icmp_unsigned("!=", args[1], WORD(0)))
+    return builder.udiv(*args)
+
+
+quotient: Callable[[int, int], int] = primitive(int, (int, int), _emit_quotient)
+"""a // b where neither is negative, in a third of the instructions."""
+
+
 def _emit_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> None:
     number = ir.IntType(32)
     hint = builder.module.declare_intrinsic(

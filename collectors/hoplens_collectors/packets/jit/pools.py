@@ -21,7 +21,7 @@ class Bucket(Struct):
     first: Int32
 
 
-entry_at = accessor(Entry)
+entry_at = accessor(Entry, exact=False)
 bucket_at = accessor(Bucket)
 
 

@@ -31,29 +31,35 @@ class Table(Struct):
     live: int
 
 
-def _row_address(context: Any, builder: Any, table: Any, index: Any, least_stride: int) -> tuple[Any, Any]:
+def _row_address(
+    context: Any, builder: Any, table: Any, index: Any, size: int, exact: bool
+) -> tuple[Any, Any]:
     words = builder.bitcast(table, WORD.as_pointer())
     address, capacity, stride = (builder.load(builder.gep(words, [WORD(i)])) for i in range(3))
     for load in (address, capacity, stride):
         # Only Python sets these, so LLVM need not read and check them again after each store.
         load.set_metadata("invariant.load", builder.module.add_metadata([]))
-    fits = builder.icmp_signed(">=", stride, WORD(least_stride))
-    require(context, builder, builder.and_(builder.icmp_unsigned("<", index, capacity), fits))
+    require(context, builder, builder.icmp_signed("==" if exact else ">=", stride, WORD(size)))
+    require(context, builder, builder.icmp_unsigned("<", index, capacity))
+    stride = WORD(size) if exact else stride
     return builder.add(address, builder.mul(index, stride)), stride
 
 
-def accessor(struct: type[S]) -> Callable[[Table, int], S]:
-    """A compiled function that gives one row of a table as this struct, with its bounds checked."""
+def accessor(struct: type[S], *, exact: bool = True) -> Callable[[Table, int], S]:
+    """A compiled function that gives one row of a table as this struct, with its bounds checked.
+
+    Unless it is `exact`, rows may be of any struct that begins with this one.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, _ = _row_address(context, builder, args[0], args[1], struct.dtype.itemsize)
+        address, _ = _row_address(context, builder, args[0], args[1], struct.dtype.itemsize, exact)
         return builder.inttoptr(address, context.get_value_type(signature.return_type))
 
     return cast(Callable[[Table, int], S], primitive(struct, (Table, int), emit))
 
 
 def _emit_row_bytes(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return pack(builder, *_row_address(context, builder, args[0], args[1], 0))
+    return pack(builder, *_row_address(context, builder, args[0], args[1], 0, False))
 
 
 row_bytes: Callable[[Table, int], Bytes] = primitive(Bytes, (Table, int), _emit_row_bytes)

@@ -88,30 +88,50 @@ class Ends(Struct):
     """Who talks to whom."""
 
     client: Address
-    server: Address
     client_port: Int32
     server_port: Int32
+    server: Address
 
 
-class Summary(Entry):
-    """The part of an exchange that is reported. What each piece changes comes before `status`."""
+class Progress(Entry):
+    """One cache line, which is all that most TLS records need besides their place in the log."""
 
     end: int
     response_bytes: int
-    request_end: int
+    response_payload_bytes: int
     first_byte: int
+    pieces: Int32
+    spaced_pieces: Int32
+    logged: Int8
+    written: Int8
+    """How many of `writes` are known."""
+    kind: Int8
+    framing: Int8
+    by_turns: bool
+    """Its bounds come from who spoke last, not from framing."""
+    with_headers: bool
+    """Its pieces include the response's headers."""
+    first_byte_missed: bool
+    terminated: bool
+    """The response's end was seen."""
+
+
+class Summary(Progress):
+    """The part of an exchange that is reported. An event in clear text needs the fields up to `ending`."""
+
+    start: int
+    request_end: int
     first_content: int
     last_content: int
     gap_squares: float
     gap_max: int
     moved: int
     """The data of a storage operation."""
-    response_payload_bytes: int
     chunks: Int32
-    written: Int8
-    """How many of `writes` are known."""
+    error_in_body: bool
+    compressed: bool
+    told_content: bool
     protocol: Int8
-    kind: Int8
     ending: Int8
     operation: Int8
     failed: Int8
@@ -120,10 +140,7 @@ class Summary(Entry):
     blind: bool
     """The tap missed bytes that the wait depends on."""
     client_rtt_carried: bool
-    terminated: bool
-    """The response's end was seen."""
     body_read: bool
-    error_in_body: bool
     model_confirmed: bool
     multiplexed: bool
     status: Int32
@@ -137,7 +154,6 @@ class Summary(Entry):
     first_request_piece: Int32
     ends: Ends
     seq: int
-    start: int
     reported: int
     content_offset: int
     request_bytes: int
@@ -159,23 +175,11 @@ class Summary(Entry):
 
 
 class Exchange(Summary, whole_lines=True):
-    """Each piece of a response also needs the fields up to `flow`."""
-
-    logged: Int32
-    framing: Int8
-    by_turns: bool
-    """Its bounds come from who spoke last, not from framing."""
-    with_headers: bool
-    """Its pieces include the response's headers."""
-    first_byte_missed: bool
-    compressed: bool
-    told_content: bool
+    log: Annotated[list[Piece], PIECES]
+    scan: Scan
     told: int
     """When its progress was last reported."""
-    pieces: Int32
-    spaced_pieces: Int32
     full_pieces: Int32
-    scan: Scan
     outline: Outline
     flow: Int32
     previous: Int32
@@ -199,7 +203,6 @@ class Exchange(Summary, whole_lines=True):
     cadence: int
     resent: int
     """The lowest position in the response's stream that was sent again; 1 for the request."""
-    log: Annotated[list[Piece], PIECES]
 
 
 class Start(Struct):

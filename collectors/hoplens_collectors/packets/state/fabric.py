@@ -16,8 +16,8 @@ RATE_BIN_NS: Final = 100_000
 class Share(Struct):
     """One flow's bytes. Its `client` is the sender."""
 
-    ends: Ends
     bytes: int
+    ends: Ends
 
 
 class Port(Entry, whole_lines=True):
@@ -34,11 +34,11 @@ class Port(Entry, whole_lines=True):
     bin_bytes: int
     peak_bin_bytes: int
     bytes: int
+    opener: Share
+    """The packet that last found the queue empty. Its destination begins the third cache line."""
     start: int
     reported: int
     threshold: int
-    opener: Share
-    """The packet that last found the queue empty."""
 
 
 class Sender(Struct):

@@ -83,16 +83,16 @@ class RoundTrip(Struct):
     samples: Int32
     recent: int
     """The least of the `samples` since the current request began."""
-    before: int
-    """The estimate for the request before."""
     least: int
     timed: Annotated[list[Timed], TIMED_SEGMENTS]
+    before: int
+    """The estimate for the request before."""
 
 
 class Side(Struct, whole_lines=True):
     """One sender. Positions are sequence numbers that do not wrap.
 
-    What every packet needs comes first, then what one with a payload needs, up to `repeats`.
+    Every packet needs the first cache line. Its payload, and an ACK of that, also need the second.
     """
 
     address: Address
@@ -102,7 +102,9 @@ class Side(Struct, whole_lines=True):
     synced: bool
     """Its positions are known."""
     sent_syn: bool
-    largest: Int32
+    sent_fin: bool
+    egress: Int32
+    """The row in `ports` that its last packet went to."""
     next: int
     """The position after the furthest byte seen."""
     acked: int
@@ -111,13 +113,12 @@ class Side(Struct, whole_lines=True):
     bytes: int
     held: Int32
     """The first block of its segments that wait for a hole to be filled."""
-    egress: Int32
-    """The row in `ports` that its last packet went to."""
+    largest: Int32
     acked_time: int
     """When `acked` first went beyond `delivered`."""
-    initial_seq: int
     fin: int
     round_trip: RoundTrip
+    initial_seq: int
     reader: Reader
     repeats: Int32
     refills: Int32
@@ -132,27 +133,29 @@ class Side(Struct, whole_lines=True):
 
 
 class Tls(Struct):
+    """Each record needs the first eight fields, which end its flow's first cache line."""
+
     phase: Int8
     overhead: Int8
     """What protection adds to a record."""
-    changed_cipher: bool
+    closer: Int8
+    """1 more than the side whose last record was the first alert, or 0. It says who hung up first."""
     no_http2: bool
     """The client's ALPN does not offer it."""
+    tickets_due: bool
+    orphaned: bool
+    """The server has sent data before any request was seen."""
+    greeted: bool
+    spoke: bool
+    """The server, and the client, have sent application data."""
+    changed_cipher: bool
     prober: bool
     """It offers the name by which `hoplens probe` makes itself known."""
     tentative: bool
     """The client's first record had the size of an HTTP/2 preface, and the server has not confirmed it."""
-    spoke: bool
-    greeted: bool
-    """The client, and the server, have sent application data."""
     hello_seen: bool
-    orphaned: bool
-    """The server has sent data before any request was seen."""
-    tickets_due: bool
     suspected: bool
     """The open request may be a handshake that was not captured, so its start is not yet reported."""
-    closer: Int8
-    """1 more than the side whose last record was the first alert, or 0. It says who hung up first."""
     ticket_size: Int32
     ignored_size: Int32
     """The last client record that was taken for a control frame, in case it was a request after all."""
@@ -182,7 +185,7 @@ class Requests(Struct):
 
 
 class Flow(Entry, whole_lines=True):
-    """What follows `sides` is seldom needed."""
+    """Most packets need only the first cache line, and `sides`."""
 
     last: int
     packets: int
@@ -191,8 +194,6 @@ class Flow(Entry, whole_lines=True):
     purpose: Int8
     protocol: Int8
     state: Int8
-    named: bool
-    """The site lists its server."""
     oriented: bool
     """Which side is the client is known, and no guess."""
     changed: bool
@@ -203,6 +204,7 @@ class Flow(Entry, whole_lines=True):
     """Its requests overlap inside encryption, so no answer can be given to one of them."""
     first_open: Int32
     last_open: Int32
+    tls: Tls
     open_count: Int32
     retransmits: Int32
     earlier: Int32
@@ -210,7 +212,8 @@ class Flow(Entry, whole_lines=True):
     """Its neighbours in its timer slot."""
     client_closed: bool
     admin_queue: bool
-    tls: Tls
+    named: bool
+    """The site lists its server."""
     reported: int
     sides: Annotated[list[Side], 2]
     start: int

@@ -84,6 +84,8 @@ class Packet(Struct, whole_lines=True):
     digest: int
     """Of the TCP header, the addresses and the network, to know a mirror port's copy by."""
     flow_hash: int
+    direction: int
+    """CLIENT or SERVER, once its flow is found."""
     flow: Int32
     exchange: Int32
     """Where its state is likely to be. These two serve only to prefetch it."""

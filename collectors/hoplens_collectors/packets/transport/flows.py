@@ -35,11 +35,10 @@ def find_flow(engine: Engine) -> int:
     while index != NONE:
         flow = flow_at(engine.flows, index)
         if flow.hash == hash and flow.transport == packet.transport:
-            direction = direction_of(flow, packet)
+            direction = packet.direction = direction_of(flow, packet)
             side, peer = flow.sides[direction], flow.sides[1 - direction]
-            if _is_at(side, packet.source, packet.source_port) and _is_at(
-                peer, packet.destination, packet.destination_port
-            ):
+            from_side = direction == CLIENT or _is_at(side, packet.source, packet.source_port)
+            if from_side and _is_at(peer, packet.destination, packet.destination_port):
                 networks += 1
                 if (
                     side.network if side.seen else peer.network
@@ -48,6 +47,7 @@ def find_flow(engine: Engine) -> int:
                 if not side.seen:
                     adoptive = index
         index = flow.chain
+    packet.direction = direction_of(flow_at(engine.flows, adoptive), packet)
     return adoptive
 
 
@@ -80,6 +80,7 @@ def open_flow(engine: Engine) -> int:
     set_address(source.address, packet.source)
     set_address(destination.address, packet.destination)
     source.port, destination.port = packet.source_port, packet.destination_port
+    packet.direction = direction_of(flow, packet)
     flow.unsure = not packet.flags & SYN
     assign_purpose(engine, flow)
     return index
@@ -118,13 +119,9 @@ def _evict(engine: Engine) -> None:
 
 
 @kernel
-def count_packet(flow: Flow, packet: Packet) -> int:
-    """Add a packet to its flow's totals, and return its direction."""
-    direction = direction_of(flow, packet)
-    side = flow.sides[direction]
+def count_packet(flow: Flow, side: Side, packet: Packet) -> None:
     if not side.seen:
         side.seen, side.network = True, packet.network
     side.bytes += packet.size
     flow.packets += 1
     flow.last, flow.changed = max(flow.last, packet.time), True
-    return direction

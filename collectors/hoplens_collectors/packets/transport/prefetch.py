@@ -8,9 +8,9 @@ from hoplens_collectors.packets.jit.octets import LINE_BYTES, Bytes, bytes_of, p
 from hoplens_collectors.packets.jit.pools import NONE, bucket_for, first_with
 from hoplens_collectors.packets.jit.structs import offset_of
 from hoplens_collectors.packets.state.engine import LOOK_AHEAD, Engine, packet_of, recent_slot
-from hoplens_collectors.packets.state.exchange import PIECES, Exchange, exchange_at
-from hoplens_collectors.packets.state.fabric import port_at
-from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, RoundTrip, Side, flow_at
+from hoplens_collectors.packets.state.exchange import PIECES, WRITES, Ends, Exchange, exchange_at
+from hoplens_collectors.packets.state.fabric import Port, Share, port_at
+from hoplens_collectors.packets.state.flow import CLIENT, SERVER, Flow, flow_at
 from hoplens_collectors.packets.state.packet import Packet
 from hoplens_schemas.jit import inlined
 
@@ -18,12 +18,11 @@ from hoplens_schemas.jit import inlined
 _LEAST_FLOWS = 64
 _STEP_FRAMES = LOOK_AHEAD // 5
 
-_FLOW_HEAD = offset_of(Flow, "sides")
-_RECEIVER_HEAD = offset_of(Side, "round_trip") + offset_of(RoundTrip, "timed")
-_SENDER_HEAD = offset_of(Side, "repeats")
-_EXCHANGE_HEAD = offset_of(Exchange, "status")
-_PIECE_COUNTS = offset_of(Exchange, "logged")
-_LINKS = offset_of(Exchange, "following")
+_PORT_HEAD = offset_of(Port, "opener") + offset_of(Share, "ends") + offset_of(Ends, "server")
+_EVENT_HEAD = offset_of(Exchange, "ending")
+_TOLD, _LINKS = offset_of(Exchange, "told"), offset_of(Exchange, "following")
+# The processor fetches the rest of a longer segment by itself.
+_TEXT_BYTES = 512
 
 
 @inlined
@@ -34,17 +33,21 @@ def warm_upcoming(engine: Engine, newest: int) -> None:
         _fetch_flow(engine, packet_of(engine, newest - _STEP_FRAMES))
         _fetch_second_flow(engine, packet_of(engine, newest - 2 * _STEP_FRAMES))
         _fetch_port_and_exchange(engine, packet_of(engine, newest - 3 * _STEP_FRAMES))
-        _fetch_log(engine, packet_of(engine, newest - 4 * _STEP_FRAMES))
+        _fetch_rest(engine, packet_of(engine, newest - 4 * _STEP_FRAMES))
 
 
 @inlined
 def warm_sleepers(engine: Engine, flow: Flow) -> None:
     """The flows that are to wake after this one."""
     following = flow_at(engine.flows, flow.later)
-    _warm_flow(flow_at(engine.flows, following.later))
+    next_but_one = flow_at(engine.flows, following.later)
+    _warm_flow(next_but_one)
+    prefetch(bytes_of(next_but_one), LINE_BYTES)
+    prefetch(bytes_of(next_but_one.sides[CLIENT]), LINE_BYTES)
     exchange = bytes_of(exchange_at(engine.exchanges, following.first_open))
-    for at in (0, _PIECE_COUNTS, _LINKS):
-        prefetch(exchange, at)
+    _warm(exchange, _EVENT_HEAD)
+    prefetch(exchange, _TOLD)
+    prefetch(exchange, _LINKS)
 
 
 @inlined
@@ -62,9 +65,9 @@ def _fetch_bucket(engine: Engine, packet: Packet) -> None:
 @inlined
 def _warm_flow(flow: Flow) -> None:
     """Most payload is the server's."""
-    _warm(bytes_of(flow), _FLOW_HEAD)
-    _warm(bytes_of(flow.sides[CLIENT]), _RECEIVER_HEAD)
-    _warm(bytes_of(flow.sides[SERVER]), _SENDER_HEAD)
+    prefetch(bytes_of(flow), 0)
+    prefetch(bytes_of(flow.sides[CLIENT]), 0)
+    _warm(bytes_of(flow.sides[SERVER]), 2 * LINE_BYTES)
 
 
 @inlined
@@ -86,23 +89,30 @@ def _fetch_second_flow(engine: Engine, packet: Packet) -> None:
 def _fetch_port_and_exchange(engine: Engine, packet: Packet) -> None:
     flow = flow_at(engine.flows, packet.flow)
     sender = flow.sides[CLIENT if packet.source_port == flow.sides[CLIENT].port else SERVER]
-    port = bytes_of(port_at(engine.ports, sender.egress))
-    _warm(port, port.size)
+    _warm(bytes_of(port_at(engine.ports, sender.egress)), _PORT_HEAD)
     if packet.size > 0:
         packet.exchange = flow.first_open
-        exchange = bytes_of(exchange_at(engine.exchanges, flow.first_open))
-        _warm(exchange, _EXCHANGE_HEAD)
-        prefetch(exchange, _PIECE_COUNTS)
+        prefetch(bytes_of(sender.reader), 0)
+        prefetch(bytes_of(exchange_at(engine.exchanges, flow.first_open)), 0)
 
 
 @inlined
-def _fetch_log(engine: Engine, packet: Packet) -> None:
-    """The last piece and the place for the next, or all of a log that is about to be folded."""
+def _fetch_rest(engine: Engine, packet: Packet) -> None:
+    """What else this piece of the response will need of its exchange, and of its text."""
     if packet.exchange == NONE:
         return
     exchange = exchange_at(engine.exchanges, packet.exchange)
     log = bytes_of(exchange.log)
-    if exchange.logged == PIECES:
+    if exchange.written < WRITES:
+        prefetch(bytes_of(exchange), LINE_BYTES)
+        prefetch(bytes_of(exchange.writes), 4 * exchange.written)
+    if not exchange.by_turns:
+        prefetch(bytes_of(exchange), LINE_BYTES)
+        prefetch(bytes_of(exchange.scan), 0)
+        for at in range(2 * LINE_BYTES, min(packet.content_size, _TEXT_BYTES), LINE_BYTES):
+            prefetch(Bytes(packet.content_address, packet.content_size), at)
+    elif exchange.logged == PIECES:
+        prefetch(bytes_of(exchange), LINE_BYTES)
         _warm(log, log.size)
     else:
         prefetch(log, (exchange.logged - 1) * (log.size // PIECES))

@@ -1,9 +1,10 @@
 """Follows each TCP connection: its handshake, acknowledgements, retransmissions and end."""
 
+from hoplens_collectors.packets.app.dispatch import deliver_token
 from hoplens_collectors.packets.app.exchanges import note_burst, note_resent
 from hoplens_collectors.packets.app.sniff import orient
 from hoplens_collectors.packets.fabric.bursts import note_retransmission, note_segment, weigh
-from hoplens_collectors.packets.jit.octets import Bytes, part
+from hoplens_collectors.packets.jit.octets import Bytes, part, quotient
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine, recent_slot
 from hoplens_collectors.packets.state.flow import (
@@ -41,12 +42,13 @@ _PACKETS_BEFORE_AN_ACK = 2
 @inlined
 def handle_tcp(engine: Engine, frame: Bytes) -> None:
     packet = engine.packet
-    data = part(frame, packet.at, packet.end)
     flow = _flow_for(engine)
     if not flow.oriented and packet.size > 0:
-        orient(engine, flow, direction_of(flow, packet), data)
-    direction = count_packet(flow, packet)
+        orient(engine, flow, packet.direction, part(frame, packet.at, packet.end))
+        packet.direction = direction_of(flow, packet)
+    direction = packet.direction & 1
     side, peer = flow.sides[direction], flow.sides[1 - direction]
+    count_packet(flow, side, packet)
     if _is_copy(engine):
         flow.duplicates += 1
         engine.counts.duplicates += 1
@@ -69,14 +71,14 @@ def handle_tcp(engine: Engine, frame: Bytes) -> None:
     elif not side.synced:
         _synchronise(side, packet.seq)
     if packet.size > 0 or packet.flags & FIN:
-        _segment(engine, flow, direction, data)
+        _segment(engine, flow, direction, part(frame, packet.at, packet.end))
     if not peer.seen and flow.packets > _PACKETS_BEFORE_AN_ACK and packet.flags & ACK and not packet.resent:
         engine.counts.one_way_frames += 1
-    if side.fin != 0 and flow.state == OPEN:
+    if side.sent_fin and flow.state == OPEN:
         _close(engine, flow, direction)
 
 
-@kernel
+@inlined
 def _flow_for(engine: Engine) -> Flow:
     index = find_flow(engine)
     if (
@@ -94,7 +96,7 @@ def _flow_for(engine: Engine) -> Flow:
 @kernel
 def _is_new_use(flow: Flow, packet: Packet) -> bool:
     """Whether a SYN begins another connection on the same ports."""
-    side = flow.sides[direction_of(flow, packet)]
+    side = flow.sides[packet.direction]
     carried_data = flow.sides[CLIENT].bytes + flow.sides[SERVER].bytes > 0
     if side.sent_syn and side.initial_seq == packet.seq:
         return flow.state != OPEN and carried_data and not packet.flags & ACK
@@ -108,7 +110,7 @@ def _is_copy(engine: Engine) -> bool:
     """Whether a mirror port has shown this very packet a moment ago."""
     packet = engine.packet
     recent = recent_slot(engine, packet)
-    now = packet.time // MICROSECOND
+    now = quotient(packet.time, MICROSECOND)
     window = _COPY_WINDOW_WITH_ID_US if packet.ip_id > 1 else _COPY_WINDOW_US
     if seq_diff(recent.digest, packet.digest) == 0 and abs(seq_diff(now, recent.microseconds)) < window:
         return True
@@ -183,8 +185,10 @@ def _segment(engine: Engine, flow: Flow, direction: int, data: Bytes) -> None:
         note_burst(engine, flow)
     side.next = max(side.next, end)
     if packet.flags & FIN:
-        side.fin = end - 1
-    accept(engine, flow, direction, position, data, packet.size)
+        side.sent_fin, side.fin = True, end - 1
+    in_order = position == side.delivered and side.held == NONE
+    if not (in_order and direction == SERVER and deliver_token(engine, flow, data, packet.size)):
+        accept(engine, flow, direction, position, data, packet.size)
     if resent and direction == CLIENT:
         note_resent(engine, flow, direction, position)
     if flow.first_open != NONE or side.held != NONE:

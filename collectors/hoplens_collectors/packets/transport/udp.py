@@ -16,10 +16,11 @@ def handle_udp(engine: Engine, frame: Bytes, may_be_quic: bool) -> None:
     packet = engine.packet
     index = find_flow(engine)
     flow = flow_at(engine.flows, open_flow(engine) if index == NONE else index)
-    direction = count_packet(flow, packet)
+    side = flow.sides[packet.direction]
+    count_packet(flow, side, packet)
     flow.ecn_marked += packet.congested
-    flow.sides[direction].egress = weigh(engine, flow.sides[direction].egress)
+    side.egress = weigh(engine, side.egress)
     if may_be_quic:
-        datagram(engine, flow, direction, part(frame, packet.at, packet.at + packet.size))
+        datagram(engine, flow, packet.direction, part(frame, packet.at, packet.at + packet.size))
     if flow.first_open != NONE:
         wake_soon(engine, flow)

@@ -1,6 +1,6 @@
 """Walks a frame's headers."""
 
-from hoplens_collectors.packets.jit.octets import Bytes
+from hoplens_collectors.packets.jit.octets import Bytes, be32, exactly
 from hoplens_collectors.packets.jit.structs import Table
 from hoplens_collectors.packets.state.packet import TCP, UDP, Packet
 from hoplens_collectors.packets.wire import headers, ip, link, tunnel
@@ -20,14 +20,32 @@ from hoplens_collectors.packets.wire.layers import (
     PPP,
     UNINTERESTING,
 )
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 MAX_HEADERS = 32
 
+_ETHERNET_BYTES, _IPV4_BYTES = 14, 20
+# The EtherType, and the first byte of an IPv4 header without options.
+_PLAIN_IPV4 = IPV4 << 8 | 0x45
+_FRAGMENT_AND_PROTOCOL = 0x3FFF00FF
 
-@kernel
+
+@inlined
 def decode(fragmented: Table, packet: Packet, frame: Bytes, link_type: int) -> int:
     """Fill in a zeroed packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
+    if link_type == link.ETHERNET_LINK and frame.size >= _ETHERNET_BYTES + _IPV4_BYTES:
+        # The usual frame, whose headers stand at known places.
+        header = exactly(frame, _ETHERNET_BYTES, _IPV4_BYTES)
+        if be32(frame, 12) >> 8 == _PLAIN_IPV4 and be32(header, 6) & _FRAGMENT_AND_PROTOCOL == TCP:
+            packet.source_mac_at, packet.at = 6, _ETHERNET_BYTES
+            if not ip.ipv4_fields(packet, header, _IPV4_BYTES):
+                return MALFORMED
+            return headers.tcp_header(fragmented, packet, frame)
+    return _walk(fragmented, packet, frame, link_type)
+
+
+@kernel
+def _walk(fragmented: Table, packet: Packet, frame: Bytes, link_type: int) -> int:
     layer = link.first_layer(packet, frame, link_type)
     for _ in range(MAX_HEADERS):
         if layer == ETHERNET:

@@ -5,7 +5,7 @@ from hoplens_collectors.packets.jit.structs import Table
 from hoplens_collectors.packets.state.engine import digest
 from hoplens_collectors.packets.state.packet import ACK, TCP, UDP, Packet, fragmented_at
 from hoplens_collectors.packets.wire.layers import DONE, IP_PROTOCOL, MALFORMED, UNINTERESTING
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _END, _PADDING, _SACK, _TIMESTAMP = 0, 1, 5, 8
 _USUAL_TIMESTAMP = 0x0101080A
@@ -19,7 +19,7 @@ def seq_diff(a: int, b: int) -> int:
     return (((a & 0xFFFFFFFF) - (b & 0xFFFFFFFF) + 0x80000000) & 0xFFFFFFFF) - 0x80000000
 
 
-@kernel
+@inlined
 def tcp_header(fragmented: Table, packet: Packet, frame: Bytes) -> int:
     at = packet.at
     if at + _TCP_READ_BYTES > frame.size:
@@ -44,11 +44,18 @@ def tcp_header(fragmented: Table, packet: Packet, frame: Bytes) -> int:
     return DONE
 
 
-@kernel
+@inlined
 def _options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
     if at + 12 <= end and be32(frame, at) == _USUAL_TIMESTAMP:
         packet.timestamp = be32(frame, at + 4)
         at += 12
+    if at < end:
+        _other_options(packet, frame, at, end)
+    packet.digest ^= packet.timestamp << 32
+
+
+@kernel
+def _other_options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
     while at + 2 <= end and u8(frame, at) != _END:
         kind, size = u8(frame, at), u8(frame, at + 1)
         if kind == _PADDING:
@@ -61,7 +68,6 @@ def _options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
             packet.already_received = _is_dsack(packet, frame, at + 2, size > 10)
             packet.digest = digest(packet.digest, be64(frame, at + 2))
         at += size
-    packet.digest ^= packet.timestamp << 32
 
 
 @kernel

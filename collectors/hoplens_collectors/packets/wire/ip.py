@@ -3,7 +3,7 @@
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, u8
 from hoplens_collectors.packets.state.packet import CONGESTION_EXPERIENCED, IPV4_MAPPED, Packet
 from hoplens_collectors.packets.wire.layers import IP_PROTOCOL, IPV4, IPV6, MALFORMED
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS = (
     IP_PROTOCOL + n for n in (0, 43, 44, 51, 60)
@@ -35,20 +35,30 @@ def ipv4(packet: Packet, frame: Bytes) -> int:
     if packet.at + 20 > frame.size:
         return MALFORMED
     header = exactly(frame, packet.at, 20)
-    header_bytes, length = (u8(header, 0) & 0xF) * 4, be16(header, 2)
-    if u8(header, 0) >> 4 != 4 or header_bytes < 20 or 0 < length < header_bytes:
+    header_bytes = (u8(header, 0) & 0xF) * 4
+    if u8(header, 0) >> 4 != 4 or header_bytes < 20 or not ipv4_fields(packet, header, header_bytes):
         return MALFORMED
-    _limit(packet, length, 0)
-    packet.congested |= u8(header, 1) & 3 == CONGESTION_EXPERIENCED
-    packet.ip_id, packet.hop_limit = be16(header, 4), u8(header, 8)
     packet.more_fragments = be16(header, 6) & _MORE_FRAGMENTS != 0
     packet.fragment_offset = (be16(header, 6) & 0x1FFF) * 8
     packet.source.high = packet.destination.high = 0
+    return IP_PROTOCOL + u8(header, 9)
+
+
+@inlined
+def ipv4_fields(packet: Packet, header: Bytes, header_bytes: int) -> bool:
+    """All that an outermost packet needs, if it is no fragment. False if its length is impossible."""
+    length = be16(header, 2)
+    if 0 < length < header_bytes:
+        return False
+    _limit(packet, length, 0)
+    packet.at += header_bytes
+    if u8(header, 1) & 3 == CONGESTION_EXPERIENCED:
+        packet.congested = True
+    packet.ip_id, packet.hop_limit = be16(header, 4), u8(header, 8)
     packet.source.low = IPV4_MAPPED | be32(header, 12)
     packet.destination.low = IPV4_MAPPED | be32(header, 16)
     packet.addressed = True
-    packet.at += header_bytes
-    return IP_PROTOCOL + u8(header, 9)
+    return True
 
 
 @kernel

@@ -17,7 +17,7 @@ from hoplens_collectors.packets.wire.layers import (
 from hoplens_schemas.jit import kernel
 
 # pcap's LINKTYPE_ numbers.
-_NULL, _ETHERNET, _PPP, _PPP_HDLC, _CISCO_HDLC, _LOOP = 0, 1, 9, 50, 104, 108
+_NULL, ETHERNET_LINK, _PPP, _PPP_HDLC, _CISCO_HDLC, _LOOP = 0, 1, 9, 50, 104, 108
 _IPV4, _IPV6, _NFLOG = 228, 229, 239
 SLL, SLL2 = 113, 276
 _RAW = (12, 14, 101)
@@ -53,7 +53,7 @@ def next_type(packet: Packet, frame: Bytes, type_at: int, header_bytes: int) -> 
 
 @kernel
 def first_layer(packet: Packet, frame: Bytes, link_type: int) -> int:
-    if link_type == _ETHERNET:
+    if link_type == ETHERNET_LINK:
         return ETHERNET
     if link_type == SLL:
         packet.source_mac_at = 6
