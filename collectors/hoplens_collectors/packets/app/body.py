@@ -5,6 +5,7 @@ from hoplens_collectors.packets.app.grpc import read_messages
 from hoplens_collectors.packets.app.outline import FINISHED, read_outline
 from hoplens_collectors.packets.app.pattern import note_chunk, note_piece
 from hoplens_collectors.packets.app.reading import LF, leading_word, trimmed
+from hoplens_collectors.packets.app.template import read_events
 from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, part, word, zero
 from hoplens_collectors.packets.state.engine import Engine
 from hoplens_collectors.packets.state.exchange import (
@@ -99,7 +100,7 @@ def _events(engine: Engine, flow: Flow, exchange: Exchange, data: Bytes, span: i
     if exchange.chunks == 0 and exchange.outline.state != FINISHED:
         read_outline(exchange, data, span, True)
     if data.size == span:
-        scan_text(engine, exchange, data)
+        read_events(engine, exchange, data)
     elif engine.in_gap:
         exchange.blind |= exchange.chunks == 0
         exchange.inferred = True

@@ -92,7 +92,7 @@ def scan_text(engine: Engine, exchange: Exchange, data: Bytes) -> None:
     scan = exchange.scan
     read_value(exchange, data, 0)
     for base in range(0, data.size, RUN_BYTES):
-        marks = _marks(data, base)
+        marks = marks_from(data, base)
         while marks != 0:
             at = base + trailing_zeros(marks)
             marks &= marks - 1
@@ -109,7 +109,7 @@ def scan_text(engine: Engine, exchange: Exchange, data: Bytes) -> None:
 
 
 @kernel
-def _marks(data: Bytes, base: int) -> int:
+def marks_from(data: Bytes, base: int) -> int:
     """A bit for each colon and line feed in the run of bytes from `base` on."""
     if data.size >= RUN_BYTES:
         start = min(base, data.size - RUN_BYTES)

@@ -152,7 +152,7 @@ def _note_trace(exchange: Exchange, value: Bytes) -> None:
         if digits + 2 > value.size or min(hex_digit(u8(value, digits)), hex_digit(u8(value, digits + 1))) < 0:
             zero(trace)
             return
-        put(trace, at, leading_number(part(value, digits, digits + 2), 16))
+        put(trace, at, hex_digit(u8(value, digits)) << 4 | hex_digit(u8(value, digits + 1)))
 
 
 @kernel

@@ -2,7 +2,13 @@
 
 from hoplens_collectors.packets.app import fields, turns
 from hoplens_collectors.packets.app.body import end_body, request_body, response_body
-from hoplens_collectors.packets.app.exchanges import add_bytes, add_response_bytes, finish, open_exchange, rename
+from hoplens_collectors.packets.app.exchanges import (
+    add_bytes,
+    add_response_bytes,
+    finish,
+    open_exchange,
+    rename,
+)
 from hoplens_collectors.packets.app.pattern import note_piece
 from hoplens_collectors.packets.app.reading import (
     COLON,

@@ -1,6 +1,9 @@
 """Reading headers and lines that may span segments."""
 
 from functools import reduce
+from string import hexdigits
+
+import numpy as np
 
 from hoplens_collectors.packets.jit.octets import Bytes, be64, bytes_of, copy, find, part, u8
 from hoplens_collectors.packets.jit.pools import NONE, give_back, take
@@ -21,6 +24,8 @@ from hoplens_schemas.jit import kernel
 LF, CR, SPACE, QUOTE, COLON = b'\n\r ":'
 DIGIT_0 = ord("0")
 _MAX_DIGITS = 15
+# Random digits would make a branch on their kind go wrong half the time.
+_HEX_VALUES = np.array([int(chr(byte), 16) if chr(byte) in hexdigits else -1 for byte in range(256)], np.int8)
 _NAME_MASK = (1 << 52) - 1
 
 
@@ -134,9 +139,7 @@ def is_digit(byte: int) -> bool:
 @kernel
 def hex_digit(byte: int) -> int:
     """Its value, or -1."""
-    if is_digit(byte):
-        return byte - DIGIT_0
-    return (byte | 0x20) - 87 if 97 <= byte | 0x20 <= 102 else -1
+    return int(_HEX_VALUES[byte & 0xFF])
 
 
 @kernel
@@ -152,8 +155,10 @@ def leading_number(text: Bytes, base: int) -> int:
 @kernel
 def leading_word(text: Bytes) -> int:
     """Up to eight bytes as `octets.word` gives them."""
+    if text.size >= 8:
+        return be64(text, 0)
     value = 0
-    for at in range(min(text.size, 8)):
+    for at in range(text.size):
         value = value << 8 | u8(text, at)
     return value
 
@@ -165,6 +170,17 @@ def after(text: Bytes, word: int) -> Bytes:
         if be64(text, at) == word:
             return part(text, at + 8, text.size)
     return part(text, 0, 0)
+
+
+@kernel
+def contains(text: Bytes, word: int, size: int) -> bool:
+    """Whether the `size` bytes of a word stand anywhere in a text."""
+    while text.size >= size:
+        at = find(text, word >> 8 * (size - 1) & 0xFF)
+        if at + size <= text.size and leading_word(part(text, at, at + size)) == word:
+            return True
+        text = part(text, at + 1, text.size)
+    return False
 
 
 @kernel

@@ -4,7 +4,7 @@ from hoplens_collectors.packets.app import tls_http2, tls_streams, turns
 from hoplens_collectors.packets.app.exchanges import add_response_bytes
 from hoplens_collectors.packets.app.habits import habits_of, learn_headers
 from hoplens_collectors.packets.app.pieces import KEEP_ALIVE_BYTES, MOST_HEADER_BYTES
-from hoplens_collectors.packets.app.reading import begin_unit, leading_word, lose_place, resume
+from hoplens_collectors.packets.app.reading import begin_unit, contains, lose_place, resume
 from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, part, u8, word
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine
@@ -33,7 +33,7 @@ _MAX_CONTROL = 5
 _ALERT_BYTES = 2
 _LAST_CHUNK = len(b"0\r\n\r\n")
 _CONTINUE = len(b"HTTP/1.1 100 Continue\r\n\r\n")
-_ALPN_HTTP2 = word(b"\x02h2")
+_ALPN_HTTP2, _ALPN_HTTP2_BYTES = word(b"\x02h2"), 3
 _ALPN_PROBE = word(b"hoplens-probe"[-8:])
 _LEAST_TICKET = 48
 _TICKET_PAIR_NS = 5 * MILLISECOND
@@ -146,12 +146,9 @@ def _read_handshake(flow: Flow, reader: Reader, data: Bytes, at: int, count: int
             tls.phase, tls.overhead = _ESTABLISHED, TLS12_GCM_OVERHEAD
     if tls.phase == _HELLO and not encrypted:
         tls.no_http2 &= data.size >= at + count
-        for place in range(at, min(at + count, data.size) - 3):
-            tls.no_http2 &= be32(data, place) >> 8 != _ALPN_HTTP2
-            tls.prober |= (
-                be32(data, place) == _ALPN_PROBE >> 32
-                and leading_word(part(data, place, place + 8)) == _ALPN_PROBE
-            )
+        hello = part(data, at, at + count)
+        tls.no_http2 &= not contains(hello, _ALPN_HTTP2, _ALPN_HTTP2_BYTES)
+        tls.prober |= contains(hello, _ALPN_PROBE, 8)
 
 
 @inlined

@@ -28,6 +28,8 @@ def read_value(exchange: Exchange, data: Bytes, at: int) -> None:
         elif expecting >= CODE:
             expecting = _digit(exchange, expecting, byte)
         elif expecting >= _CHARACTER:
+            if expecting == _CHARACTER:
+                exchange.template.prefix = at - 1
             _end_value(exchange, expecting, byte)
             expecting = NOTHING
         elif byte != SPACE:

@@ -84,6 +84,17 @@ class Scan(Struct):
     """The prompt's count leaves out cached tokens."""
 
 
+class Template(Struct):
+    """The text of the latest event, but for its token."""
+
+    hash: int
+    prefix: Int32
+    suffix: Int32
+    """How many bytes stand before the token, and after it. 0 if there is no template."""
+    misses: Int32
+    """How many events in a row have not matched."""
+
+
 class Ends(Struct):
     """Who talks to whom."""
 
@@ -177,6 +188,7 @@ class Summary(Progress):
 class Exchange(Summary, whole_lines=True):
     log: Annotated[list[Piece], PIECES]
     scan: Scan
+    template: Template
     told: int
     """When its progress was last reported."""
     full_pieces: Int32
