@@ -215,7 +215,7 @@ class Messages(Target):
             chain.tasks[COORDINATOR].save()
         if small and batch:
             with suppress(ValueError):
-                assert repr(_plain(bulk.read([small]))) == repr(_plain(batch.table))
+                assert repr(_plain(bulk.read([small])[0])) == repr(_plain(batch.table))
 
 
 def _plain(table: pa.Table) -> list[list[object]]:

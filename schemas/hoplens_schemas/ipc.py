@@ -9,7 +9,9 @@ import pyarrow as pa
 _MESSAGE_HEADER, _MESSAGE_BODY_LENGTH = 2, 3
 _DICTIONARY_DATA = 1
 _BATCH_LENGTH, _BATCH_NODES, _BATCH_BUFFERS, _BATCH_COMPRESSION = range(4)
-_END_OF_STREAM = b"\xff" * 4 + bytes(4)
+END_OF_STREAM = b"\xff" * 4 + bytes(4)
+_PREFIX_BYTES = 8
+"""A marker and a length stand before each message of a stream."""
 
 
 class IpcError(ValueError):
@@ -24,7 +26,7 @@ def write_table(table: pa.Table) -> bytes:
 def stream_parts(table: pa.Table) -> list[Any]:
     """Buffers that make up the stream. Arrow's own writer copies them each time its buffer grows."""
     batches = (batch.serialize() for batch in table.combine_chunks().to_batches())
-    return [table.schema.serialize(), *batches, _END_OF_STREAM]
+    return [table.schema.serialize(), *batches, END_OF_STREAM]
 
 
 def read_table(data: bytes, max_bytes: int) -> pa.Table:
@@ -43,18 +45,19 @@ def read_table(data: bytes, max_bytes: int) -> pa.Table:
     return table
 
 
-def uncompressed_rows(message: memoryview) -> int:
-    """The rows that these bytes declare if they are exactly one uncompressed batch of a stream, else 0."""
-    head = message[8:]
-    try:
-        root = _follow(head, 0)
-        batch = _follow(head, _field(head, root, _MESSAGE_HEADER))
-        body_bytes = struct.unpack_from("<Q", head, _field(head, root, _MESSAGE_BODY_LENGTH))[0]
-        whole = struct.unpack_from("<I", message, 4)[0] + body_bytes == len(head)
-        rows: int = struct.unpack_from("<Q", head, _field(head, batch, _BATCH_LENGTH))[0]
-        return rows if whole and not _field(head, batch, _BATCH_COMPRESSION) else 0
-    except struct.error:
-        return 0
+def head_bytes(message: bytes | memoryview) -> int:
+    """The length of a stream's first message, less its body. A schema has none."""
+    return _PREFIX_BYTES + int.from_bytes(message[4:_PREFIX_BYTES], "little")
+
+
+def places_of_numbers(head: bytes) -> tuple[int, int, int, int]:
+    """Where the head of a sound batch has its rows, its body's length, its columns and its buffers."""
+    root = _follow(head, _PREFIX_BYTES)
+    batch = _follow(head, _field(head, root, _MESSAGE_HEADER))
+    nodes, buffers = (
+        _follow(head, _field(head, batch, field)) + 4 for field in (_BATCH_NODES, _BATCH_BUFFERS)
+    )
+    return _field(head, batch, _BATCH_LENGTH), _field(head, root, _MESSAGE_BODY_LENGTH), nodes, buffers
 
 
 def _unpacked_size(message: pa.ipc.Message) -> int:
@@ -79,11 +82,11 @@ def _unpacked_size(message: pa.ipc.Message) -> int:
     return max(size, values, rows)
 
 
-def _follow(head: bytes | memoryview, at: int) -> int:
+def _follow(head: bytes, at: int) -> int:
     return at + int(struct.unpack_from("<I", head, at)[0])
 
 
-def _field(head: bytes | memoryview, table: int, number: int) -> int:
+def _field(head: bytes, table: int, number: int) -> int:
     """Where a field of a flatbuffer's table is, or 0 if it is absent."""
     slots = table - struct.unpack_from("<i", head, table)[0]
     slot = 4 + 2 * number

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from hoplens_schemas.fields import Field
 
+_ARRAYS = (pa.Array, pa.ChunkedArray)
+
 
 class SchemaError(ValueError):
     """Rows do not fit the record that they claim to be."""
@@ -36,6 +38,11 @@ class Record:
     def arrow(self) -> pa.Schema:
         return pa.schema([field.arrow for field in self.fields])
 
+    @cached_property
+    def serialized(self) -> bytes:
+        """Its schema, as an IPC stream begins with it."""
+        return bytes(self.arrow.serialize())
+
     @property
     def stored(self) -> bool:
         return bool(self.key)
@@ -43,6 +50,11 @@ class Record:
     @cached_property
     def _empty(self) -> pa.Table:
         return self.arrow.empty_table()
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        """By the fields' names, in their order. The schema makes new objects each time that it is asked."""
+        return {field.name: field.type.arrow for field in self.fields}
 
     @cached_property
     def _required(self) -> list[int]:
@@ -61,23 +73,33 @@ class Record:
 
     def from_columns(self, columns: Mapping[str, Any]) -> pa.Table:
         """Build a table from Arrow arrays, NumPy arrays or lists. NaN becomes NULL."""
-        if unknown := sorted(columns.keys() - set(self.arrow.names)):
-            raise SchemaError(f"{self.name} has no field {unknown[0]!r}")
+        if unknown := columns.keys() - self.types.keys():
+            raise SchemaError(f"{self.name} has no field {min(unknown)!r}")
         arrays = {
             name: values
-            if isinstance(values, pa.Array | pa.ChunkedArray)
-            else pa.array(values, self.arrow.field(name).type, from_pandas=True)
+            if isinstance(values, _ARRAYS)
+            else pa.array(values, self.types[name], from_pandas=True)
             for name, values in columns.items()
         }
-        return self.conform(pa.table(arrays))
+        return self._table(arrays, len(next(iter(arrays.values()), ())))
 
     def conform(self, table: pa.Table) -> pa.Table:
         """Give `table` exactly this record's columns, in order and with their types."""
-        if table.schema.equals(self.arrow) and not any(table.column(at).null_count for at in self._required):
-            return table.replace_schema_metadata()
-        present = set(table.schema.names)
+        schema = table.schema
+        if not schema.equals(self.arrow):
+            places = {name: at for at, name in enumerate(schema.names) if name in self.types}
+            if len(places) == len(self.types):
+                table = table.select([places[name] for name in self.types])
+            if not table.schema.equals(self.arrow):
+                return self._table({name: table.column(name) for name in places}, len(table))
+        for at in self._required:
+            if table.column(at).null_count:
+                raise SchemaError(f"{self.name}.{self.fields[at].name} may not be NULL")
+        return table.replace_schema_metadata() if schema.metadata else table
+
+    def _table(self, arrays: Mapping[str, Any], rows: int) -> pa.Table:
         columns = [
-            self._cast(field, table[field.name]) if field.name in present else self._fill(field, len(table))
+            self._cast(field, arrays[field.name]) if field.name in arrays else self._fill(field, rows)
             for field in self.fields
         ]
         return pa.Table.from_arrays(columns, schema=self.arrow)

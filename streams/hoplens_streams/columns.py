@@ -14,20 +14,24 @@ from hoplens_streams.hashing import hash_text, mix
 
 NO_TIME = -1
 """Stands for a NULL time among nanoseconds."""
+_INTEGER, _FLOAT = np.dtype(np.int64), np.dtype(np.float64)
+_is_in = pc.get_function("is_in").call
 
 
 def integers(table: pa.Table, name: str) -> NDArray[np.int64]:
     """An integer or time column. NULL becomes -1."""
-    return _numbers(table.column(name), np.dtype(np.int64), NO_TIME)
+    return _numbers(table.column(name), _INTEGER, NO_TIME)
 
 
 def floats(table: pa.Table, name: str) -> NDArray[np.float64]:
     """A numeric column. NULL becomes NaN."""
-    return _numbers(table.column(name), np.dtype(np.float64), np.nan)
+    return _numbers(table.column(name), _FLOAT, np.nan)
 
 
 def _numbers(column: pa.ChunkedArray, wanted: np.dtype[Any], null: float) -> NDArray[Any]:
     has_nulls = bool(column.null_count)
+    if column.null_count == len(column):
+        return np.full(len(column), null, wanted)
     if has_nulls and not (wanted.kind == "f" and pa.types.is_floating(column.type)):
         column = column.cast(pa.from_numpy_dtype(wanted), safe=False).fill_null(null)
     values: NDArray[Any] = column.to_numpy()
@@ -62,6 +66,11 @@ def none_of(table: pa.Table) -> pa.Table:
     return pa.Table.from_batches([], table.schema)
 
 
+def has_column(table: pa.Table, name: str) -> bool:
+    """`column_names` makes an object for each column, each time."""
+    return bool(table.schema.get_field_index(name) >= 0)
+
+
 def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
     """Replace or add columns. A replaced column keeps its type, and NaN becomes NULL."""
     for name, values in columns.items():
@@ -90,14 +99,16 @@ def map_endpoints(table: pa.Table, side: str, describe: Callable[[str, int], str
 
 def flags(table: pa.Table, name: str) -> NDArray[np.bool_]:
     """A Boolean column. NULL becomes False."""
-    column = table[name]
+    column = table.column(name)
+    if column.null_count == len(column):
+        return np.zeros(len(column), bool)
     values: NDArray[np.bool_] = (column.fill_null(False) if column.null_count else column).to_numpy()
     return values
 
 
 def equals(table: pa.Table, name: str, *texts: str) -> NDArray[np.bool_]:
     """Which rows have one of these texts in a column."""
-    values: NDArray[np.bool_] = pc.is_in(table[name], options=_among(texts)).to_numpy()
+    values: NDArray[np.bool_] = _is_in([table.column(name)], _among(texts)).to_numpy()
     return values
 
 

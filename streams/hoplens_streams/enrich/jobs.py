@@ -18,7 +18,7 @@ from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.engines import JOB_REPEAT_NS, JOBS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import NO_TIME, integers, with_columns
+from hoplens_streams.columns import NO_TIME, has_column, integers, with_columns
 from hoplens_streams.enrich.join import Join
 from hoplens_streams.enrich.timeline import pairs, pieces
 from hoplens_streams.hashing import hash_text, mix
@@ -103,7 +103,7 @@ class RunningJobs(Join):
         self._fed = []
         self._unsent = [JOBS.conform(state["unsent"])] if len(state["unsent"]) else []
         rows, unknown = state["rows"], np.zeros(len(state["rows"]), np.int64)
-        if "uid" not in rows.column_names:
+        if not has_column(rows, "uid"):
             rows = with_columns(rows, uid=unknown.view(np.uint64), gpus=unknown)
         self._index(rows)
 

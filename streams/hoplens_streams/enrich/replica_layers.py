@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.engines import ENGINE_SAMPLES
 from hoplens_schemas.records.gpu import GPU_SAMPLES
-from hoplens_streams.columns import NO_TIME, flags, floats, integers
+from hoplens_streams.columns import NO_TIME, flags, floats, has_column, integers
 from hoplens_streams.enrich.layers import Columns, Layer
 from hoplens_streams.enrich.timeline import Found, Keys, Reducer, Times, pairs
 from hoplens_streams.hashing import hash_text, mix
@@ -103,7 +103,7 @@ class GpuLayer(_ReplicaLayer):
     def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
         nodes = hash_text(requests["node"])
         places = [mix(nodes, hash_text(requests["replica"])), nodes]
-        if "pod_uid" not in requests.column_names:
+        if not has_column(requests, "pod_uid"):
             return self._first(places, times, reported)[0]
         places.insert(1, mix(nodes, requests["pod_uid"].to_numpy()))
         found, chosen = self._first(places, times, reported)
@@ -139,7 +139,7 @@ class EngineLayer(_ReplicaLayer):
         nodes = hash_text(requests["node"])
         places = [mix(nodes, hash_text(requests["replica"])), mix(nodes, _ports(requests)), nodes]
         found, chosen = self._first(places, times, reported)
-        if "pod_gpus" not in requests.column_names:
+        if not has_column(requests, "pod_gpus"):
             return found
         # Pods have addresses of their own, so a node's engines may all be on one port.
         crowded = _may_be_pod(requests) & ~flags(requests, "pod_is_alone")

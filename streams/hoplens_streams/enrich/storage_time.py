@@ -11,7 +11,7 @@ from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.requests import ARRIVALS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import NO_TIME, equals, floats, integers, with_columns, with_label
+from hoplens_streams.columns import NO_TIME, equals, floats, has_column, integers, with_columns, with_label
 from hoplens_streams.directory import flow_hash
 from hoplens_streams.enrich import history
 from hoplens_streams.enrich.alignment import Alignment
@@ -198,6 +198,6 @@ class StorageTime:
 
 def _places(table: pa.Table, tap: str = "tap") -> Keys:
     """Rows name their node and tap, and so do older checkpoints. Newer ones have the hash."""
-    if "place" in table.schema.names:
+    if has_column(table, "place"):
         return integers(table, "place").view(np.uint64)
     return mix(hash_text(table["node"]), hash_text(table[tap]))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_schemas.structs import Struct
+from hoplens_streams.columns import has_column
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import State
 
@@ -157,7 +158,7 @@ def as_table(records: Records) -> pa.Table:
 def from_table(table: pa.Table | None, kind: np.dtype[Any]) -> Records:
     records = np.zeros(0 if table is None else len(table), kind)
     for name, values in _columns(records, ""):
-        if table is not None and name in table.column_names:
+        if table is not None and has_column(table, name):
             values[:] = table[name].to_numpy()
     return records
 

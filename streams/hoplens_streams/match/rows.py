@@ -11,7 +11,7 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records.flow_fields import DESCRIPTION, PROGRESS
 from hoplens_schemas.records.requests import MATCHED_ATTEMPTS, MATCHED_REQUESTS, OPEN_ATTEMPTS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, flags, integers, label_lists, rows_where, span_ms
+from hoplens_streams.columns import equals, flags, has_column, integers, label_lists, rows_where, span_ms
 from hoplens_streams.directory import flow_hash
 from hoplens_streams.hashing import mix
 from hoplens_streams.match.hops import Floats, best_account, split_wait, transit_ms
@@ -163,7 +163,7 @@ def attempts(legs: pa.Table, whole: pa.Table, amends: Flags) -> Batch:
         _is_error(legs, outcome), np.nan, np.maximum(span_ms(legs, "request_end", "first_content"), 0)
     )
     model = pc.coalesce(legs["model"], whole["model"], legs["usual_model"])
-    columns = {name: legs[name] for name in MATCHED_ATTEMPTS.arrow.names if name in legs.column_names} | {
+    columns = {name: legs[name] for name in MATCHED_ATTEMPTS.types if has_column(legs, name)} | {
         "id": _attempt_ids(legs),
         "request_id": whole["id"],
         "model": model,

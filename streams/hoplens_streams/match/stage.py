@@ -23,7 +23,7 @@ from hoplens_schemas.records.legs import CLOSED, LEGS, OPEN_LEGS
 from hoplens_schemas.records.requests import ARRIVALS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES, STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, integers, rows_where, with_columns
+from hoplens_streams.columns import equals, has_column, integers, rows_where, with_columns
 from hoplens_streams.directory import Directory, flow_hash
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
@@ -65,7 +65,7 @@ class MatchStage(Stage):
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
         table = batch.table
-        if "client_ip" not in table.column_names:
+        if not has_column(table, "client_ip"):
             return hash_text(table["tap"])
         if batch.record in (EXCHANGES, REQUEST_PROGRESS):
             return mix(hash_text(table["server_ip"]), integers(table, "server_port"))
@@ -120,7 +120,7 @@ class MatchStage(Stage):
         older = {
             name: with_columns(t, closed=t["time"])
             for name, t in copies.items()
-            if "closed" not in t.column_names
+            if not has_column(t, "closed")
         }
         self._pairing.restore({**state, **older})
         self._pairing.retag(self._tags, self._watermark.ns)
@@ -182,5 +182,5 @@ class MatchStage(Stage):
 
 def _extended(record: Record, table: pa.Table, columns: dict[str, Any]) -> pa.Table:
     return record.from_columns(
-        {name: columns[name] if name in columns else table[name] for name in record.arrow.names}
+        {name: columns[name] if name in columns else table[name] for name in record.types}
     )

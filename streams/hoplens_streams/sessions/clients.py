@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
 from hoplens_schemas.records.sessions import TAGS, UNKNOWN
+from hoplens_streams.columns import has_column
 from hoplens_streams.sessions.tally import TALLY, Settings, add_turns
 
 _TAG_SCHEMA = pa.schema([field.arrow for field in TAGS])
@@ -131,12 +132,12 @@ class Clients:
         clients = cls()
         slots = clients._find(table["key"].to_numpy())
         for name in TALLY.names or ():
-            if f"tally.{name}" in table.column_names:
+            if has_column(table, f"tally.{name}"):
                 column, target = table[f"tally.{name}"].combine_chunks(), clients._tallies[name]
                 values = column.flatten() if target.ndim > 1 else column
                 target[slots] = values.to_numpy().reshape(len(slots), *target.shape[1:])
         _retag(clients._tags, slots, np.arange(len(slots)), table)
-        if "workload" in table.column_names:
+        if has_column(table, "workload"):
             clients._workloads[slots] = _objects(table["workload"])
         clients._deadlines, clients._dues = (
             clients._tallies["deadline"].copy(),

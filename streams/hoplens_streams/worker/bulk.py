@@ -1,7 +1,7 @@
-"""Reading many small messages of one record in one call to Arrow.
+"""Reading the header of a message without Arrow, so that many of one record can be read together.
 
 Hosts send a few rows at a time, and a message's schema takes longer to parse and to compare than its rows.
-Messages whose schema is byte for byte this release's are joined into one stream under a single schema.
+This serves the messages whose schema is byte for byte this release's.
 """
 
 import json
@@ -10,16 +10,15 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from hoplens_schemas import ipc, topics, wire
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records import all_records
+from hoplens_streams import concat
 
-_AT_ONCE = 32
-"""Arrow's objects for so many messages stay in the CPU's cache, which saves about a quarter of the time."""
-_PREFIX = 8
-"""A marker and a length stand before each part of a stream, and at its end."""
 _HEADER_AT = 60, 1200
 """The bytes that may hold the header. What stands before it is of a fixed length."""
 _HEADER = re.compile(
@@ -36,7 +35,6 @@ class Peeked(NamedTuple):
     watermark_ns: int
     labels: Mapping[str, str]
     record: Record
-    rows: int
     batch: memoryview
 
 
@@ -45,35 +43,25 @@ def peek(data: bytes) -> Peeked | None:
     found = _HEADER.search(data, *_HEADER_AT)
     if found is None or len(data) > topics.MAX_MESSAGE_BYTES or (kind := _kind_of(found[4])) is None:
         return None
-    labels, record, fields, row_bytes = kind
-    batch_at = _batch_at(data)
-    batch = memoryview(data)[batch_at:-_PREFIX]
-    rows = ipc.uncompressed_rows(batch)
-    if not (data.startswith(fields, found.end(), batch_at) and 0 < rows * row_bytes <= len(batch)):
+    labels, record, fields = kind
+    batch_at = ipc.head_bytes(data)
+    if not (data.startswith(fields, found.end(), batch_at) and data.endswith(ipc.END_OF_STREAM)):
         return None
-    return Peeked(found[1].decode(), int(found[2]), int(found[3]), labels, record, rows, batch)
+    batch = memoryview(data)[batch_at : -len(ipc.END_OF_STREAM)]
+    return Peeked(found[1].decode(), int(found[2]), int(found[3]), labels, record, batch) if batch else None
 
 
-def read(messages: Sequence[Peeked]) -> pa.Table:
-    """The rows of messages of one record. ValueError if any of them is unsound."""
-    record, parts = messages[0].record, []
-    schema = record.arrow.serialize()
-    for first in range(0, len(messages), _AT_ONCE):
-        stream = b"".join([schema, *(message.batch for message in messages[first : first + _AT_ONCE])])
-        try:
-            part = pa.ipc.open_stream(stream).read_all()
-            part.validate(full=True)
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(str(error)) from error
-        parts.append(part.combine_chunks())
-    table = pa.concat_tables(parts).combine_chunks()
-    if len(table) != sum(message.rows for message in messages):
-        raise ValueError("a message holds other rows than it says")
-    return record.conform(table)
+def read(messages: Sequence[Peeked]) -> tuple[pa.Table, NDArray[np.int64]]:
+    """The rows of messages of one record, and how many each has. ValueError if any of them is unsound."""
+    table, counts = concat.join(messages[0].record, [message.batch for message in messages])
+    table.validate(full=True)
+    if not 0 < counts.min() <= counts.max() <= wire.MAX_ROWS:
+        raise ValueError("a message has no rows, or too many")
+    return messages[0].record.conform(table), counts
 
 
 @lru_cache(maxsize=4096)
-def _kind_of(rest: bytes) -> tuple[Mapping[str, str], Record, bytes, int] | None:
+def _kind_of(rest: bytes) -> tuple[Mapping[str, str], Record, bytes] | None:
     """The labels, record and layout that the end of a header stands for. Most sources share them."""
     try:
         header = json.loads("{" + rest.decode())
@@ -82,22 +70,17 @@ def _kind_of(rest: bytes) -> tuple[Mapping[str, str], Record, bytes, int] | None
         usual &= all(type(text) is str for text in labels.values())
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
-    return (labels, record, *_layout(record)) if usual and record.topic else None
+    return (labels, record, _fields(record)) if usual and record.topic else None
 
 
 @cache
-def _layout(record: Record) -> tuple[bytes, int]:
-    """What follows the header in the record's schema, and the least that a row takes.
+def _fields(record: Record) -> bytes:
+    """What follows the header in the record's schema.
 
     Flatbuffers are written from the end, so those bytes are the same whatever the header.
     """
     data = wire.encode(wire.Message("", 0, 0, Batch(record, record.empty())))
     found = _HEADER.search(data)
     assert found is not None
-    widths = (kind.bit_width // 8 if pa.types.is_primitive(kind) else 4 for kind in record.arrow.types)
     # The padding at the end depends on the header's length.
-    return data[found.end() : _batch_at(data)].rstrip(b"\0"), sum(widths)
-
-
-def _batch_at(data: bytes) -> int:
-    return _PREFIX + int.from_bytes(data[4:_PREFIX], "little")
+    return data[found.end() : ipc.head_bytes(data)].rstrip(b"\0")

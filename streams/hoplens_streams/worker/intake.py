@@ -88,13 +88,12 @@ def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked
     for record, group in groups.items():
         # If one is unsound, all are decoded singly.
         with contextlib.suppress(ValueError):
-            table, counts = bulk.read(list(group.values())), np.array([one.rows for one in group.values()])
+            table, counts = bulk.read(list(group.values()))
             ends = counts.cumsum()
             latest = np.maximum.reduceat(integers(table, "time"), ends - counts)
-            for (at, peeked), end, latest_ns in zip(
-                group.items(), ends.tolist(), latest.tolist(), strict=True
-            ):
-                found[at] = peeked, RowRange(record, table, end - peeked.rows, end, latest_ns)
+            spans = np.column_stack([ends - counts, ends, latest]).tolist()
+            for (at, peeked), span in zip(group.items(), spans, strict=True):
+                found[at] = peeked, RowRange(record, table, *span)
     return found
 
 

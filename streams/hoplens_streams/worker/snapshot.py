@@ -6,7 +6,7 @@ They are a line of JSON, one Arrow IPC stream for each table that it lists, and 
 import itertools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,11 @@ _CRC_BYTES = 4
 
 
 def pack(values: Mapping[str, Any], tables: Mapping[str, pa.Table] = {}) -> bytes:
-    streams = {name: stream_parts(table) for name, table in tables.items()}
+    return pack_streams(values, {name: stream_parts(table) for name, table in tables.items()})
+
+
+def pack_streams(values: Mapping[str, Any], streams: Mapping[str, Sequence[Any]]) -> bytes:
+    """Each stream is given as the buffers that make it up."""
     sizes = {name: sum(map(len, stream)) for name, stream in streams.items()}
     head = json.dumps({"format": FORMAT, "values": values, "tables": sizes, "crc32": True}).encode()
     parts, checksum = [head, b"\n", *itertools.chain(*streams.values())], 0
@@ -29,25 +33,26 @@ def pack(values: Mapping[str, Any], tables: Mapping[str, pa.Table] = {}) -> byte
     return b"".join([*parts, checksum.to_bytes(_CRC_BYTES, "little")])
 
 
-def unpack(data: bytes, *, trusted: bool = False) -> tuple[dict[str, Any], dict[str, pa.Table]]:
-    """Raises ValueError if the bytes are damaged. For `trusted` tables the checksum is proof enough."""
+def unpack(data: bytes) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    """Raises ValueError if the bytes are damaged."""
+    (values, streams, _), tables, left = unpack_streams(data), {}, MAX_BYTES
+    for name, stream in streams.items():
+        # The copy's buffers are aligned whatever the length of the first line.
+        tables[name] = read_table(bytes(stream), left)
+        left -= tables[name].nbytes
+    return values, tables
+
+
+def unpack_streams(data: bytes) -> tuple[dict[str, Any], dict[str, memoryview], bool]:
+    """The streams are left unread. Also returns whether a checksum has shown them to be as written."""
     at = data.index(b"\n") + 1
     values, sizes, checked = _head(data[:at])
-    end = at + sum(sizes.values())
-    if end + _CRC_BYTES * checked != len(data):
+    view, ends = memoryview(data), list(itertools.accumulate(sizes.values(), initial=at))
+    if ends[-1] + _CRC_BYTES * checked != len(data):
         raise ValueError("the checkpoint is not as long as its first line says")
-    if checked and zlib.crc32(memoryview(data)[:end]) != int.from_bytes(data[end:], "little"):
+    if checked and zlib.crc32(view[: ends[-1]]) != int.from_bytes(data[ends[-1] :], "little"):
         raise ValueError("the checkpoint does not match its checksum")
-    tables, left = {}, MAX_BYTES
-    for name, size in sizes.items():
-        # The slice is a copy, so its buffers are aligned whatever the length of the first line.
-        stream, at = data[at : at + size], at + size
-        if trusted and checked:
-            tables[name] = pa.ipc.open_stream(stream).read_all()
-        else:
-            tables[name] = read_table(stream, left)
-            left -= tables[name].nbytes
-    return values, tables
+    return values, {name: view[ends[at] : ends[at + 1]] for at, name in enumerate(sizes)}, checked
 
 
 def _head(line: bytes) -> tuple[dict[str, Any], dict[str, int], bool]:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import ROLES, Tap
 from hoplens_streams import pipeline
+from hoplens_streams.concat import Serialized, table_of
 from hoplens_streams.stage import Stage, State
 from hoplens_streams.worker import metrics, protocol, snapshot
 from hoplens_streams.worker.messages import (
@@ -28,7 +29,7 @@ from hoplens_streams.worker.messages import (
     Partition,
     Watermark,
 )
-from hoplens_streams.worker.shuffle import EVERY_TIMELINE, Envelope, Group, Shuffle, groups
+from hoplens_streams.worker.shuffle import EVERY_TIMELINE, Envelope, Group, Part, Shuffle, groups
 
 MAX_COMMANDS = 1000
 """So many are kept, to be given to the stages of timelines that begin later."""
@@ -44,20 +45,20 @@ class TimelineStages:
         self.watermarks = [Watermark()] * senders
         """The latest from each partition upstream. The least is in force."""
         self.done = Watermark()
-        self.pending: list[Batch] = []
+        self._pending: dict[Record, list[Serialized]] = defaultdict(list)
         self.stages: dict[int, Stage] = {}
 
-    def advance(self, output: Output, commands: list[Batch]) -> Iterator[tuple[int, Batch]]:
+    def add(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            self._pending[part.record].append(part.batch)
+
+    def advance(self, output: Output, commands: list[Part]) -> Iterator[tuple[int, Batch]]:
         """Each batch that comes out, with its stage's index. A stage that starts over gets the `commands`."""
         before, self.done = self.done, min(self.watermarks)
         if not self.stages or before.taps != self.done.taps:
             self._make_stages(self._states())
-        tables: dict[Record, list[pa.Table]] = defaultdict(list)
-        for batch in self.pending:
-            tables[batch.record].append(batch.table)
-        self.pending = []
-        for record, parts in tables.items():
-            batch = Batch(record, pa.concat_tables(parts).combine_chunks())
+        for record in list(self._pending):
+            batch = Batch(record, table_of(record, self._pending.pop(record)))
             self._feed(batch, self._group.stages.start - 1, output)
         for index, stage in self.stages.items():
             try:
@@ -72,8 +73,8 @@ class TimelineStages:
                     yield index, batch
 
     def save(self) -> tuple[dict[str, Any], State]:
-        tables = {f"early/{number}": batch.table for number, batch in enumerate(self.pending)}
-        records = [batch.record.name for batch in self.pending]
+        tables = {f"early/{at}": table_of(*item) for at, item in enumerate(self._pending.items())}
+        records = [record.name for record in self._pending]
         values = {"marks": self.watermarks, "done": self.done, "early": records, "made": bool(self.stages)}
         return values, tables | self._states()
 
@@ -82,7 +83,7 @@ class TimelineStages:
         saved = [Watermark(*fields) for fields in values["marks"]]
         # In release 0.1 the first stage had one sender.
         self.watermarks = saved if len(saved) == len(self.watermarks) else [self.done] * len(self.watermarks)
-        self.pending = _batches(values["early"], _within("early", tables))
+        self.add(_parts(values["early"], _within("early", tables)))
         if values["made"]:
             self._make_stages(tables)
 
@@ -126,7 +127,7 @@ class StageTask:
         self._shuffle = Shuffle(site, f"{self.name}/{number}@{pipeline_id}", number, partitions, group.stages)
         self._sequences: dict[str, int] = {}
         self._timelines: dict[str, TimelineStages] = {}
-        self._commands: list[Batch] = []
+        self._commands: list[Part] = []
 
     def handle(self, message: Message, output: Output) -> None:
         envelope = Envelope.decode(message.value)
@@ -134,11 +135,11 @@ class StageTask:
             metrics.REPEATS.labels(self.name).inc()
             return
         self._sequences[envelope.source] = envelope.sequence
-        for name, batch in envelope.batches:
-            if name == EVERY_TIMELINE:
-                self._commands = [*self._commands, batch][-MAX_COMMANDS:]
-            for timeline in self._timelines.values() if name == EVERY_TIMELINE else [self._timeline(name)]:
-                timeline.pending.append(batch)
+        for part in envelope.batches:
+            if everywhere := part.timeline == EVERY_TIMELINE:
+                self._commands = [*self._commands, part._replace(batch=bytes(part.batch))][-MAX_COMMANDS:]
+            for timeline in self._timelines.values() if everywhere else [self._timeline(part.timeline)]:
+                timeline.add([part])
         passed = {}
         for name, watermark in envelope.watermarks.items():
             timeline = self._timeline(name)
@@ -153,11 +154,14 @@ class StageTask:
             output.messages.append(Outgoing(COORDINATOR, protocol.encode(done)))
 
     def save(self) -> bytes:
-        timelines, tables = {}, {f"commands/{at}": batch.table for at, batch in enumerate(self._commands)}
+        timelines, tables = (
+            {},
+            {f"commands/{at}": part.read().table for at, part in enumerate(self._commands)},
+        )
         for name, timeline in self._timelines.items():
             timelines[name], own = timeline.save()
             tables |= {f"{name}/{key}": table for key, table in own.items()}
-        commands = [batch.record.name for batch in self._commands]
+        commands = [part.record.name for part in self._commands]
         # The keys are those that release 0.1 stored.
         values = {"offset": self.offset, "seen": self._sequences, "lanes": timelines, "commands": commands}
         return snapshot.pack(values, tables)
@@ -168,12 +172,12 @@ class StageTask:
         self._sequences = {source: int(sequence) for source, sequence in saved["seen"].items()}
         for name, values in saved["lanes"].items():
             self._timeline(name).restore(values, _within(name, tables))
-        self._commands = _batches(saved.get("commands", ()), _within("commands", tables))
+        self._commands = _parts(saved.get("commands", ()), _within("commands", tables))
 
     def _timeline(self, name: str) -> TimelineStages:
         if name not in self._timelines:
             self._timelines[name] = TimelineStages(self._site, self._group, self._partitions)
-            self._timelines[name].pending += self._commands
+            self._timelines[name].add(self._commands)
         return self._timelines[name]
 
     def _advance(self, name: str, timeline: TimelineStages, output: Output) -> None:
@@ -201,7 +205,7 @@ class StageTask:
             output.dead_rows(self.name, batch, error)
 
 
-def _start_over(stage: Stage, commands: list[Batch], output: Output, error: Exception) -> Stage:
+def _start_over(stage: Stage, commands: list[Part], output: Output, error: Exception) -> Stage:
     """Set a stage's state aside and return a new one. The others in its group keep their rows."""
     log.error("%s failed, and starts over without its open windows", stage.name, exc_info=error)
     tables: State = {}
@@ -214,13 +218,13 @@ def _start_over(stage: Stage, commands: list[Batch], output: Output, error: Exce
     new = type(stage)(stage.site)
     for command in commands:
         if command.record in new.broadcast:
-            new.feed(command)
+            new.feed(command.read())
     return new
 
 
-def _batches(names: list[str], tables: State) -> list[Batch]:
-    records = (all_records()[name] for name in names)
-    return [Batch(record, record.conform(tables[str(at)])) for at, record in enumerate(records)]
+def _parts(names: list[str], tables: State) -> list[Part]:
+    records = enumerate(all_records()[name] for name in names)
+    return [part for at, record in records for part in Part.of(EVERY_TIMELINE, record, tables[str(at)])]
 
 
 def _within(folder: str, tables: State) -> dict[str, pa.Table]:

@@ -41,9 +41,9 @@ def messages(rng, record, count):
 def test_every_public_record_is_read_in_bulk_to_the_same_rows(record):
     sent = list(messages(random.Random(1), record, 10))
     peeked, decoded = list(map(bulk.peek, sent)), list(map(wire.decode, sent))
-    table = bulk.read(peeked)
+    table, counts = bulk.read(peeked)
     assert table.equals(pa.concat_tables(message.batch.table for message in decoded))
-    assert [one.rows for one in peeked] == [len(message.batch.table) for message in decoded]
+    assert counts.tolist() == [len(message.batch.table) for message in decoded]
     assert [one[:4] for one in peeked] == [(m.source, m.sequence, m.watermark_ns, m.labels) for m in decoded]
 
 

@@ -252,5 +252,5 @@ def test_replay_sends_the_same_messages_in_whatever_order_a_stage_gives_its_reco
         return sorted(output.messages)
 
     batches = [sample(CAPTURES), Batch(EXCHANGES, exchanges("edge", 3000))]
-    assert sum(len(b.table) for m in sent(batches) for _, b in Envelope.decode(m.value).batches) == 3001
+    assert sum(len(p.read().table) for m in sent(batches) for p in Envelope.decode(m.value).batches) == 3001
     assert sent(batches) == sent(batches[::-1])
