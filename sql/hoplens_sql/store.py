@@ -1,6 +1,7 @@
 """The store client."""
 
 import hashlib
+import io
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 # An insert may span many days, and is not done until it is on disk.
 _INSERT_SETTINGS = {"max_partitions_per_insert_block": 0, "async_insert": 0}
+_COMPRESSED_FROM_BYTES = 1 << 20
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(\w+)(\s+SETTINGS\s[^()]*)?$", re.IGNORECASE)
 _NOISE = re.compile(r"Code: \d+\. DB::Exception: | Expected one of: .{200,}(?= \(SYNTAX_ERROR\))")
 """What ClickHouse puts before each message, and its list of every word that could have come next."""
@@ -54,13 +57,23 @@ class Store:
     def insert(self, batch: Batch, token: str | None = None, *, analysis: int | None = None) -> None:
         """Store a batch. A second insert under one token, by default the content's hash, does nothing."""
         if len(batch.table):
-            settings = _INSERT_SETTINGS | {"insert_deduplication_token": token or _content_hash(batch.table)}
             table = batch.table
             if analysis is not None:
                 table = table.append_column(
                     "analysis", pa.repeat(pa.scalar(analysis, pa.uint64()), len(table))
                 )
-            self.client.insert_arrow(ddl.table_of(batch.record), table, settings=settings)
+            token = token or _content_hash(batch.table)
+            self.insert_table(ddl.table_of(batch.record), table, insert_deduplication_token=token)
+
+    def insert_table(self, name: str, table: pa.Table, **settings: str) -> None:
+        """The client's own call would hand each buffer, however small, to a thread to be compressed."""
+        if self.is_folder or table.get_total_buffer_size() < _COMPRESSED_FROM_BYTES:
+            data = write_table(table)
+        else:
+            with pa.ipc.new_stream(sink := io.BytesIO(), table.schema, options=_COMPRESSED) as writer:
+                writer.write_table(table)
+            data = sink.getvalue()
+        self.client.raw_insert(name, table.schema.names, data, _INSERT_SETTINGS | settings, "ArrowStream")
 
     def arrow(self, query: str, parameters: Mapping[str, Any] | None = None) -> pa.Table:
         """Run a query with `{name:Type}` parameters."""

@@ -210,4 +210,4 @@ def _join(words: Any, starts: Any, kinds: Any, template: Any, head: _Head, out: 
                 end = _append(source[8 * _start(words, batch, slot, head) :], size, target, end)
             at, slot = _close_buffer(out, slot, at, end - 8 * at, head), slot + 2
     out[head.rows], out[head.body_bytes] = out[head.columns], 8 * (at - head.words)
-    return at
+    return int(at)

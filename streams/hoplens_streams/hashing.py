@@ -11,7 +11,9 @@ KEY_HASH = "blake2b-splitmix-1"
 """Names these functions. It is stored with checkpoints."""
 
 _GOLDEN, _FIRST, _SECOND = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-_MOST_KEPT, _LONGEST_KEPT = 131_072, 64
+MAX_DIGESTS = 65_536
+"""So many short texts are kept with their hashes, in about 10 MB."""
+_LONGEST_KEPT = 64
 _TEXT, _BYTES = pa.string(), pa.binary()
 _dictionary_encode, _NULLS_TOO = (
     pc.get_function("dictionary_encode").call,
@@ -24,7 +26,7 @@ class _Digests(dict[bytes | None, bytes]):
 
     def __missing__(self, text: bytes | None) -> bytes:
         digest = blake2b(text or b"", digest_size=8).digest()
-        if len(self) >= _MOST_KEPT:
+        if len(self) >= MAX_DIGESTS:
             self.clear()
         if len(text or b"") <= _LONGEST_KEPT:
             self[text] = digest
@@ -43,7 +45,8 @@ def hash_text(column: pa.Array | pa.ChunkedArray) -> NDArray[np.uint64]:
     texts = column if column.type == _TEXT else column.cast(_TEXT)
     coded = _dictionary_encode([texts.view(_BYTES)], _NULLS_TOO)
     digests = b"".join(map(_digest, coded.dictionary.to_numpy(zero_copy_only=False)))
-    return np.frombuffer(digests, "<u8").take(coded.indices.to_numpy())
+    hashes: NDArray[np.uint64] = np.frombuffer(digests, "<u8").take(coded.indices.to_numpy())
+    return hashes
 
 
 def mix(*columns: NDArray[np.integer | np.bool_]) -> NDArray[np.uint64]:

@@ -31,6 +31,11 @@ class Stage(ABC):
     The two then share one trip through Kafka, and `keys` only places the rows that come from elsewhere.
     """
 
+    period_ns: ClassVar[int] = 0
+    """If not 0, a worker may put off this stage, and those that share its key, until the watermark passes a
+    multiple of this. Of what they give meanwhile, no later stage takes anything.
+    """
+
     def __init__(self, site: Site) -> None:
         self.site = site
         self.counters: Counter[str] = Counter()

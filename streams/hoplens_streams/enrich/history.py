@@ -106,7 +106,7 @@ class History:
             order = np.lexsort((new[:, TIME], *new.T[:TIME:-1], new[:, START], places))
         distinct, counts = np.unique(places, return_counts=True)
         at = self._make_room(distinct, counts)
-        _merge(self.rows, self._lows[at], self._lows[at] + self._counts[at], new[order], counts)
+        _merge(self.rows, self._lows[at], self._lows[at] + self._counts[at], new.take(order, axis=0), counts)
         self._counts[at] += counts
 
     def spans(self, places: Keys) -> Spans:
@@ -139,10 +139,10 @@ class History:
             keep &= times > np.partition(times, cut)[cut]
             self._counters["history_dropped"] += needed - int(keep.sum())
         if not keep.all():
-            self._fill(self._places.repeat(self._counts)[keep], self.rows[used[keep]])
+            self._fill(self._places.repeat(self._counts)[keep], self.rows.take(used[keep], axis=0))
 
     def save(self) -> pa.Table:
-        columns = self.rows[ranges(self._lows, self._counts)].T.copy()
+        columns = self.rows.take(ranges(self._lows, self._counts), axis=0).T.copy()
         return pa.table(
             {"place": self._places.repeat(self._counts), **dict(zip(self._names, columns, strict=True))}
         )
@@ -167,14 +167,14 @@ class History:
         at = np.searchsorted(self._places, places)
         needed = self._counts[at] + counts
         if len(full := at[short := needed > self._room[at]]):
-            room = 2 * needed[short]
-            lows, end = self._end + room.cumsum() - room, self._end + int(room.sum())
-            if end > len(self.rows):
-                rows = np.empty((end + end // 2, len(self._names)), np.int64)
-                rows[: self._end] = self.rows[: self._end]
-                self.rows = rows
-            self.rows[ranges(lows, self._counts[full])] = self.rows[
-                ranges(self._lows[full], self._counts[full])
-            ]
-            self._lows[full], self._room[full], self._end = lows, room, end
+            self._room[full] = needed[short] * 3 // 2
+            rows = self.rows
+            if self._end + self._room[full].sum() > len(rows):
+                # All places move, which frees the room that earlier moves have left behind.
+                self.rows = np.empty((int(self._room.sum()) * 5 // 4, len(self._names)), np.int64)
+                full, self._end = np.arange(len(self._places)), 0
+            room, held = self._room[full], self._counts[full]
+            lows = self._end + room.cumsum() - room
+            self.rows[ranges(lows, held)] = rows.take(ranges(self._lows[full], held), axis=0)
+            self._lows[full], self._end = lows, self._end + int(room.sum())
         return at

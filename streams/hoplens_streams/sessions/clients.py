@@ -26,7 +26,7 @@ class Snapshot:
     tags: NDArray[np.object_]
 
     def tag_table(self) -> pa.Table:
-        columns = [pa.array(self.tags[:, i], field.type) for i, field in enumerate(_TAG_SCHEMA)]
+        columns = [pa.array(self.tags[:, i].tolist(), field.type.arrow) for i, field in enumerate(TAGS)]
         return pa.Table.from_arrays(columns, schema=_TAG_SCHEMA)
 
 
@@ -69,7 +69,7 @@ class Clients:
         )
         counts = count, int(turns["milestone"].max()) + 1
         ended, reached = (
-            Snapshot(copies[i, :n].copy(), self._tags[owners[i, :n]]) for i, n in enumerate(counts)
+            Snapshot(copies[i].take(np.arange(n)), self._tags[owners[i, :n]]) for i, n in enumerate(counts)
         )
         for result in (ended, reached):
             _retag(result.tags, np.arange(len(result.tags)), result.tallies["source"], tags)
@@ -175,16 +175,17 @@ class Clients:
 
     def _grow(self, more: int) -> None:
         size = len(self._keys)
-        self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues = (
-            np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)])
-            for array in (self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues)
-        )
+        for array in (self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues):
+            # In place, since a copy would double the memory for a moment. No view outlives a call.
+            array.resize((size + more, *array.shape[1:]), refcheck=False)
         self._blank(np.arange(size, size + more))
 
 
 def _objects(column: pa.Array | pa.ChunkedArray) -> NDArray[np.object_]:
     """Texts, with one Python object for each distinct one."""
-    encoded = pa.chunked_array(column).combine_chunks().dictionary_encode()
+    encoded = (column if isinstance(column, pa.Array) else column.combine_chunks()).dictionary_encode(
+        "encode"
+    )
     texts: NDArray[np.object_] = encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
     return texts
 
@@ -197,9 +198,10 @@ def _retag(
         return
     taken = tags.select(_TAG_SCHEMA.names).take(rows[changed])
     for index, column in enumerate(taken.columns):
-        values = column.to_pylist()
-        if pa.types.is_list(column.type):
-            # A node may run hundreds of pods, so its clients share one list.
-            seen: dict[tuple[str, ...], tuple[str, ...]] = {}
-            values = [seen.setdefault(names, names) for names in map(tuple, values)]
-        target[places[changed], index] = np.fromiter(values, object, len(values))
+        if not pa.types.is_list(column.type):
+            target[places[changed], index] = _objects(column)
+            continue
+        # A node may run hundreds of pods, so its clients share one list.
+        seen: dict[tuple[str, ...], tuple[str, ...]] = {}
+        lists = (seen.setdefault(names, names) for names in map(tuple, column.to_pylist()))
+        target[places[changed], index] = np.fromiter(lists, object, len(column))

@@ -19,6 +19,7 @@ from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS, UNKNOWN
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, floats, integers, rows_where, with_columns
+from hoplens_streams.detect.signals import STEP_NS
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.sessions import pace
@@ -48,6 +49,8 @@ class SessionStage(Stage):
 
     name = "sessions"
     inputs = (REQUESTS,)
+    period_ns = STEP_NS
+    """A call costs as much as a thousand requests, and detection takes them only at the end of its step."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

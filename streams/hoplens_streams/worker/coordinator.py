@@ -3,11 +3,10 @@
 Its output is a function of its log. Its work grows with the collectors' messages, and not with their rows.
 """
 
-import heapq
-import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from itertools import pairwise, starmap
+from operator import itemgetter
 from typing import Final
 
 from hoplens_schemas.clock import BEGINNING, MILLISECOND, SECOND
@@ -26,7 +25,7 @@ from hoplens_streams.worker.messages import (
 )
 from hoplens_streams.worker.protocol import Done, Header, Offer, Plan, Run
 from hoplens_streams.worker.shuffle import EVERY_TIMELINE, Shuffle
-from hoplens_streams.worker.timelines import Sighting, Timelines
+from hoplens_streams.worker.timelines import Timelines
 
 STEPS_IN_FLIGHT = 2
 """No step is planned while so many are unfinished, so that a backlog stays in Kafka."""
@@ -92,10 +91,9 @@ class Coordinator:
         step = (offset + 1) << STEP_BITS
         offers = [self._offers.pop(router) for router in range(self._partitions)]
         # Every router stops where the one that has read least has stopped, so messages keep their order.
-        until_ns = min(itertools.starmap(_complete_ns, offers))
+        until_ns = min(starmap(_complete_ns, offers))
         more = any(offer.more for _, offer in offers)
-        due = heapq.merge(*(_due(*one, until_ns) for one in offers), key=lambda item: item[1][_APPENDED])
-        runs, fed = self._take(due, until_ns, f"{self._pipeline_id[:6]}-{offset}")
+        runs, fed = self._take(_due(offers, until_ns), until_ns, f"{self._pipeline_id[:6]}-{offset}")
         self.timelines.pass_time(until_ns, settled=not more)
         watermarks = self._advance(step, fed, output)
         if watermarks:
@@ -108,37 +106,42 @@ class Coordinator:
             output.messages.append(Outgoing(Partition(ROUTERS, router), protocol.encode(plan)))
 
     def _take(
-        self, headers: Iterator[tuple[Offer, Header]], now_ns: int, epoch: str
+        self, headers: list[tuple[int, Offer, Header]], now_ns: int, epoch: str
     ) -> tuple[dict[Partition, list[Run]], set[str]]:
         """Give each message its timeline. Also returns the timelines that got rows."""
-        runs: dict[Partition, list[Run]] = defaultdict(list)
-        held: dict[str, tuple[int, int]] = {}
-        for offer, header in headers:
+        timelines, offsets = self.timelines, self.offsets
+        # This loop sees every message of the cluster, so it makes few objects and few calls.
+        firsts: dict[Partition, list[tuple[int, str | None]]] = defaultdict(list)
+        held: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for _, offer, header in headers:
             partition, source, first, end, appended_ns, sequence, watermark_ns, time_ns, age_ms, rows = header
             # An offer that was made again, or by a router's former owner, repeats what has been planned.
-            if end <= (planned := self.offsets.get(at := offer.partitions[partition], 0)):
+            if end <= (planned := offsets.get(at := offer.partitions[partition], 0)):
                 continue
-            first = max(first, planned)
-            self.offsets[at], name = end, None
-            self.timelines.pass_time(min(appended_ns, now_ns))
+            offsets[at], name = end, None
+            if appended_ns > timelines.now_ns:
+                timelines.pass_time(min(appended_ns, now_ns))
             if source != protocol.UNREADABLE:
                 source_name, labels = offer.sources[source]
-                if not self.timelines.take(source_name, sequence, watermark_ns):
+                if not timelines.take(source_name, sequence, watermark_ns):
                     metrics.REPEATS.labels("route").inc()
                 elif labels.command:
                     name = EVERY_TIMELINE
-                    held |= {other: held.get(other, (0, 0)) for other in self.timelines.open}
+                    for other in timelines.open:
+                        held[other].append((0, 0))
                 elif time_ns is not None:
-                    sighting = Sighting(time_ns, appended_ns - age_ms * MILLISECOND, labels)
-                    name = self.timelines.assign(source_name, sighting, epoch).name
+                    sent_ns = appended_ns - age_ms * MILLISECOND
+                    name = timelines.assign(source_name, labels, time_ns, sent_ns, epoch).name
                     if rows:
-                        latest_ns, count = held.get(name, (0, 0))
-                        held[name] = max(latest_ns, time_ns), count + rows
-            own = runs[at]
-            extends = own and own[-1].timeline == name
-            own.append(Run(own.pop().first if extends else first, end, name))
-        for name, (latest_ns, count) in held.items():
-            self.timelines.hold(self.timelines.open[name], latest_ns, count)
+                        held[name].append((time_ns, rows))
+            if not (own := firsts[at]) or own[-1][1] != name:
+                own.append((max(first, planned), name))
+        for name, taken in held.items():
+            timelines.hold(timelines.open[name], max(taken)[0], sum(rows for _, rows in taken))
+        runs = {
+            at: [Run(first, end, name) for (first, name), (end, _) in pairwise([*own, (offsets[at], None)])]
+            for at, own in firsts.items()
+        }
         return runs, set(held)
 
     def _advance(self, step: int, fed: set[str], output: Output) -> dict[str, Watermark]:
@@ -175,7 +178,16 @@ def _complete_ns(offered_ns: int, offer: Offer) -> int:
     )
 
 
-def _due(offered_ns: int, offer: Offer, until_ns: int) -> Iterator[tuple[Offer, Header]]:
-    """A message that seems later than its offer is from before a clock was set back, and does not wait."""
-    headers = itertools.takewhile(lambda h: not until_ns < h[_APPENDED] <= offered_ns, offer.headers)
-    return ((offer, header) for header in headers)
+def _due(offers: list[tuple[int, Offer]], until_ns: int) -> list[tuple[int, Offer, Header]]:
+    """The headers up to a time, in order of append time as far as each offer's own order allows."""
+    due = []
+    for offered_ns, offer in offers:
+        latest_ns = 0
+        for header in offer.headers:
+            # One that seems later than its offer is from before a clock was set back, and does not wait.
+            if until_ns < (appended_ns := header[_APPENDED]) <= offered_ns:
+                break
+            if appended_ns > latest_ns:
+                latest_ns = appended_ns
+            due.append((latest_ns, offer, header))
+    return sorted(due, key=itemgetter(0))

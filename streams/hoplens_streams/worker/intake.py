@@ -32,7 +32,8 @@ _MAX_NAME = 512
 _MAX_TAPS = 256
 _MAX_TAPS_TEXT = 32_768
 _LABELS = ("recorded", topics.COMMAND_LABEL, "host", "taps", "expects", "begins_ns", "ends_ns")
-_IPV4 = "^" + r"\.".join(["(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"] * 4) + "$"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_IPV4 = pc.MatchSubstringOptions("^" + r"\.".join([_OCTET] * 4) + "$")
 
 
 class RowRange(NamedTuple):
@@ -143,27 +144,34 @@ def _labels(*values: str | None) -> Labels:
 def check_values(batch: Batch) -> None:
     """A stage would fail on these long after the message that held them could be told apart."""
     for field in batch.record.fields:
-        if field.type is TIME:
-            column = batch.table[field.name]
-            least, most = (end.as_py() or 0 for end in pc.min_max(column.cast(pa.int64())).values())
-            if least < 0 or most > _LATEST_NS:
-                raise WireError(f"{batch.record.name}.{field.name}: a time is before 1970 or after 2116")
-        elif _is_held(field) and _longest(batch.table[field.name]) > MAX_LABEL_BYTES:
-            raise WireError(f"{batch.record.name}.{field.name}: a value has over {MAX_LABEL_BYTES} bytes")
-        elif field.name.endswith("_ip") and field.type.arrow == pa.string():
-            texts = batch.table[field.name].unique().drop_null()
-            for text in texts.filter(pc.invert(pc.match_substring_regex(texts, _IPV4))).to_pylist():
+        if problem := _problem(field, batch.table):
+            raise WireError(f"{batch.record.name}.{field.name}: {problem}")
+
+
+def _problem(field: Field, table: pa.Table) -> str | None:
+    if field.type is TIME:
+        column = table.column(field.name)
+        times = (column.drop_null() if column.null_count else column).to_numpy().view(np.uint64)
+        return "a time is before 1970 or after 2116" if times.max(initial=0) > _LATEST_NS else None
+    held = field.type in (LABEL, LABELS) or (field.type is TEXT and field.name in _HELD_TEXTS)
+    if held and any(_longest(chunk) > MAX_LABEL_BYTES for chunk in table.column(field.name).chunks):
+        return f"a value has over {MAX_LABEL_BYTES} bytes"
+    if field.name.endswith("_ip") and field.type.arrow == pa.string():
+        texts = table.column(field.name).unique()
+        if pc.any(odd := pc.invert(pc.match_substring_regex(texts, options=_IPV4))).as_py():
+            for text in texts.filter(odd).to_pylist():
                 if len(text) > _MAX_NAME or not _is_address(text):
-                    raise WireError(f"{batch.record.name}.{field.name}: {text!r:.80} is not an IP address")
+                    return f"{text!r:.80} is not an IP address"
+    return None
 
 
-def _is_held(field: Field) -> bool:
-    return field.type in (LABEL, LABELS) or (field.type is TEXT and field.name in _HELD_TEXTS)
-
-
-def _longest(column: pa.ChunkedArray) -> int:
-    texts = pc.list_flatten(column) if pa.types.is_list(column.type) else column
-    return int(pc.max(pc.binary_length(texts)).as_py() or 0)
+def _longest(texts: pa.Array) -> int:
+    if isinstance(texts, pa.ListArray):
+        texts = texts.flatten()
+    if texts.null_count == len(texts):
+        return 0
+    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+    return int((offsets[1:] - offsets[:-1]).max())
 
 
 @lru_cache(maxsize=65_536)

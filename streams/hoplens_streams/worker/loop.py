@@ -202,20 +202,21 @@ class Worker:
         """Save the tasks that are due, and drop those that have gone to another worker."""
         now, interval_s = time.monotonic(), self._site.worker.checkpoint_s
         self._save_at, gone = now + interval_s, self._tasks.keys() - self._agents.assigned
-        checkpoints, saved = [], {}
-        for partition, task in self._tasks.items():
-            offset, due_at = self._saved[partition]
-            if task.offset != offset and (last or partition in gone or now >= due_at):
-                state = task.save()
-                saved[partition] = (
-                    task.offset,
-                    now + interval_s * min(1 + len(state) // INTERVAL_BYTES, MAX_INTERVALS),
-                )
+        changed = {at: task for at, task in self._tasks.items() if task.offset != self._saved[at][0]}
+        due = [at for at in changed if last or at in gone or now >= self._saved[at][1]]
+        saved = {}
+
+        def checkpoints() -> Iterator[Checkpoint]:
+            for partition in due:
+                offset, state = changed[partition].offset, changed[partition].save()
+                intervals = min(1 + len(state) // INTERVAL_BYTES, MAX_INTERVALS)
+                saved[partition] = offset, now + interval_s * intervals
                 if _fits(partition, state):
-                    checkpoints.append(Checkpoint(str(partition), task.offset << STEP_BITS, state))
-        if not self._sink.save(checkpoints):
+                    yield Checkpoint(str(partition), offset << STEP_BITS, state)
+
+        if not self._sink.save(checkpoints()):
             return False
-        metrics.CHECKPOINTS.inc(len(checkpoints))
+        metrics.CHECKPOINTS.inc(len(saved))
         self._saved |= saved
         for partition in gone:
             task = self._tasks.pop(partition)

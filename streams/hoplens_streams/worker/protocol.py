@@ -4,8 +4,7 @@ A collector's messages are spread over many partitions, and its watermark holds 
 have been read. So the routers report the headers, and the coordinator, which sees no rows, orders them.
 """
 
-import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -60,17 +59,17 @@ class Plan(NamedTuple):
     """Whether there is a backlog, so that the next offer should follow at once."""
 
 
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _KINDS: dict[str, TypeAdapter[Offer | Done | Plan]] = {
     kind.__name__: TypeAdapter(kind) for kind in (Offer, Done, Plan)
 }
 
 
 def encode(content: Offer | Done | Plan) -> bytes:
-    whole = {"format": _FORMAT, "kind": type(content).__name__, "fields": content}
-    return json.dumps(whole, separators=(",", ":")).encode()
+    return _JSON.dump_json({"format": _FORMAT, "kind": type(content).__name__, "fields": content})
 
 
 def decode(data: bytes) -> Offer | Done | Plan | None:
     """None for format 1, in which release 0.1 noted how far the public topics reached."""
-    whole = json.loads(data)
+    whole = _JSON.validate_json(data)
     return None if whole["format"] == 1 else _KINDS[whole["kind"]].validate_python(whole["fields"])

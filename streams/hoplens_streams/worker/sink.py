@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from urllib3.exceptions import HTTPError
@@ -23,6 +24,7 @@ MAX_BUFFERED_BYTES = 32 << 20
 """With so much waiting for ClickHouse the worker stops reading, and Kafka holds the rest."""
 _LINGER_S = 0.4
 """About what a step takes through all stages, so that each table gets one insert a step."""
+_SAVED_AT_ONCE_BYTES = 8 << 20
 _RETRY_S = 1
 # ARGUMENT_OUT_OF_BOUND, VALUE_IS_OUT_OF_RANGE_OF_DATA_TYPE, CANNOT_INSERT_NULL_IN_ORDINARY_COLUMN and
 # DECIMAL_OVERFLOW: the values are at fault, and no retry would help.
@@ -85,11 +87,18 @@ class Sink:
             time.sleep(_RETRY_S)
         return not self._buffered
 
-    def save(self, checkpoints: Sequence[Checkpoint]) -> bool:
-        """Whether they are stored, and the rollups of all rows before them."""
-        return self._try(self._rollup.refresh) and (
-            not checkpoints or self._try(lambda: self._save(checkpoints))
-        )
+    def save(self, checkpoints: Iterable[Checkpoint]) -> bool:
+        """Whether they are stored, and the rollups of all rows before them. Few are in memory at once."""
+        if not self._try(self._rollup.refresh):
+            return False
+        some: list[Checkpoint] = []
+        for checkpoint in checkpoints:
+            some.append(checkpoint)
+            if sum(len(one.state) for one in some) > _SAVED_AT_ONCE_BYTES:
+                if not self._try(lambda: self._save(some)):
+                    return False
+                some.clear()
+        return not some or self._try(lambda: self._save(some))
 
     def load(self, name: str) -> bytes | None:
         self._repeats.expect()
@@ -129,15 +138,17 @@ class Sink:
 
     def _save(self, checkpoints: Sequence[Checkpoint]) -> None:
         names, versions, states = zip(*checkpoints, strict=True)
+        # Arrow's builder would copy them each time that its buffer grows.
+        ends = np.cumsum([0, *map(len, states)])
         columns = {
             "pipeline": [self._pipeline_id] * len(names),
             "name": names,
             "version": pa.array(versions, pa.uint64()),
-            "state": pa.array(states, pa.large_binary()),
+            "state": pa.Array.from_buffers(
+                pa.large_binary(), len(states), [None, *map(pa.py_buffer, (ends, b"".join(states)))]
+            ),
         }
-        self._store.client.insert_arrow(
-            "hoplens.checkpoints", pa.table(columns), settings={"async_insert": 0}
-        )
+        self._store.insert_table("hoplens.checkpoints", pa.table(columns))
         self.outage.note(None)
 
     def _try(self, request: Callable[[], object]) -> bool:

@@ -31,12 +31,16 @@ class Source:
         """Note a message. False if it is a repeat."""
         if sequence < self.expected:
             return self._fill(sequence)
+        if sequence == self.expected:
+            self._count(watermark_ns, clock)
+            if self.ahead:
+                self._close_up(clock)
+            return True
         if str(sequence) in self.ahead:
             return False
         if not self.ahead:
             self.waiting_since = clock
         self.ahead[str(sequence)] = watermark_ns
-        self._close_up(clock)
         return True
 
     def give_up(self, clock: int, patience_ns: int) -> list[range]:
@@ -54,10 +58,14 @@ class Source:
 
     def _close_up(self, clock: int) -> None:
         while (watermark_ns := self.ahead.pop(str(self.expected), None)) is not None:
-            self.expected += 1
-            self.waiting_since = clock
-            if watermark_ns > self.watermark_ns:
-                self.watermark_ns, self.moved_at = watermark_ns, clock
+            self._count(watermark_ns, clock)
+
+    def _count(self, watermark_ns: int, clock: int) -> None:
+        """The expected message has come."""
+        self.expected += 1
+        self.waiting_since = clock
+        if watermark_ns > self.watermark_ns:
+            self.watermark_ns, self.moved_at = watermark_ns, clock
 
     def _fill(self, sequence: int) -> bool:
         for index, (first, end) in enumerate(self.holes):

@@ -51,8 +51,6 @@ class Sighting(NamedTuple):
 
     time_ns: int
     """Its latest row or its watermark."""
-    sent_ns: int
-    """When it was made, on Kafka's clock."""
     labels: Labels
 
     @property
@@ -113,29 +111,35 @@ class Timelines:
             self._incomplete[name] = None
         return fresh
 
-    def assign(self, name: str, sighting: Sighting, epoch: str) -> Timeline:
-        """The timeline of a message that was taken. `epoch` makes a new one's name unique."""
-        source = self._sources[name]
-        live = not sighting.labels.recorded and abs(sighting.time_ns - sighting.sent_ns) <= self._tolerance_ns
+    def assign(self, name: str, labels: Labels, time_ns: int, sent_ns: int, epoch: str) -> Timeline:
+        """The timeline of a message that was taken. `epoch` makes a new one's name unique.
+
+        `time_ns` is of its latest row or its watermark, and `sent_ns` is when it was made, on Kafka's clock.
+        """
+        source, recorded = self._sources[name], labels.recorded
+        live = not recorded and abs(time_ns - sent_ns) <= self._tolerance_ns
         timeline = self.open.get(source.timeline or "")
-        if timeline is None or (not sighting.labels.recorded and timeline.live != live):
+        if timeline is None or (not recorded and timeline.live != live):
             if timeline is not None:
                 timeline.members.pop(name, None)
                 self.coverage.left(name, ended=False)
-            if not (live or sighting.labels.recorded):
-                offset_s = (sighting.time_ns - sighting.sent_ns) / SECOND
+            if not (live or recorded):
+                offset_s = (time_ns - sent_ns) / SECOND
                 log.warning("%s is %+.0f s off Kafka's clock, so its rows are kept apart", name, offset_s)
                 metrics.EVENTS.labels("route", "source_off_clock").inc()
+            sighting = Sighting(time_ns, labels)
             timeline = self._find(sighting, live) or self._found(sighting, live, epoch)
             self._join(timeline, source, sighting)
         if self.clock - source.moved_at < self._idle_ns:
             timeline.members[name] = None
-            if live and sighting.labels.taps:
-                self.coverage.heard(name, sighting.labels.host, sighting.labels.taps, *sighting[:2])
-        if sighting.labels.recorded and timeline.gathering_since is not None:
+            if live and labels.taps:
+                self.coverage.heard(name, labels.host, labels.taps, time_ns, sent_ns)
+        if recorded and timeline.gathering_since is not None:
             timeline.gathering_since = self.clock
-        timeline.low_ns = min(timeline.low_ns, sighting.first_ns)
-        timeline.high_ns = max(timeline.high_ns, sighting.time_ns)
+        if time_ns > timeline.high_ns:
+            timeline.high_ns = time_ns
+        if time_ns < timeline.low_ns or labels.begins_ns < timeline.low_ns:
+            timeline.low_ns = min(time_ns, labels.begins_ns)
         return timeline
 
     def hold(self, timeline: Timeline, time_ns: int, rows: int) -> None:

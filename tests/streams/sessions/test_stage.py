@@ -184,7 +184,8 @@ def test_rows_do_not_depend_on_which_clients_share_a_partition():
     assert sorted(apart, key=lambda row: row["id"]) == sorted(sessions(turns), key=lambda row: row["id"])
 
 
-def test_flood_of_clients_is_written_out_and_memory_stays_flat():
+def test_flood_of_clients_is_written_out_and_memory_stays_flat(monkeypatch):
+    monkeypatch.setattr("hoplens_streams.hashing.MAX_DIGESTS", 1000)
     stage, written, held = SessionStage(site(max_clients=1000)), 0, []
     step(stage, requests([0], client="10.9.9.9"), 3)
     tracemalloc.start()
