@@ -2,12 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from hoplens_schemas.clock import END
+from hoplens_schemas.records.legs import LEGS
 from hoplens_schemas.records.requests import MATCHED_ATTEMPTS
 from hoplens_schemas.site import Site
 from hoplens_streams.match import gateway_stage, memory
+from hoplens_streams.match.stage import MatchStage
 from hoplens_streams.pipeline import Pipeline
 from tests.support.corpus import by_record
 from tests.support.legs import (
@@ -283,3 +286,32 @@ def test_waiting_legs_and_remembered_endpoints_are_bounded_and_counted(monkeypat
     assert pipeline.counters["endpoints_forgotten"] > 0
     assert len(pipeline.stages[1].save()["endpoints"]) <= 20
     assert len(by_record(early + pipeline.step([], END))["requests"]) == 25
+
+
+def test_site_that_lists_every_gateway_spreads_other_servers_and_keeps_its_rows():
+    rng, site = random.Random(3), mapped("proxy")
+    listed = site.model_copy(update={"unlisted_gateways": False})
+    lone = [
+        exchange(
+            "cluster", 40 * n, rng.uniform(50, 400), port=3000 + n, seq=5000 + n, server_ip=f"10.0.3.{n % 40}"
+        )
+        for n in range(200)
+    ]
+    # Reported too far apart to meet in the match stage.
+    twins = [
+        exchange("edge", 0, 300, port=9, seq=999, **OTHER),
+        exchange("cluster", 4000, 290, port=9, seq=999, **OTHER),
+    ]
+    seen = [*through_proxy(100), *lone, *twins]
+    rows = staged(*seen, site=listed)
+    assert len(rows["requests"]) == 301
+    assert rows["requests"] == staged(*seen, site=site)["requests"]
+
+    def partitions(site):
+        match = MatchStage(site)
+        for batch in batches(lone):
+            match.feed(batch)
+        (legs,) = (batch for batch in match.advance(END) if batch.record is LEGS)
+        return set((gateway_stage.GatewayStage(site).keys(legs) % np.uint64(4)).tolist())
+
+    assert (len(partitions(site)), len(partitions(listed))) == (1, 4)

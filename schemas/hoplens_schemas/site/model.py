@@ -190,6 +190,9 @@ class Site(Section):
     """Inference endpoints outside any named service, as `--server` gives them."""
     storage_servers: Endpoints = ()
     """Storage endpoints outside any named storage, as `--storage` gives them."""
+    unlisted_gateways: bool = True
+    """Whether any proxy or NAT may be missing from `address_maps`. If not, other servers' requests are spread
+    over all workers, and are never taken for the legs of one request."""
     taps: dict[str, Tap] = {}
     ports: dict[str, Port] = {}
     services: dict[str, Service] = {}

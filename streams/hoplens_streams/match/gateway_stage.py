@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import SECOND
@@ -11,7 +12,7 @@ from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.legs import LEGS, OPEN_LEGS
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers, rows_at, rows_where, with_columns
-from hoplens_streams.hashing import hash_text
+from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.match.decide import decide, delays
 from hoplens_streams.match.legs import INTERNAL, KEPT, WAITING, is_one_sided, legs_of, sightings_of
@@ -49,11 +50,11 @@ class GatewayStage(Stage):
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
         """Any leg may belong to any other, unless the site file says which gateway is theirs."""
-        return hash_text(batch.table["address_map"])
+        return hash_text(self._groups(batch.table))
 
     def feed(self, batch: Batch) -> None:
         self._watermark.note_late(batch)
-        table = self._watermark.caught_up(batch.table)
+        table = self._watermark.caught_up(with_columns(batch.table, address_map=self._groups(batch.table)))
         self._fresh[batch.record] = pa.concat_tables([self._fresh[batch.record], table])
 
     def advance(self, watermark_ns: int) -> list[Batch]:
@@ -83,6 +84,13 @@ class GatewayStage(Stage):
         self._legs = legs_of(self._rows, self._names)
         for name in KEPT:
             self._legs[name] = state["waiting"][f"_{name}"].to_numpy()
+
+    def _groups(self, table: pa.Table) -> pa.ChunkedArray:
+        """Only legs of one group can pair. Where all gateways are listed, any other server is its own."""
+        if self.site.unlisted_gateways:
+            return table["address_map"]
+        servers = pc.binary_join_element_wise(table["server_ip"], table["server_port"].cast(pa.string()), " ")
+        return pc.coalesce(table["address_map"], servers)
 
     def _slices(self, watermark_ns: int) -> Iterator[int]:
         """A search passes over the legs of its batch that have left or are yet to come, so those are few."""
@@ -119,6 +127,9 @@ class GatewayStage(Stage):
         legs["at_client"], legs["at_host"], legs["at_door"], legs["at_group"] = self._hosts.places(
             legs["client"], legs["host"], legs["door"], legs["group"]
         )
+        if not self.site.unlisted_gateways:
+            listed = mix(hash_text(pa.array([*self.site.address_maps], pa.string()))).view(np.int64)
+            legs["no_gateway"] = ~np.isin(legs["group"], listed)
         known = self._endpoints.records, self._hosts.records
         self.counters["legs_closed_for_room"] += decide(
             legs,

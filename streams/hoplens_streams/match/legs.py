@@ -96,6 +96,8 @@ class Leg(Sighting):
     gateway: bool
     virtual: bool
     named: bool
+    no_gateway: bool
+    """The site rules one out, so only another tap's copy can be its partner."""
     unready: bool
     sent_by_gateway: bool
     direct: bool
