@@ -1,5 +1,10 @@
 """Pieces of SQL that the rollups, the dashboards, the report and the advice must agree on."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 PARTS = ("client_network", "upload", "switch", "gateway", "storage", "cluster")
 """Their columns NAME_ms add up to wait_ms."""
 
@@ -8,6 +13,12 @@ UNKNOWNS = "countIf(isNull(failed))"
 
 ANSWERED = "(isNotNull(wait_ms) AND NOT ifNull(failed, false) AND ifNull(outcome, '') != 'client_error')"
 """The requests or attempts whose times count as latency. An error comes fast, and is no quick answer."""
+
+
+def answered(table: "pa.Table") -> Any:
+    """`ANSWERED` for rows that are not read from the store, as an array of flags."""
+    wrong = table["outcome"].to_numpy() == "client_error"
+    return table["wait_ms"].is_valid().to_numpy() & ~table["failed"].fill_null(False).to_numpy() & ~wrong
 
 
 def between(column: str, start_ns: int, end_ns: int) -> str:

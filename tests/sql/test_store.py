@@ -1,12 +1,14 @@
+import pyarrow as pa
 import pytest
 
 from hoplens_schemas.clock import END
 from hoplens_schemas.errors import InputError
+from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.site import Site
-from hoplens_sql import migrate
+from hoplens_sql import migrate, terms
 from hoplens_sql.store import Store
 from hoplens_streams.pipeline import Pipeline
 from tests.support.rows import batches, exchange
@@ -121,3 +123,16 @@ def test_every_column_of_every_view_has_a_comment_with_its_unit(store):
 def test_syntax_error_is_one_short_line_that_names_the_place(store):
     with pytest.raises(InputError, match=r"^the query failed: Syntax error: .*line 1, col 7.{,80}$"):
         list(store.formatted("SELEC 1", "CSV"))
+
+
+def test_answered_is_the_same_in_sql_and_on_arrow_columns(tmp_path):
+    outcomes = [*FAILED.items(), (None, None)]
+    rows = [{"outcome": o, "failed": f, "wait_ms": ms} for o, f in outcomes for ms in (None, 5.0)]
+    table = pa.Table.from_pylist(rows).append_column("n", pa.array(range(len(rows))))
+    with Store(tmp_path / "db") as store:
+        columns = "outcome Nullable(String), failed Nullable(Bool), wait_ms Nullable(Float64), n Int64"
+        store.client.command(f"CREATE TABLE cases ({columns}) ENGINE = Memory")
+        store.insert_table("cases", table)
+        found = store.rows(f"SELECT toBool({terms.ANSWERED}) AS answered FROM cases ORDER BY n")
+    assert [row["answered"] for row in found] == terms.answered(table).tolist()
+    assert terms.answered(table).sum() == 4

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from hoplens_schemas.site import Site
+from hoplens_streams import hashing
 from hoplens_streams.columns import floats, integers
 from hoplens_streams.directory import Directory
 from hoplens_streams.hashing import hash_text
@@ -41,3 +42,12 @@ def test_nodes_are_named_as_the_site_names_them():
     expected = "one any port  rack any rack  one any one  10.9.9.9 any 10.9.9.9"
     assert found == expected.split()
     assert site.model_copy(update={"nodes": {}}).node_of("10.0.2.5") == "10.0.2.5"
+
+
+def test_few_texts_are_kept_with_their_hashes_and_none_that_is_long(monkeypatch):
+    monkeypatch.setattr(hashing, "MAX_DIGESTS", 100)
+    texts = pa.array([str(number) * (1 + 100 * (number % 2)) for number in range(1000)])
+    assert hash_text(texts).tolist() == [hash_text(texts[at : at + 1])[0] for at in range(1000)]
+    kept = hashing._digest.__self__
+    assert 0 < len(kept) <= 100
+    assert max(map(len, kept)) <= 3

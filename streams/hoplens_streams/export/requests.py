@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import ATTEMPTS, REQUESTS
-from hoplens_sql.terms import PARTS
+from hoplens_sql import terms
 from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.export.operations import operations
 from hoplens_streams.export.series import Increase, Labels, Numbers, Series
@@ -23,7 +23,7 @@ _SERVED_BY = {"service": "service", "gen_ai_request_model": "model", "replica": 
 _LABELS = (*_SERVED_BY, "gen_ai_operation_name")
 _OUTCOMES = tuple(FAILED)
 _ERROR_TYPES = ("", *(outcome for outcome in _OUTCOMES if FAILED[outcome]))
-_HOPS = (*PARTS, "queue")
+_HOPS = (*terms.PARTS, "queue")
 
 # The conventions' own bounds, continued for long prompts and answers.
 _FIRST_TOKEN_S = (
@@ -151,9 +151,7 @@ def _of_outcomes(table: pa.Table, rows: NDArray[np.intp]) -> Iterator[Increase]:
 def _of_requests(table: pa.Table, rows: NDArray[np.intp]) -> Iterator[Increase]:
     yield from _of_outcomes(table, rows)
     outcome = _outcome_numbers(table)[rows]
-    # As `terms.ANSWERED`: an error comes fast, and is no quick answer.
-    answered = ~(np.isnan(floats(table, "wait_ms")) | flags(table, "failed"))[rows]
-    answered &= outcome != _OUTCOMES.index("client_error")
+    answered = terms.answered(table)[rows]
 
     def seconds(column: str, where: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Numbers]:
         ms = floats(table, column)[rows]
