@@ -67,8 +67,8 @@ def table_of(record: Record, batches: Sequence[Serialized]) -> pa.Table:
     if len(batches) > 1 and sum(map(len, batches)) < len(batches) * _SMALL_BYTES:
         with contextlib.suppress(ValueError):
             return join(record, batches)[0]
-    # A view into a message is copied, since its buffers may not be aligned.
-    parts = [pa.ipc.read_record_batch(bytes(batch), record.arrow) for batch in batches]
+    aligned = (one if one.address % 8 == 0 else one.to_pybytes() for one in map(pa.py_buffer, batches))
+    parts = [pa.ipc.read_record_batch(batch, record.arrow) for batch in aligned]
     return pa.Table.from_batches(parts, record.arrow).combine_chunks()
 
 

@@ -23,6 +23,8 @@ _SAME_TAP_REPEAT_NS = SECOND
 _ANY_TAP = np.uint64(0)
 _FORGET_EVERY_NS = 60 * SECOND
 
+Ints = NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Paired:
@@ -37,18 +39,6 @@ class Paired:
     def where(self, chosen: NDArray[np.bool_]) -> "Paired":
         outer, inner = rows_where(self.outer, chosen), rows_where(self.inner, chosen)
         return Paired(outer, inner, self.both[chosen], self.time[chosen])
-
-    @classmethod
-    def concat(cls, *parts: "Paired") -> "Paired":
-        filled = [part for part in parts if len(part.both)]
-        if len(filled) <= 1:
-            return (filled or parts)[0]
-        return cls(
-            pa.concat_tables(part.outer for part in parts),
-            pa.concat_tables(part.inner for part in parts),
-            np.concatenate([part.both for part in parts]),
-            np.concatenate([part.time for part in parts]),
-        )
 
 
 class Pairing:
@@ -73,65 +63,62 @@ class Pairing:
 
     def take(self, watermark_ns: int) -> Paired:
         """The pairs that are complete, and the lone copies whose window has closed."""
-        self._admit(watermark_ns)
-        return Paired.concat(self._take_pairs(), self._take_expired(watermark_ns))
-
-    def _take_pairs(self) -> Paired:
+        # Only row numbers move until the end, since each copy of a wide table costs as much as all the rest.
         rows = self._waiting
+        if len(self._fresh):
+            rows = pa.concat_tables([rows, self._fresh]).combine_chunks()
+        fresh = np.arange(len(self._waiting), len(rows))
+        due = integers(rows, "time")[fresh] < watermark_ns
+        waiting = np.concatenate([np.arange(len(self._waiting)), self._admitted(rows, fresh[due])])
+        outer, inner, time, waiting = self._pairs(rows, waiting)
+        lone, closed, waiting = self._expired(rows, waiting, watermark_ns)
+        self._forget(watermark_ns)
+        if due.any() or len(waiting) < len(self._waiting):
+            self._waiting, self._fresh = rows_at(rows, waiting), rows_at(rows, fresh[~due])
+        outer, inner = np.concatenate([outer, lone]), np.concatenate([inner, lone])
+        both, outside = outer != inner, rows_at(rows, outer)
+        return Paired(
+            outside, rows_at(rows, inner) if both.any() else outside, both, np.concatenate([time, closed])
+        )
+
+    def _pairs(self, rows: pa.Table, waiting: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Each pair's outer row, inner row and time, and the rows that still wait."""
         key, inner = rows["_key"].to_numpy(), rows["_inner"].to_numpy()
-        time, start = integers(rows, "time"), integers(rows, "start")
-        order = np.lexsort((inner, time, key))
+        time, start, until = (integers(rows, name) for name in ("time", "start", "_until"))
+        order = waiting[np.lexsort((inner[waiting], time[waiting], key[waiting]))]
         first, second = order[:-1], order[1:]
         fits = (key[first] == key[second]) & (inner[first] != inner[second])
         fits &= np.abs(start[first] - start[second]) <= self._skew_ns
-        overdue = time[second] - integers(rows, "_until")[first]
+        overdue = time[second] - until[first]
         fits &= (overdue <= 0) | (overdue > self._grace_ns)
         # In a run of copies that each fit the next, every other one starts a pair.
         steps = np.arange(len(fits))
         fits &= (steps - np.maximum.accumulate(np.where(fits, -1, steps))) % 2 == 1
         first, second = first[fits], second[fits]
         # With smaller steps of the watermark, a copy that missed the window finds its partner gone.
-        until = integers(rows, "_until")[first]
-        missed = time[second] > until
+        missed = time[second] > until[first]
         self._counters["repeated_copies"] += int(missed.sum())
         partner, swap = np.where(missed, first, second), inner[first]
+        left = np.ones(len(rows), bool)
+        left[first] = left[second] = False
         sides = np.where(swap, partner, first), np.where(swap, first, partner)
-        return self._take(*sides, np.minimum(time[second], until), discard=second[missed])
+        return *sides, np.minimum(time[second], until[first]), waiting[left[waiting]]
 
-    def _take_expired(self, watermark_ns: int) -> Paired:
-        until = integers(self._waiting, "_until")
+    def _expired(self, rows: pa.Table, waiting: Ints, watermark_ns: int) -> tuple[Ints, Ints, Ints]:
+        """The rows whose window has closed, when it did, and the rows that still wait."""
+        until = integers(rows, "_until")[waiting]
         expired = until < watermark_ns
         if (excess := int((~expired).sum()) - MAX_WAITING) > 0:
             self._counters["unpaired_for_room"] += excess
             expired[np.argsort(until, kind="stable")[: len(until) - MAX_WAITING]] = True
             until = np.minimum(until, watermark_ns)
-        lone = np.flatnonzero(expired)
-        paired = self._take(lone, lone, until[lone])
+        lone, closed = waiting[expired], until[expired]
         # The other side's copy, should it still come, must not become a second row.
         if len(lone):
-            missing = mix(paired.outer["_key"].to_numpy(), ~paired.outer["_inner"].to_numpy())
-            start, until = integers(paired.outer, "start"), paired.time + _REMEMBER_NS
-            self._seen.add(copy=missing, tap=np.full(len(lone), _ANY_TAP), start=start, until=until)
-        self._forget(watermark_ns)
-        return paired
-
-    def _take(
-        self,
-        outer: NDArray[np.intp],
-        inner: NDArray[np.intp],
-        time: NDArray[np.int64],
-        discard: NDArray[np.intp] | None = None,
-    ) -> Paired:
-        """Remove these rows of `_waiting` as pairs."""
-        both, outside = outer != inner, rows_at(self._waiting, outer)
-        paired = Paired(outside, rows_at(self._waiting, inner) if both.any() else outside, both, time)
-        if len(outer):
-            keep = np.ones(len(self._waiting), bool)
-            keep[outer] = keep[inner] = False
-            if discard is not None:
-                keep[discard] = False
-            self._waiting = rows_where(self._waiting, keep)
-        return paired
+            missing = mix(rows["_key"].to_numpy()[lone], ~rows["_inner"].to_numpy()[lone])
+            start, tap = integers(rows, "start")[lone], np.full(len(lone), _ANY_TAP)
+            self._seen.add(copy=missing, tap=tap, start=start, until=closed + _REMEMBER_NS)
+        return lone, closed, waiting[~expired]
 
     def save(self) -> dict[str, pa.Table]:
         return {"unpaired": self._waiting, "unadmitted": self._fresh, "seen": self._seen.save()}
@@ -160,17 +147,13 @@ class Pairing:
         until = np.maximum(integers(rows, "time") + self._wait_ns, earliest_ns)
         return with_columns(rows, _key=key, _inner=inner, _until=until)
 
-    def _admit(self, watermark_ns: int) -> None:
-        """Move rows that the watermark has passed to `_waiting`, less those that repeat an earlier one."""
-        self._fresh = self._fresh.combine_chunks()
-        due = integers(self._fresh, "time") < watermark_ns
-        if not due.any():
-            return
-        rows, self._fresh = self._fresh, rows_where(self._fresh, ~due)
+    def _admitted(self, rows: pa.Table, due: Ints) -> Ints:
+        """These rows, less those that repeat an earlier one."""
+        if not len(due):
+            return due
         copy, tap = mix(rows["_key"].to_numpy(), rows["_inner"].to_numpy()), hash_text(rows["tap"])
         time, start = integers(rows, "time"), integers(rows, "start")
-        order = np.flatnonzero(due)
-        order = order[np.argsort(copy[order])]
+        order = due[np.argsort(copy[due])]
         if not np.diff(copy[order]).all():
             order = order[np.lexsort([values[order] for values in (tap, start, time, copy)])]
         copy, tap, time, start = copy[order], tap[order], time[order], start[order]
@@ -181,7 +164,8 @@ class Pairing:
         self._counters["repeated_copies"] += int(repeat.sum())
         new = ~repeat
         self._seen.add(copy=copy[new], tap=tap[new], start=start[new], until=time[new] + _REMEMBER_NS)
-        self._waiting = pa.concat_tables([self._waiting, rows_at(rows, order[new])]).combine_chunks()
+        admitted: Ints = order[new]
+        return admitted
 
     def _close(
         self,

@@ -51,7 +51,7 @@ class RunningJobs(Join):
         self._absorb()
         if not len(self._rows):
             return requests
-        nodes = hash_text(requests["node"])
+        nodes = requests["node_key"].to_numpy()
         starts, reported = integers(requests, "start"), integers(requests, "time")
         starts = np.where(reported - starts <= self._history_ns, starts, NO_TIME)
         near = np.flatnonzero(
@@ -68,14 +68,16 @@ class RunningJobs(Join):
         offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
         rows = np.concatenate(running)
         jobs = pa.ListArray.from_arrays(offsets, self._rows["id"].take(rows).combine_chunks())
-        return with_columns(requests, jobs=jobs, **self._pods(requests["replica"], counts, rows))
+        return with_columns(
+            requests, jobs=jobs, **self._pods(requests["replica_key"].to_numpy(), counts, rows)
+        )
 
     def _pods(
-        self, replicas: pa.ChunkedArray, counts: NDArray[np.int32], rows: NDArray[np.intp]
+        self, replicas: NDArray[np.uint64], counts: NDArray[np.int32], rows: NDArray[np.intp]
     ) -> dict[str, Any]:
         """`rows` are the jobs that ran, `counts` of them for each request."""
         request = np.repeat(np.arange(len(counts)), counts)
-        own = self._names[rows] == hash_text(replicas)[request]
+        own = self._names[rows] == replicas[request]
         uids, gpus = np.zeros(len(counts), np.uint64), np.full(len(counts), -1)
         uids[request[own]], gpus[request[own]] = self._uids[rows[own]], self._gpus[rows[own]].clip(0)
         others = np.bincount(request[~own & (self._gpus[rows] > 0)], minlength=len(counts))

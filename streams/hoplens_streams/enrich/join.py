@@ -30,6 +30,7 @@ class Join(ABC):
     def join(self, requests: pa.Table) -> pa.Table:
         """Return `matched_requests` rows, in the same order, with this layer's columns added.
 
+        They come with the hashes `node_key` and `replica_key`.
         Every row with a `time` up to a request's own has been fed. Later rows may or may not have been,
         so they must not affect the result.
         """

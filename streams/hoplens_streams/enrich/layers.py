@@ -87,7 +87,7 @@ class Layer(Join):
         self._timeline.restore(state)
 
     def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
-        return self._timeline.at(hash_text(requests["node"]), times)
+        return self._timeline.at(requests["node_key"].to_numpy(), times)
 
     def _absorb(self) -> None:
         """Many small batches cost as one."""

@@ -101,8 +101,8 @@ class GpuLayer(_ReplicaLayer):
         return mix(nodes, gpus)[order], replicas[order]
 
     def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
-        nodes = hash_text(requests["node"])
-        places = [mix(nodes, hash_text(requests["replica"])), nodes]
+        nodes = requests["node_key"].to_numpy()
+        places = [mix(nodes, requests["replica_key"].to_numpy()), nodes]
         if not has_column(requests, "pod_uid"):
             return self._first(places, times, reported)[0]
         places.insert(1, mix(nodes, requests["pod_uid"].to_numpy()))
@@ -136,8 +136,8 @@ class EngineLayer(_ReplicaLayer):
         self._add_named(samples, rows, hash_text(samples["replica"])[rows], of)
 
     def _find(self, requests: pa.Table, times: Times, reported: Times) -> Found:
-        nodes = hash_text(requests["node"])
-        places = [mix(nodes, hash_text(requests["replica"])), mix(nodes, _ports(requests)), nodes]
+        nodes = requests["node_key"].to_numpy()
+        places = [mix(nodes, requests["replica_key"].to_numpy()), mix(nodes, _ports(requests)), nodes]
         found, chosen = self._first(places, times, reported)
         if not has_column(requests, "pod_gpus"):
             return found

@@ -62,9 +62,11 @@ class EnrichStage(Stage):
         if ready.any():
             rows = np.flatnonzero(ready)
             rows = rows[np.lexsort((integers(self._waiting, "id").view(np.uint64)[rows], due[rows]))]
-            requests = self._storage_time.join(with_columns(self._waiting, time=due).take(rows))
+            requests = self._storage_time.join(with_columns(self._waiting.take(rows), time=due[rows]))
             self._waiting = rows_where(self._waiting, ~ready)
             requests = self._queueing.join(requests)
+            keys = {f"{name}_key": hash_text(requests[name]) for name in ("node", "replica")}
+            requests = with_columns(requests, **keys)
             for join in self._joins:
                 requests = join.join(requests)
             results.append(Batch(REQUESTS, REQUESTS.conform(requests)))

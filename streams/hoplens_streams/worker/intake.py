@@ -75,8 +75,8 @@ def joined(parts: Sequence[RowRange]) -> Batch:
         else:
             runs.append(part)
             first.append(part.first)
-    tables = (run.table.slice(at, run.end - at) for at, run in zip(first, runs, strict=True))
-    return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks())
+    tables = [run.table.slice(at, run.end - at) for at, run in zip(first, runs, strict=True)]
+    return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks() if tables[1:] else tables[0])
 
 
 def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, RowRange]]:

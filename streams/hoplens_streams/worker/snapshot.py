@@ -27,7 +27,8 @@ def pack_streams(values: Mapping[str, Any], streams: Mapping[str, Sequence[Any]]
     """Each stream is given as the buffers that make it up."""
     sizes = {name: sum(map(len, stream)) for name, stream in streams.items()}
     head = json.dumps({"format": FORMAT, "values": values, "tables": sizes, "crc32": True}).encode()
-    parts, checksum = [head, b"\n", *itertools.chain(*streams.values())], 0
+    # Streams that begin at a multiple of 8 bytes can be read in place.
+    parts, checksum = [head, b" " * (7 - len(head) % 8), b"\n", *itertools.chain(*streams.values())], 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     return b"".join([*parts, checksum.to_bytes(_CRC_BYTES, "little")])
