@@ -5,7 +5,8 @@ python -m benchmarks.sizing costs.json --packet-ns N --request-bytes N
 costs.json is from `python -m benchmarks.worker --save costs.json`. Each node is taken to be busy all day with
 the load of benchmarks/support/mix.py, and costs to grow in proportion to those of the largest run. A step's
 fixed cost is taken to grow with the square of the partitions, since each tells every other its watermark.
-That is an upper bound: the stages' part of it grows only with their number.
+That is an upper bound: the stages' part of it grows only with their number. Only the coordinator is run at
+each size, on made-up offers.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.support.mix import CLIENTS_PER_NODE, GPUS_PER_NODE, REQUESTS_PER_NODE_S
+from benchmarks.support.offers import coordinator_cores
 from benchmarks.worker import BACKLOG, LARGER, PACED, PROXIED, Run, print_table
 from hoplens_schemas.site import Site
 
@@ -55,7 +57,7 @@ def needs(runs: dict[str, Run], nodes: int, packet_ns: float, request_bytes: flo
         "Requests a second": requests,
         "Packet collectors, cores": requests * PACKETS_PER_REQUEST * packet_ns / 1e9,
         f"Workers, each {LOAD:.0%} busy": math.ceil(cores / LOAD),
-        "Cores in one partition: coordinator": nodes * single(run, "coordinator"),
+        "Cores in one partition: coordinator, run at this size": coordinator_cores(nodes, partitions),
         "… one service's detection": nodes * single(run, "detect"),
         "… incidents": nodes * single(run, "incidents"),
         "Kafka, MB a second, each copy": kafka_bytes / 1e6,

@@ -5,6 +5,7 @@ The kernel clears each page that comes back to a process, and a step would get m
 
 import asyncio
 import ctypes
+import gc
 import os
 import platform
 
@@ -12,7 +13,8 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _KEPT_BYTES = 512 << 20
 _LARGEST_KEPT_BYTES = 32 << 20
-_GIVE_BACK_S = 60
+_GIVE_BACK_S = 15
+_OBJECTS_PER_COLLECTION = 100_000
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -23,6 +25,12 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
+
+
+def collect_garbage_rarely() -> None:
+    """A step makes many short-lived objects, which would set off scans of all that the libraries hold."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 async def give_back_now_and_then() -> None:

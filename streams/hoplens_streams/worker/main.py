@@ -1,7 +1,6 @@
 """A worker's life: the checks at its start, its two threads, and a clean stop."""
 
 import asyncio
-import gc
 import logging
 import threading
 import time
@@ -26,7 +25,6 @@ from hoplens_streams.worker.sink import Exporter, Sink, sync_to_disk
 
 _LAST_CHECKPOINT_S = 15
 _MIGRATION_TRIES = 3
-_OBJECTS_PER_COLLECTION = 100_000
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +64,7 @@ class Process:
 
     def run(self, stop: threading.Event) -> None:
         """Work until `stop` is set. After any failure the state is left to the next process to replay."""
-        # A step makes many short-lived objects, which would set off scans of all that the libraries hold.
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        heap.collect_garbage_rarely()
         asyncio.run(self._run(stop))
 
     async def _run(self, stop: threading.Event) -> None:
