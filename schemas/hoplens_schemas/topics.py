@@ -32,14 +32,9 @@ def cut(table: pa.Table) -> Iterator[pa.Table]:
     """Pieces that each fit a message, unless one row alone is too large."""
     # The chunks' layout must not decide where the cuts fall, since a replay has to repeat them.
     table = table.combine_chunks()
-    if len(table) > 1 and size(table) > _ROWS_BYTES:
+    if len(table) > 1 and sum(map(pa.ipc.get_record_batch_size, table.to_batches())) > _ROWS_BYTES:
         half = len(table) // 2
         yield from cut(table.slice(0, half))
         yield from cut(table.slice(half))
     elif len(table):
         yield table
-
-
-def size(table: pa.Table) -> int:
-    """The bytes that its rows take in a message."""
-    return sum(map(pa.ipc.get_record_batch_size, table.to_batches()))

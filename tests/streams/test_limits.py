@@ -20,7 +20,8 @@ from hoplens_streams.enrich import history, jobs, storage_time, timeline
 from hoplens_streams.hashing import mix
 from hoplens_streams.pipeline import Pipeline
 from hoplens_streams.sessions.stage import ROUND, SessionStage
-from hoplens_streams.worker import intake, timelines
+from hoplens_streams.values import MAX_LABEL_BYTES
+from hoplens_streams.worker import timelines
 from tests.streams.worker.chain import NOW_NS, Chain
 from tests.support import capped
 from tests.support.rows import T0, batches, exchange, read
@@ -148,7 +149,7 @@ def tap_names():
 
 def label_values():
     chain = Chain(Site(), partitions=1)
-    for number, size in enumerate((intake.MAX_LABEL_BYTES, intake.MAX_LABEL_BYTES + 1, 900_000)):
+    for number, size in enumerate((MAX_LABEL_BYTES, MAX_LABEL_BYTES + 1, 900_000)):
         rows = EXCHANGES.from_rows([exchange("edge", number, seq=number, route="/" * size)])
         chain.append(
             EXCHANGES.topic, wire.encode(wire.Message(f"p/{number}", 0, END, Batch(EXCHANGES, rows)))

@@ -1,20 +1,18 @@
 """Decoding and checking what collectors send, before any stage sees it."""
 
 import contextlib
-import ipaddress
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from hoplens_schemas import topics, wire
+from hoplens_schemas import ipc, topics, wire
 from hoplens_schemas.clock import BEGINNING, END
-from hoplens_schemas.fields import LABEL, LABELS, TEXT, TIME, Field
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.wire import WireError
 from hoplens_streams.columns import integers
@@ -23,17 +21,10 @@ from hoplens_streams.worker import bulk
 from hoplens_streams.worker.messages import Message
 from hoplens_streams.worker.timelines import Labels
 
-MAX_LABEL_BYTES = 4096
-"""Stages keep such texts for every node, session and job."""
-_HELD_TEXTS = ("forwarded_for", "id")
-_LATEST_NS = 2**62
-"""Leaves room to add any window to a time."""
 _MAX_NAME = 512
 _MAX_TAPS = 256
 _MAX_TAPS_TEXT = 32_768
 _LABELS = ("recorded", topics.COMMAND_LABEL, "host", "taps", "expects", "begins_ns", "ends_ns")
-_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_IPV4 = pc.MatchSubstringOptions("^" + r"\.".join([_OCTET] * 4) + "$")
 
 
 class RowRange(NamedTuple):
@@ -67,33 +58,29 @@ def decode_all(messages: Sequence[Message]) -> Iterator[Decoded | Exception]:
 
 
 def joined(parts: Sequence[RowRange]) -> Batch:
-    runs = [parts[0]]
-    first = [parts[0].first]
-    for part in parts[1:]:
-        if part.table is runs[-1].table and part.first == runs[-1].end:
-            runs[-1] = part
-        else:
-            runs.append(part)
-            first.append(part.first)
-    tables = [run.table.slice(at, run.end - at) for at, run in zip(first, runs, strict=True)]
+    runs = [(parts[0].first, parts[0])]
+    for before, part in pairwise(parts):
+        follows = part.table is before.table and part.first == before.end
+        runs.append((runs.pop()[0] if follows else part.first, part))
+    tables = [last.table.slice(first, last.end - first) for first, last in runs]
     return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks() if tables[1:] else tables[0])
 
 
 def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, RowRange]]:
     """By index, the messages that are laid out as this release's collectors write them."""
-    groups: dict[Record, dict[int, bulk.Peeked]] = defaultdict(dict)
+    groups: dict[tuple[Record, int], dict[int, bulk.Peeked]] = defaultdict(dict)
     for at, message in enumerate(messages):
         if peeked := bulk.peek(message.value):
-            groups[peeked.record][at] = peeked
+            # A compressed batch has a longer head, and must not send the others the slow way.
+            groups[peeked.record, ipc.head_bytes(peeked.batch)][at] = peeked
     found = {}
-    for record, group in groups.items():
+    for (record, _), group in groups.items():
         # If one is unsound, all are decoded singly.
         with contextlib.suppress(ValueError):
             table, counts = bulk.read(list(group.values()))
-            ends = counts.cumsum()
-            latest = np.maximum.reduceat(integers(table, "time"), ends - counts)
-            spans = np.column_stack([ends - counts, ends, latest]).tolist()
-            for (at, peeked), span in zip(group.items(), spans, strict=True):
+            firsts = counts.cumsum() - counts
+            spans = firsts, firsts + counts, np.maximum.reduceat(integers(table, "time"), firsts)
+            for (at, peeked), span in zip(group.items(), np.column_stack(spans).tolist(), strict=True):
                 found[at] = peeked, RowRange(record, table, *span)
     return found
 
@@ -139,48 +126,6 @@ def _labels(*values: str | None) -> Labels:
     first, last = (END if ns is None else min(max(int(ns), BEGINNING), END) for ns in span)
     host = ascii(host or "")[:_MAX_NAME]
     return Labels(recorded is not None, command is not None, host, _names(taps), _names(expects), first, last)
-
-
-def check_values(batch: Batch) -> None:
-    """A stage would fail on these long after the message that held them could be told apart."""
-    for field in batch.record.fields:
-        if problem := _problem(field, batch.table):
-            raise WireError(f"{batch.record.name}.{field.name}: {problem}")
-
-
-def _problem(field: Field, table: pa.Table) -> str | None:
-    if field.type is TIME:
-        column = table.column(field.name)
-        times = (column.drop_null() if column.null_count else column).to_numpy().view(np.uint64)
-        return "a time is before 1970 or after 2116" if times.max(initial=0) > _LATEST_NS else None
-    held = field.type in (LABEL, LABELS) or (field.type is TEXT and field.name in _HELD_TEXTS)
-    if held and any(_longest(chunk) > MAX_LABEL_BYTES for chunk in table.column(field.name).chunks):
-        return f"a value has over {MAX_LABEL_BYTES} bytes"
-    if field.name.endswith("_ip") and field.type.arrow == pa.string():
-        texts = table.column(field.name).unique()
-        if pc.any(odd := pc.invert(pc.match_substring_regex(texts, options=_IPV4))).as_py():
-            for text in texts.filter(odd).to_pylist():
-                if len(text) > _MAX_NAME or not _is_address(text):
-                    return f"{text!r:.80} is not an IP address"
-    return None
-
-
-def _longest(texts: pa.Array) -> int:
-    if isinstance(texts, pa.ListArray):
-        texts = texts.flatten()
-    if texts.null_count == len(texts):
-        return 0
-    offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
-    return int((offsets[1:] - offsets[:-1]).max())
-
-
-@lru_cache(maxsize=65_536)
-def _is_address(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _names(label: str | None) -> tuple[str, ...]:

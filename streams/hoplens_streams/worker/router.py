@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hoplens_schemas.record import Record
 from hoplens_schemas.site import Site
 from hoplens_streams import pipeline
+from hoplens_streams.values import check_values
 from hoplens_streams.worker import intake, metrics, protocol, snapshot
 from hoplens_streams.worker.intake import Decoded, RowRange
 from hoplens_streams.worker.messages import COORDINATOR, FATAL, Message, Outgoing, Output, Partition
@@ -149,7 +150,7 @@ class Router:
         """Send many messages' rows on as one batch."""
         batch = intake.joined([rows for _, rows in parts])
         try:
-            intake.check_values(batch)
+            check_values(batch)
             taken = self._shuffle.add(timeline, batch)
         except FATAL:
             raise

@@ -52,7 +52,7 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, timeline: str, record: Record, table: pa.Table) -> list["Part"]:
-        return [cls(timeline, record, _serialized(batch)) for batch in record.conform(table).to_batches()]
+        return [cls(timeline, record, memoryview(b.serialize())) for b in record.conform(table).to_batches()]
 
     def read(self) -> Batch:
         return Batch(self.record, table_of(self.record, [self.batch]))
@@ -160,13 +160,9 @@ def _split(table: pa.Table, targets: NDArray[np.uint8]) -> Iterator[tuple[int, S
 
 
 def _cut(rows: pa.RecordBatch) -> list[Serialized]:
-    if len(whole := _serialized(rows)) < _PACKED_BYTES or not (half := len(rows) // 2):
+    if len(whole := memoryview(rows.serialize())) < _PACKED_BYTES or not (half := len(rows) // 2):
         return [whole]
     return _cut(rows.slice(0, half)) + _cut(rows.slice(half))
-
-
-def _serialized(rows: pa.RecordBatch) -> Serialized:
-    return memoryview(rows.serialize())
 
 
 def _packed(share: list[Part]) -> list[list[Part]]:

@@ -139,14 +139,12 @@ class Sink:
     def _save(self, checkpoints: Sequence[Checkpoint]) -> None:
         names, versions, states = zip(*checkpoints, strict=True)
         # Arrow's builder would copy them each time that its buffer grows.
-        ends = np.cumsum([0, *map(len, states)])
+        buffers = map(pa.py_buffer, (np.cumsum([0, *map(len, states)]), b"".join(states)))
         columns = {
             "pipeline": [self._pipeline_id] * len(names),
             "name": names,
             "version": pa.array(versions, pa.uint64()),
-            "state": pa.Array.from_buffers(
-                pa.large_binary(), len(states), [None, *map(pa.py_buffer, (ends, b"".join(states)))]
-            ),
+            "state": pa.Array.from_buffers(pa.large_binary(), len(states), [None, *buffers]),
         }
         self._store.insert_table("hoplens.checkpoints", pa.table(columns))
         self.outage.note(None)

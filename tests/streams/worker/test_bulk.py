@@ -5,7 +5,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from hoplens_schemas import wire
+from hoplens_schemas import ipc, wire
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records import all_records
 from hoplens_schemas.records.gpu import GPU_SAMPLES
@@ -45,6 +45,20 @@ def test_every_public_record_is_read_in_bulk_to_the_same_rows(record):
     assert table.equals(pa.concat_tables(message.batch.table for message in decoded))
     assert counts.tolist() == [len(message.batch.table) for message in decoded]
     assert [one[:4] for one in peeked] == [(m.source, m.sequence, m.watermark_ns, m.labels) for m in decoded]
+
+
+def test_compressed_message_is_read_and_leaves_the_others_in_bulk():
+    first, *rest = messages(random.Random(3), GPU_SAMPLES, 4)
+    table, options = pa.ipc.open_stream(first).read_all(), pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema, options=options) as writer:
+        writer.write_table(table)
+    # The schema stays byte for byte a collector's.
+    stream = bytes(sink.getvalue())
+    compressed = first[: ipc.head_bytes(first)] + stream[ipc.head_bytes(stream) :]
+    entries = [Message(Partition(GPU_SAMPLES.topic, 0), 0, 0, data) for data in (compressed, *rest)]
+    alone, *others = intake.decode_all(entries)
+    assert intake.joined([alone.rows]).table.equals(table)
+    assert len({id(one.rows.table) for one in others}) == 1
 
 
 def test_damaged_message_is_refused_or_sound_and_never_changes_the_others():
