@@ -4,6 +4,7 @@ import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -30,6 +31,7 @@ def rounded(values: Iterable[float | None]) -> list[float | None]:
     return [float(f"{v:.4g}") if v is not None and math.isfinite(v) else None for v in values]
 
 
+@lru_cache(4096)
 def at(seconds: float) -> str:
     """A time as text without a zone, which plotly shows as it is. It would show a number in local time."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S.%f}"[:-3].removesuffix(".000")

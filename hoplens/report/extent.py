@@ -1,6 +1,7 @@
 """What a report covers: its rows, and the periods that they fall into."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ from hoplens.advice import Scope
 from hoplens.explain.table import Row
 from hoplens.report import words
 from hoplens_schemas.clock import SECOND
+from hoplens_sql.library import named
 from hoplens_sql.store import Store
 from hoplens_sql.terms import between
 
@@ -33,7 +35,7 @@ class Period:
     def times_ns(self) -> tuple[int, int]:
         return self.start_ns, self.end_ns
 
-    @property
+    @cached_property
     def step_s(self) -> int:
         least = (self.end_ns - self.start_ns) / SECOND / self.steps
         return next((step for step in _STEPS_S if step >= least), 86_400 * (int(least // 86_400) + 1))
@@ -59,6 +61,15 @@ class Extent:
 
     def rows(self, query: str, **parameters: Any) -> list[Row]:
         return self.store.rows(query, {"service": self.service or ""} | parameters)
+
+    def answer(self, name: str, period: Period, columns: str, top: int) -> list[Row]:
+        """These columns of a named query. ClickHouse does not compute the others."""
+        since, until = (
+            f"fromUnixTimestamp64Nano(toInt64({time:d}), 'UTC')"
+            for time in (period.start_ns, period.end_ns - 1)
+        )
+        query = named(name).sql({"service": self.service, "top": top}, since=since, until=until)
+        return self.store.rows(f"SELECT {columns} FROM (\n{query}\n) AS answer")
 
     def holds(self, column: str) -> str:
         return between(column, self.start_ns, self.end_ns)

@@ -14,19 +14,8 @@ def hops_over_time(subject: Subject) -> Section:
 
 
 def _view(subject: Subject, model: Model) -> View:
-    known = [hop for hop in HOPS if model.seen[hop]]
-    means = ", ".join(f"sum({hop}_ms) / count() AS {hop}_mean" for hop in (*known, "wait"))
-    spreads = ", ".join(
-        f"count({hop}_ms) AS {hop}_known, countIf(has(estimated, '{hop}_ms')) AS {hop}_estimated, "
-        f"quantilesExactInclusive(0.5, 0.95)({hop}_ms) AS {hop}_quantiles"
-        for hop in known
-    )
-    # ROLLUP adds a row for the whole period, with a step of 0.
-    whole, *steps = subject.extent.rows(
-        f"SELECT {model.period.step_of('start')} AS step, count() AS n, {means}, {spreads} FROM requests "
-        f"WHERE {model.timed} GROUP BY step WITH ROLLUP ORDER BY n DESC, step",
-        **model.names,
-    )
+    waits = subject.waits[model.key]
+    whole, known, unknown = waits.whole, waits.known_hops, waits.unknown_hops
     largest = max(known, key=lambda hop: whole[f"{hop}_mean"])
     finding = (
         f"Over {counted(whole['n'], model.noun)}, the mean {model.measure} was "
@@ -36,7 +25,6 @@ def _view(subject: Subject, model: Model) -> View:
     notes = [
         f"Each bar is the mean of the {model.noun}s that began in {words.duration(model.period.step_s)}."
     ]
-    unknown = model.unknown_hops
     notes += [f"{HOPS[hop].label} time needs {HOPS[hop].needs}." for hop in unknown]
     table = Table(
         "The wait by hop, over the whole period",
@@ -46,8 +34,8 @@ def _view(subject: Subject, model: Model) -> View:
     overlay = subject.marks.on(model.period, [one for one in subject.incidents.listed if model.suffers(one)])
     return View(
         model.name,
-        finding + model.blind_spots,
-        _figure(model, steps, known, overlay.shapes),
+        finding + waits.blind_spots,
+        _figure(model, waits.steps, known, overlay.shapes),
         table,
         notes,
         model.simulated,
@@ -62,7 +50,7 @@ def _share(whole: Row, hop: str) -> float | None:
 
 
 def _cells(whole: Row, hop: str) -> tuple[str | Keyed, ...]:
-    name, known = Keyed(HOPS[hop].label, HOPS[hop].colour), whole.get(f"{hop}_known")
+    name, known = Keyed(HOPS[hop].label, HOPS[hop].colour), whole[f"{hop}_known"]
     if not known:
         return name, "unknown", "unknown", "unknown", "0%"
     times = (words.ms(value, whole[f"{hop}_estimated"] > known / 2) for value in whole[f"{hop}_quantiles"])

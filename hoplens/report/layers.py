@@ -30,6 +30,9 @@ class Layer(NamedTuple):
     """What fills it."""
 
 
+_LEVELS = (0.5, 0.95)
+
+
 def _strip(title: str, unit: str, *series: tuple[str, str, str], counts: bool = False) -> Strip:
     return Strip(title, unit, tuple(Series(*one) for one in series), counts)
 
@@ -39,7 +42,8 @@ def _rate(column: str) -> str:
 
 
 def _wait(level: float, column: str) -> str:
-    return f"quantileExactInclusive({level})({if_answered(column)})"
+    """A column's levels share one aggregate, which ClickHouse computes once."""
+    return f"quantilesExactInclusive{_LEVELS}({if_answered(column)})[{_LEVELS.index(level) + 1}]"
 
 
 _HOST = "hoplens collect host"

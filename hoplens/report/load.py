@@ -6,6 +6,7 @@ from hoplens.report import charts, words
 from hoplens.report.models import Model
 from hoplens.report.sections import Section, View
 from hoplens.report.subject import Subject
+from hoplens.report.waits import timed_rows
 
 _DOTS = 800
 _LEAST_STREAMS = 20
@@ -17,22 +18,24 @@ _NO_GPUS = (
 
 
 def load(subject: Subject) -> Section:
-    views = [_view(subject, model) for model in subject.answering if model.seen["with_gpu"]]
+    totals = {key: waits.whole["with_gpu"] for key, waits in subject.waits.items()}
+    models = [model for model in subject.answering if totals[model.key]]
+    # The dots are the streams whose hash is below a bound, so that no sort is needed.
+    found = timed_rows(
+        models,
+        "SELECT at, 10 * least(toInt32(gpu_utilization * 10 + 1e-4), 9) AS low, count() AS n, "
+        "quantilesExactInclusive(0.5, 0.95)(wait_ms) AS ends, ends[1] AS p50, ends[2] AS p95, "
+        "groupArrayIf([100 * gpu_utilization, wait_ms], cityHash64(id) <= its_bound) AS dots FROM timed "
+        "WHERE kind = 'stream' AND gpu_utilization IS NOT NULL GROUP BY at, low ORDER BY low",
+        bound=[min(_DOTS * 2**64 // totals[model.key], 2**64 - 1) for model in models],
+    )
+    views = [_view(subject, model, bands) for model, bands in zip(models, found, strict=True)]
     streams = any(model.health["streams"] for model in subject.models)
     return Section("load", "GPU load against first token", views, _NO_GPUS if streams else _NO_STREAMS)
 
 
-def _view(subject: Subject, model: Model) -> View:
-    total = model.seen["with_gpu"]
-    # The dots are the streams whose hash is below a bound, so that no sort is needed.
-    bound = min(_DOTS * 2**64 // total, 2**64 - 1)
-    bands = subject.extent.rows(
-        "SELECT 10 * least(toInt32(gpu_utilization * 10 + 1e-4), 9) AS low, count() AS n, "
-        "quantilesExactInclusive(0.5, 0.95)(wait_ms) AS ends, ends[1] AS p50, ends[2] AS p95, "
-        f"groupArrayIf([100 * gpu_utilization, wait_ms], cityHash64(id) <= {bound}) AS dots FROM requests "
-        f"WHERE {model.timed} AND kind = 'stream' AND gpu_utilization IS NOT NULL GROUP BY low ORDER BY low",
-        **model.names,
-    )
+def _view(subject: Subject, model: Model, bands: list[Row]) -> View:
+    total = sum(band["n"] for band in bands)
     dots = sorted(dot for band in bands for dot in band["dots"])
     full = [band for band in bands if band["n"] >= _LEAST_STREAMS]
     traces = [

@@ -3,19 +3,20 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from hoplens.explain.table import Row
 from hoplens.prose import model_name, share
 from hoplens.report import words
 from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incident, Incidents
-from hoplens_sql.answers import rows_of
 from hoplens_sql.terms import ANSWERED
 
 MOST_LISTED = 24
 MOST_DRAWN = 8
 _MOST_READ = 10_000
+_COLUMNS = (
+    "*, toUnixTimestamp64Nano(first_request) AS first_ns, toUnixTimestamp64Nano(last_request) AS last_ns"
+)
 TONES = {
     "not served": "bad",
     "degraded": "bad",
@@ -91,42 +92,15 @@ class Model:
     @property
     def timed(self) -> str:
         """The condition for the requests whose times it is judged by."""
-        return f"{self.own} AND {self._counts_as_latency}"
-
-    @property
-    def _counts_as_latency(self) -> str:
-        return ANSWERED + " AND kind = 'stream'" * self.streams
-
-    @cached_property
-    def seen(self) -> Row:
-        """How many of its timed requests show each hop, or a GPU; and when its first and last began."""
-        known = ", ".join(f"countIf({hop}_ms, timed) AS {hop}" for hop in words.HOPS)
-        return self.extent.rows(
-            f"WITH {self._counts_as_latency} AS timed "
-            f"SELECT {known}, countIf(gpu_utilization, timed AND kind = 'stream') AS with_gpu, "
-            "toUnixTimestamp64Nano(min(start)) AS first_ns, toUnixTimestamp64Nano(max(start)) AS last_ns "
-            f"FROM requests WHERE {self.own}",
-            **self.names,
-        )[0]
+        return f"{self.own} AND {ANSWERED}" + " AND kind = 'stream'" * self.streams
 
     @property
     def period(self) -> Period:
         """A model that was seen for only a small part of a period gets a shorter axis."""
-        own = replace(self.whole, start_ns=self.seen["first_ns"], end_ns=self.seen["last_ns"] + 1)
+        own = replace(self.whole, start_ns=self.health["first_ns"], end_ns=self.health["last_ns"] + 1)
         return (
             own if own.end_ns - own.start_ns < (self.whole.end_ns - self.whole.start_ns) / 10 else self.whole
         )
-
-    @property
-    def unknown_hops(self) -> list[str]:
-        """A gateway takes the switch's place, and most sites have none."""
-        absent = "switch" if self.seen["gateway"] else "gateway"
-        return [hop for hop in words.HOPS if hop != absent and not self.seen[hop]]
-
-    @property
-    def blind_spots(self) -> str:
-        names = " and ".join(words.HOPS[hop].label.lower() for hop in self.unknown_hops)
-        return f" The {names} time is unknown, and counts in the other hops." if names else ""
 
     @property
     def outcomes(self) -> str:
@@ -153,7 +127,7 @@ def find_models(extent: Extent, incidents: Incidents) -> list[Model]:
     """Real ones before simulated ones, and of those the worst first."""
     found: list[Model] = []
     for period in extent.periods:
-        rows = rows_of(extent.store, "model_health", *period.times_ns, service=extent.service, top=_MOST_READ)
+        rows = extent.answer("model_health", period, _COLUMNS, _MOST_READ)
         models = Counter(service for row in rows for service in row["services"])
         found += [Model(extent, period, row, [s for s in row["services"] if models[s] == 1]) for row in rows]
 

@@ -17,7 +17,6 @@ from hoplens.report.sections import Figure, Keyed, Link, Section, View
 from hoplens.report.strips import Drawn, Values, strips
 from hoplens.report.subject import Subject
 from hoplens_schemas.clock import SECOND
-from hoplens_sql.answers import rows_of
 
 _COLOURS = (words.RED, words.BLUE, words.GREEN, words.VIOLET, words.ORANGE)
 _MOST_READ = 100_000
@@ -40,9 +39,7 @@ def replicas(subject: Subject) -> Section:
     extent = subject.extent
     models = [model for model in subject.models if model.health["replicas"]][:MOST_DRAWN]
     ranked = {
-        period: rows_of(
-            extent.store, "replica_health", *period.times_ns, service=extent.service, top=_MOST_READ
-        )
+        period: extent.answer("replica_health", period, "replica, service, model", _MOST_READ)
         for period in {model.whole for model in models}
     }
     views = [_of_incident(subject, one) for one in subject.incidents.listed]

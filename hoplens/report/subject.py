@@ -1,12 +1,14 @@
 """What every section is drawn from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from hoplens.explain.table import Row
 from hoplens.report.extent import Extent, Period
 from hoplens.report.incidents import Incidents
 from hoplens.report.marks import Marks
 from hoplens.report.models import MOST_DRAWN, Model
+from hoplens.report.waits import Waits, read_waits
 from hoplens_schemas.site import Site
 
 NO_REQUESTS_STEP = (
@@ -35,3 +37,8 @@ class Subject:
     def answering(self) -> list[Model]:
         """The models that get charts of their times."""
         return [model for model in self.models if model.health["answered"]][:MOST_DRAWN]
+
+    @cached_property
+    def waits(self) -> dict[str, Waits]:
+        """Those of `answering`, by their keys."""
+        return read_waits(self.answering)

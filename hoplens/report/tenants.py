@@ -7,7 +7,6 @@ from hoplens.report import words
 from hoplens.report.extent import Period
 from hoplens.report.sections import Section, View
 from hoplens.report.subject import Subject
-from hoplens_sql.answers import rows_of
 
 _MOST_ROWS = 30
 _NO_TENANTS = (
@@ -23,7 +22,10 @@ def tenants(subject: Subject) -> Section:
 
 def _tenants(subject: Subject, period: Period) -> View | None:
     extent = subject.extent
-    rows = rows_of(extent.store, "tenant_usage", *period.times_ns, service=extent.service, top=_MOST_ROWS)
+    named = f"{extent.served} AND {period.holds('start')} AND tenant != ''"
+    if not extent.rows(f"SELECT 1 FROM requests WHERE {named} LIMIT 1"):
+        return None
+    rows = extent.answer("tenant_usage", period, "* EXCEPT (tokens_in, tokens_out)", _MOST_ROWS)
     if not any(row["tenant"] for row in rows):
         return None
     headings = ("Tenant", "Model", "Requests", "Failed", "Median first token", "p95")

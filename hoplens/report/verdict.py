@@ -93,9 +93,8 @@ def _quiet(subject: Subject, model: Model) -> Verdict:
         step = "A tap on a leg in clear text shows outcomes. hoplens sql failed_requests lists the unknown."
         return Verdict("unknown", "Cannot tell", "Too few outcomes are known", text, step, unsure.simulated)
     if _has_baseline(subject.extent, model):
-        text += (
-            f" Its {counted(model.health['requests'], 'request')} showed no clear change.{model.blind_spots}"
-        )
+        text += f" Its {counted(model.health['requests'], 'request')} showed no clear change."
+        text += subject.waits[model.key].blind_spots
         return Verdict("good", "No incident", "No incident was found", text, simulated=model.simulated)
     text += " No baseline is stored for this time, so a slowdown could have gone unnoticed."
     step = "Capture for longer, from before the trouble. A worker stores its first baselines in 15 minutes."

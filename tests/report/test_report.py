@@ -250,3 +250,20 @@ def test_page_stays_small_with_many_services_and_nodes_and_says_what_it_left_out
     assert text_of(page, "models").count("Served") == 21
     assert re.search(r"a sample of [78]\d\d of 3,000 streams", text_of(page, "load"))
     assert len(page.partition("</main>")[0]) < 1_000_000
+
+
+def test_each_model_gets_its_own_requests_where_models_share_a_service(store):
+    kinds = [("chat", "a"), ("chat", "b"), ("chat", None), ("code", "b"), ("code", None), ("embed", None)]
+    rows = [
+        stream(
+            100 * place + n, n, service=service, model=model, wait_ms=100 * (place + 1), gpu_utilization=0.5
+        )
+        for place, (service, model) in enumerate(kinds)
+        for n in range(10)
+    ]
+    page = page_of(store, rows)
+    waits = re.findall(
+        r"Over (\d+) streams, the mean time to first token was (\d+) ms", text_of(page, "hops")
+    )
+    assert sorted(waits) == [("10", "100"), ("10", "300"), ("10", "600"), ("30", "367")]
+    assert sorted(re.findall(r"(\d+) streams had a GPU sample", text_of(page, "load"))) == ["10"] * 3 + ["30"]

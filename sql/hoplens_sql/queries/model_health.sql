@@ -39,38 +39,49 @@ WITH
             FROM hoplens.gaps WHERE tap IS NOT NULL AND start < _until AND end > _since GROUP BY tap
         ) AS taps
     ) AS unwatched_s,
-    services AS
+    parts AS
     (
-        SELECT service, if(uniqExact(model) = 1, any(model), NULL) AS sole_model,
-            countIf(model IS NULL AND ifNull(failed, false)) / count() AS failed_unnamed
-        FROM hoplens.requests WHERE start BETWEEN _since AND _until AND kind != 'probe' GROUP BY service
+        SELECT service, model, _tenant = '' OR ifNull(tenant = _tenant, false) AS wanted,
+            count() AS part_n, countIf(ifNull(failed, false)) AS part_failed, countIf(isNull(failed)) AS part_unknown,
+            countIf(wait_ms IS NOT NULL AND NOT ifNull(failed, false) AND ifNull(outcome, '') != 'client_error' AS timed)
+                AS part_answered,
+            countIf(timed AND ttft_ms IS NOT NULL AS streamed) AS part_streams,
+            quantilesExactInclusiveStateIf(0.5, 0.95, 0.99)(assumeNotNull(ttft_ms), streamed) AS ttfts,
+            quantilesExactInclusiveStateIf(0.5, 0.95)(assumeNotNull(wait_ms), timed) AS waits,
+            countIf(timed AND has(estimated, 'wait_ms')) AS guessed_waits,
+            countIf(has(estimated, 'outcome')) AS guessed_outcomes,
+            -- The lowest bit is `failed`. Sorting tuples would take thirty times as long.
+            groupArraySorted(20)(-2 * toUnixTimestamp64Nano(start) + ifNull(failed, false)) AS part_latest,
+            min(start) AS first_start, max(start) AS last_start,
+            groupUniqArray(replica) AS part_endpoints, groupUniqArray(node) AS part_machines,
+            if(uniqExact(model) OVER own = 1, max(model) OVER own, NULL) AS sole_model,
+            sum(if(model IS NULL, part_failed, 0)) OVER own / sum(part_n) OVER own AS failed_unnamed
+        FROM hoplens.requests
+        WHERE start BETWEEN _since AND _until AND kind != 'probe' AND (_service = '' OR service = _service)
+        GROUP BY service, model, wanted
+        WINDOW own AS (PARTITION BY service)
     ),
     totals AS
     (
         SELECT ifNull(coalesce(model, sole_model), '') AS served, if(served = '', toString(service), '') AS unnamed,
             arraySort(groupUniqArray(toString(service))) AS called,
-            count() AS n, countIf(ifNull(failed, false)) AS n_failed, countIf(isNull(failed)) AS n_unknown,
-            countIf(wait_ms IS NOT NULL AND NOT ifNull(failed, false) AND ifNull(outcome, '') != 'client_error' AS timed)
-                AS n_answered,
-            countIf(timed AND ttft_ms IS NOT NULL) AS n_streams,
-            quantilesExactInclusiveIf(0.5, 0.95, 0.99)(ttft_ms, timed) AS ttft,
-            quantilesExactInclusiveIf(0.5, 0.95)(wait_ms, timed) AS wait,
-            countIf(timed AND has(estimated, 'wait_ms')) / nullIf(n_answered, 0) AS inferred_waits,
-            avg(has(estimated, 'outcome')) AS inferred_outcomes,
-            groupArraySorted(20)((-toUnixTimestamp64Nano(start), ifNull(failed, false))) AS latest,
-            toFloat64(max(start)) - toFloat64(min(start)) AS span_s,
-            groupUniqArray(toString(replica)) AS endpoints, groupUniqArray(toString(node)) AS machines,
+            sum(part_n) AS n, sum(part_failed) AS n_failed, sum(part_unknown) AS n_unknown,
+            sum(part_answered) AS n_answered, sum(part_streams) AS n_streams,
+            quantilesExactInclusiveMerge(0.5, 0.95, 0.99)(ttfts) AS ttft,
+            quantilesExactInclusiveMerge(0.5, 0.95)(waits) AS wait,
+            sum(guessed_waits) / nullIf(n_answered, 0) AS inferred_waits, sum(guessed_outcomes) / n AS inferred_outcomes,
+            groupArraySortedArray(20)(part_latest) AS latest,
+            min(first_start) AS first_request, max(last_start) AS last_request,
+            toFloat64(last_request) - toFloat64(first_request) AS span_s,
+            groupUniqArrayArray(part_endpoints) AS endpoints, groupUniqArrayArray(part_machines) AS machines,
             max(if(sole_model IS NULL, failed_unnamed, 0)) AS stray
-        FROM hoplens.requests INNER JOIN services USING service
-        WHERE start BETWEEN _since AND _until AND kind != 'probe'
-            AND (_service = '' OR service = _service) AND (_tenant = '' OR tenant = _tenant)
-        GROUP BY served, unnamed
+        FROM parts WHERE wanted GROUP BY served, unnamed
     )
 SELECT
     nullIf(served, '') AS model,
     if(length(called) = 1, called[1], NULL) AS service,
     multiIf(
-        arrayCount(one -> one.2, latest) >= greatest(length(latest) / 2, 2), 'not served',
+        arrayCount(one -> one % 2 != 0, latest) >= greatest(length(latest) / 2, 2), 'not served',
         notEmpty(incidents), 'degraded',
         n_failed > _failed_share * (n - n_unknown), 'some fail',
         arrayExists(one -> if(one.2 = '', has(called, one.1), one.2 = served), broken), 'objective missed',
@@ -92,7 +103,9 @@ SELECT
     arraySort(arrayMap(one -> one.1, arrayFilter(one -> multiIf(one.3 != '' AND served != '', one.3 = served,
         notEmpty(one.5) AND hasAny(one.5, endpoints), true, empty(one.5) AND hasAny(one.4, machines), true,
         has(called, one.2)), unsettled))) AS incidents,
-    called AS services
+    called AS services,
+    first_request,
+    last_request
 FROM totals
 WHERE _model = '' OR served = _model
 ORDER BY indexOf(['not served', 'degraded', 'some fail', 'objective missed', 'cannot tell', 'served'], verdict),

@@ -11,15 +11,17 @@ WITH
     '' AS _replica,
     '' AS _model,
     '' AS _tenant,
-    50 AS _top
+    50 AS _top,
+    if(failed OR outcome = 'client_error', NULL, ttft_ms) AS ttft,
+    quantilesExactInclusive(0.5, 0.95)(ttft) AS ttfts
 SELECT
     tenant,
     model,
     count() AS requests,
     countIf(ifNull(failed, false)) AS failures,
     countIf(isNull(failed)) AS unknown,
-    round(quantileExactInclusive(0.5)(if(failed OR outcome = 'client_error', NULL, ttft_ms) AS ttft), 1) AS ttft_p50_ms,
-    round(quantileExactInclusive(0.95)(ttft), 1) AS ttft_p95_ms,
+    round(ifNotFinite(ttfts[1], NULL), 1) AS ttft_p50_ms,
+    round(ifNotFinite(ttfts[2], NULL), 1) AS ttft_p95_ms,
     round(avgIfOrNull(has(estimated, 'wait_ms'), isNotNull(ttft)), 2) AS share_of_waits_inferred,
     sum(prompt_tokens) AS tokens_in,
     sum(output_tokens) AS tokens_out
