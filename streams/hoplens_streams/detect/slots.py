@@ -79,10 +79,13 @@ class Slots:
         return pa.table(columns)
 
     def restore(self, table: pa.Table) -> None:
+        """A column that is newer than the checkpoint starts at zero."""
         self._count = len(table) + 1
         for name, (kind, shape) in self._kinds.items():
+            own = self._columns[name] = np.zeros((self._count, *shape), kind)
+            if name not in table.column_names:
+                continue
             column = table[name].combine_chunks()
-            own: NDArray[Any] = np.zeros((self._count, *shape), kind)
             if shape:
                 lengths = column.value_lengths().to_numpy().astype(np.int64)
                 own[np.repeat(np.arange(1, self._count), lengths), ranks_in(lengths)] = (
@@ -90,7 +93,6 @@ class Slots:
                 )
             else:
                 own[1:] = column.to_numpy(zero_copy_only=False)
-            self._columns[name] = own
         self._index()
 
     def _index(self) -> None:

@@ -113,9 +113,10 @@ def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
 def _same_demand_and_speed(alarm: Alarm, scene: Scene) -> bool:
     """New conversations have nothing in the cache, and on slow replicas a hit takes as long as a miss."""
     surges, members = scene.of(alarm.group, "group_demand"), scene.members(alarm.group)
-    slow = 3 * len(scene.blamed.intersection(members)) >= max(len(members), 1)
-    alarm.muted |= slow or any(own.firing for own in surges)
-    return not surges and not alarm.muted
+    many = max(len(members), 1) / 3
+    slow = len(scene.blamed.intersection(members)) >= many
+    alarm.muted |= slow or alarm.group in scene.flooded or any(own.firing for own in surges)
+    return not surges and not alarm.muted and len(scene.of(alarm.group, "prefill")) < many
 
 
 def _refine(finding: Finding, scene: Scene) -> bool:
@@ -129,6 +130,9 @@ def _refine(finding: Finding, scene: Scene) -> bool:
         or alarms.keys() & {"refused", "silent"}
     ):
         return True
+    # A replica's queue can outlast its peers', and a prompt that waits for room in a full batch looks slow.
+    if alarms.keys() == {"prefill"} and finding.group in scene.flooded:
+        return False
     groups = {finding.group, *(scene.replica(name).group for name in scene.members(finding.group))}
     surges = [own for group in groups for own in scene.of(group, "group_demand")]
     if not alarms.keys() & {*_SLOW, *_FAILING} or not (surges or groups & scene.overloaded):

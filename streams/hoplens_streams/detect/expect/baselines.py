@@ -17,6 +17,7 @@ LEAST_SAMPLES: Final = 12
 WELL_KNOWN: Final = 36
 """Among fewer samples, a fault that began while they were learned would pass for the tail."""
 MAX_SAMPLES: Final = 240
+RECENT: Final = 5
 NAMES: Final = ("signal", "node", "subject", "workload")
 
 _LEARNED_PER_STEP = 4
@@ -45,6 +46,8 @@ _COLUMNS: Final[Columns] = {
     "profile": (np.uint64, ()),
     **dict.fromkeys(("offset", "expected"), (np.float64, ())),
     **dict.fromkeys(("placed", "accepted"), (np.bool_, ())),
+    # Its latest prompts that were alone, learned or not; see `delay`.
+    **dict.fromkeys(("recent_values", "recent_sizes"), (np.float32, (RECENT,))),
 }
 
 

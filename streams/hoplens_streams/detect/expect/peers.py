@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_streams.detect.expect.baselines import LEAST_SAMPLES, MAX_SAMPLES, Baselines, Sorted
-from hoplens_streams.detect.expect.shape import TOP, Shape
-from hoplens_streams.detect.signals import HOUR, Floats, Ints
+from hoplens_streams.detect.expect.curve import TOP
+from hoplens_streams.detect.expect.shape import Shape
+from hoplens_streams.detect.signals import HOUR, Floats, Ints, Mask
 
 MAX_POOLED: Final = 1536
 """Samples that a group of peers remembers of one kind of work."""
@@ -22,14 +23,19 @@ POOLED: Final = np.dtype(
     [("owner", np.uint64), ("value", np.float32), ("size", np.float32), ("shared", np.bool_)]
 )
 
-_ESTABLISHED = 100
-"""Samples after which an offset can rise only by `_CREEP` in an hour."""
+_ESTABLISHED, _ESTABLISHED_MISSES = 100, 60
+"""Samples, and those not from the cache, after which an offset can rise only by `_CREEP` in an hour."""
+_LEAST_MISSES = 4
+_UNKNOWN = 0.7
+"""The offset that a replica may have until so many of its prompts should have missed the cache."""
 _YOUNG = 60
 _CREEP = 0.1
 _ERRORS = 1.5
 """Standard errors, by which an offset is in doubt."""
 _ENDS = (0.1, 0.93)
 _MOST_DOUBT = 0.3
+_LEAST_SPREAD = 0.1
+"""Sizes whose logarithms vary less than this show no trend."""
 _UNLIKE = 0.22
 """By which a replica may be slower than all its peers while their GPUs are not known to be alike."""
 _ALIKE = 0.08
@@ -64,6 +70,8 @@ class Facts:
     leeway: float = _UNLIKE
     version: str = ""
     """That of its oldest replica."""
+    cacheable: bool = False
+    """Whether it is prefill, which a prefix cache can shorten."""
 
 
 @dataclass
@@ -82,7 +90,7 @@ class Profile:
 
     def fit(self) -> None:
         values, sizes = (self.basis[name].astype(np.float64) for name in ("value", "size"))
-        self.shape = Shape(values, sizes, self.basis["shared"]) if len(values) else None
+        self.shape = Shape(values, sizes, self.basis["shared"], self.facts.cacheable) if len(values) else None
 
     def allowed(self, versions: NDArray[Any]) -> Floats:
         """The highest offset for replicas of these versions. A new version has no excuse."""
@@ -114,12 +122,13 @@ class Profile:
 
     def _place(self, baselines: Baselines, slots: Ints, hours: float) -> None:
         """An offset is the peers' median, unless its replica's samples demand another."""
+        assert self.shape is not None
         learned, placed, before = (baselines[name][slots] for name in ("learned", "placed", "offset"))
         low, middle, high, slowest = self._estimates(baselines, slots)
         # What all have in common belongs to the shape.
         common = np.median(middle)
-        offsets = np.clip(0, low - common, slowest - common)
-        established = placed & (learned >= _ESTABLISHED)
+        established = placed & (learned >= max(_ESTABLISHED, _ESTABLISHED_MISSES / self.shape.miss_share))
+        offsets = np.clip(before * established, low - common, slowest - common)
         offsets = np.where(established, np.minimum(offsets, before + _CREEP * hours), offsets)
         doubt = np.minimum((high - low) / np.where(offsets > 0, 2, 4), _MOST_DOUBT)
         doubt = np.where(established, doubt, (high - common - offsets).clip(0))
@@ -132,15 +141,19 @@ class Profile:
         count = np.minimum(baselines["learned"][slots], MAX_SAMPLES)
         values, sizes = (baselines[name][slots].astype(np.float64) for name in ("values", "sizes"))
         filled = np.arange(MAX_SAMPLES) < count[:, None]
-        residuals = Sorted(np.log(np.maximum(values, 1e-3) / self.shape.usual(sizes)), filled)
+        logs = np.log(np.maximum(values, 1e-3) / self.shape.usual(sizes))
+        residuals = Sorted(logs if self.facts.cacheable else _at_like_size(logs, sizes, filled), filled)
 
         def quantile(share: float, errors: float) -> Floats:
             own = share + errors * np.sqrt(share * (1 - share) / count)
             return residuals.quantile(own.clip(0, 1))[:, 0]
 
-        low, middle, high = (quantile(TOP, errors) for errors in (-_ERRORS, 0, _ERRORS))
+        misses = self.shape.miss_share
+        low, middle, high = (quantile(1 - (1 - TOP) * misses, errors) for errors in (-_ERRORS, 0, _ERRORS))
+        high = np.where(count * misses < _LEAST_MISSES, np.maximum(high, _UNKNOWN), high)
         # A faster replica is faster at both ends too. One that only has more hits is not.
-        ends = [quantile(share, _ERRORS) - np.median(quantile(share, 0) - middle) for share in _ENDS]
+        shares = (_ENDS[0], 1 - (1 - _ENDS[1]) * misses)
+        ends = [quantile(share, _ERRORS) - np.median(quantile(share, 0) - middle) for share in shares]
         return [low, middle, high, np.max([high, *ends], axis=0)]
 
     def _capped(self, baselines: Baselines, slots: Ints, own: Floats) -> Floats:
@@ -158,3 +171,17 @@ class Profile:
         )
         capped = np.minimum(own, self.allowed(baselines["workload"][slots]))
         return np.where(baselines["accepted"][slots], own, capped)
+
+
+def _at_like_size(residuals: Floats, sizes: Floats, filled: Mask) -> Floats:
+    """Each replica's residuals, less the trend with size that the replicas show one by one.
+
+    A slower replica holds each request longer, and so has more load. A curve through all replicas' samples
+    would put its slowness down to that load.
+    """
+    logs = np.log(np.maximum(sizes, 1)) * filled
+    means = logs.sum(axis=1, keepdims=True) / filled.sum(axis=1, keepdims=True)
+    spread = (logs - means) * filled
+    trend = (spread * residuals).sum() / ((spread**2).sum() + _LEAST_SPREAD**2 * filled.sum())
+    level: Floats = residuals - trend * (logs - np.median(means))
+    return level

@@ -2,19 +2,19 @@
 
 The distribution is learned, since no formula fits it. Under a prefix cache, prompts that are computed in full
 lie in a narrow band along the curve, and the others anywhere below. A slow replica moves that band, and that
-shows within a few requests, long before any median has moved out of its noise.
+shows within a few requests, long before any median has moved out of its noise. What lies below the band says
+nothing of speed, since how much the cache saves depends on the conversation.
 """
 
 from functools import cache
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hoplens_streams.detect.expect.curve import SAVED, TOP, Curve, cache_misses, quantiles
 from hoplens_streams.detect.signals import Floats, Ints, Mask
 
-TOP: Final = 0.8
-"""The quantile that the curve follows. It lies in the band unless nearly every prompt is cached."""
+QUICK: Final = 0.4
 
 _BIN = 0.04
 _GRID = np.arange(-6, 4, _BIN)
@@ -37,29 +37,36 @@ _SLOWDOWNS = ((0.44, 0.07), (0.9, 0.2), (2.0, 0.6))
 """The alternatives, as the mean and spread of a logarithm: 1.5 times, 2 to 3 times, and far slower."""
 _PARTLY = 0.35
 """The share of samples that the last alternative slows. The others slow all."""
-_SAVED = 0.5
-"""A prompt that took this much less than the curve, as a logarithm, came at least in part from the cache."""
 
 
 class Shape:
-    def __init__(self, values: Floats, sizes: Floats, shared: Mask) -> None:
-        self.smallest, self.small, self.largest = _quantiles(sizes, 0.005, 0.35, 0.995)
-        self.tail_ms = _quantiles(values, 0.95)[0]
+    def __init__(self, values: Floats, sizes: Floats, shared: Mask, cacheable: bool) -> None:
+        self.small, self.largest = quantiles(sizes, 0.35, 0.995)
+        self.tail_ms = quantiles(values, 0.95)[0]
         plain = ~shared if (~shared).sum() >= min(len(shared) / 2, _PER_CLASS) else np.ones_like(shared)
-        self._terms = _fit_curve(self._powers(sizes[plain]), values[plain])
-        count = min(max(int(plain.sum()) // _PER_CLASS, 1), _MOST_CLASSES)
-        self._edges = np.unique(_quantiles(sizes[plain], *(np.arange(1, count) / count)))
-        residuals, classes = np.log(values / self._curve(sizes)), self._class(sizes)
+        full = plain.copy()
+        if cacheable:
+            full[plain] = cache_misses(values[plain], sizes[plain])
+        self.miss_share = float(full.sum() / plain.sum())
+        self.hit_below = -SAVED if self.miss_share < 1 else -np.inf
+        """The residual below which a prompt came from the cache."""
+        self.quick_ms = quantiles(values[plain], 0.02, QUICK)
+        """The times between which the quickest prompts lie."""
+        self.curve = Curve(values[full], sizes[full])
+        count = min(max(int(full.sum()) // _PER_CLASS, 1), _MOST_CLASSES)
+        self._edges = np.unique(quantiles(sizes[full], *(np.arange(1, count) / count)))
+        residuals, classes = self.curve.residuals(values, sizes), self._class(sizes)
         self._tops, self._ceilings = np.zeros((2, len(self._edges) + 1))
         for number in range(len(self._tops)):
-            own = residuals[plain & (classes == number)]
-            top, ceiling = _quantiles(own if len(own) >= _BORROWED else residuals[plain], TOP, 0.97)
+            own = residuals[full & (classes == number)]
+            top, ceiling = quantiles(own if len(own) >= _BORROWED else residuals[full], TOP, 0.97)
             self._tops[number], self._ceilings[number] = top, ceiling - top + _WIDTHS[0]
         residuals -= self._tops[classes]
         self._ratios = np.stack([self._log_ratios(residuals[own], classes[own]) for own in (~shared, shared)])
-        self._ratios[1] *= shared.sum() >= min(_LEAST_SHARED, len(shared) / 2)
+        crowded = shared & (residuals > self.hit_below)
+        self._ratios[1] *= crowded.sum() >= min(_LEAST_SHARED, self.miss_share * len(shared) / 2)
         # In some engines a prompt's time grows with the others', and then tells more of load than of speed.
-        if shared.any() and self.beyond_ceiling(residuals[shared], sizes[shared]).mean() > _CROWDING:
+        if crowded.any() and self.beyond_ceiling(residuals[crowded], sizes[crowded]).mean() > _CROWDING:
             self._ratios[1] *= 0.4
         self.hits = np.array([_hits(residuals[own]) for own in (~shared, shared)])
         """Of prompts alone and of shared ones: the residual below which the better part of the cache's hits
@@ -67,7 +74,7 @@ class Shape:
 
     def usual(self, sizes: Floats) -> Floats:
         """In ms. Most take no longer."""
-        usual: Floats = self._curve(sizes) * np.exp(self._tops[self._class(sizes)])
+        usual: Floats = self.curve.at(sizes) * np.exp(self._tops[self._class(sizes)])
         return usual
 
     def beyond_ceiling(self, residuals: Floats, sizes: Floats) -> Mask:
@@ -79,47 +86,35 @@ class Shape:
         ratios: Floats = self._ratios[shared.astype(np.int64), self._class(sizes), _bin(residuals)]
         return ratios
 
-    def _powers(self, sizes: Floats) -> list[Floats]:
-        scaled = np.maximum(sizes, self.smallest) / max(self.largest, 1)
-        return [np.ones_like(scaled), scaled, scaled * scaled]
-
-    def _curve(self, sizes: Floats) -> Floats:
-        one, linear, square = self._powers(sizes)
-        curve: Floats = self._terms[0] * one + self._terms[1] * linear + self._terms[2] * square
-        return np.maximum(curve, 1e-3)
-
     def _class(self, sizes: Floats) -> Ints:
         return np.searchsorted(self._edges, sizes)
 
     def _log_ratios(self, residuals: Floats, classes: Ints) -> Floats:
         """By class, bin and alternative."""
-        count = len(self._tops)
-        if not len(residuals):
+        count, told = len(self._tops), self.hit_below < _GRID
+        if not (known := int((residuals > self.hit_below).sum())):
             return np.zeros((count, len(_GRID), len(_SLOWDOWNS)))
         cells = classes * len(_GRID) + _bin(residuals)
         counts = np.bincount(cells, minlength=count * len(_GRID)).reshape(count, -1).astype(np.float64)
         healthy = _smoothed(counts + _BORROWED * (count > 1) * counts.sum(axis=0) / len(residuals))
         slow = np.stack([healthy @ _blur(*slowdown) for slowdown in _SLOWDOWNS], axis=2)
         slow[..., -1] = _PARTLY * slow[..., -1] + (1 - _PARTLY) * healthy
-        stray = (_STRAY + 1 / len(residuals)) * _strays()
+        healthy, slow = (own / (own[:, told].sum(axis=1, keepdims=True) + 1e-12) for own in (healthy, slow))
+        stray = (_STRAY + 1 / known) * _strays()
         # Beyond all alternatives, slower is still no better.
         ratios: Floats = np.log((slow + stray[:, None]) / (healthy + stray)[..., None])
-        far = _quantiles(residuals, np.clip(1 - 2 / len(residuals), 0.5, 0.99))[0] + _SLOWDOWNS[1][0] < _GRID
+        tail = quantiles(residuals[residuals > self.hit_below], np.clip(1 - 2 / known, 0.5, 0.99))[0]
+        far = tail + _SLOWDOWNS[1][0] < _GRID
         ratios[:, far, 1:] = np.maximum.accumulate(ratios[:, :, 1:] * (_GRID > 0)[:, None], axis=1)[:, far]
         # Healthy outliers come in clumps, and evidence near 0 should fade and not wander.
-        faded: Floats = ratios.clip(-_MOST_AGAINST, _MOST_FOR) * (1, 1, 0.5) - _LEAK
+        faded: Floats = (ratios.clip(-_MOST_AGAINST, _MOST_FOR) * (1, 1, 0.5) - _LEAK) * told[:, None]
         return faded
 
 
-def _quantiles(values: Floats, *shares: float) -> Floats:
-    ordered: Floats = np.sort(values)[(np.array(shares, float) * (len(values) - 1)).round().astype(np.int64)]
-    return ordered
-
-
 def _hits(residuals: Floats) -> tuple[float, float]:
-    if len(residuals) < _LEAST_FOR_HITS or not len(hits := residuals[residuals < -_SAVED]):
+    if len(residuals) < _LEAST_FOR_HITS or not len(hits := residuals[residuals < -SAVED]):
         return -np.inf, 0
-    deep = _quantiles(hits, 0.45)[0]
+    deep = quantiles(hits, 0.45)[0]
     return deep, float((residuals <= deep).mean())
 
 
@@ -151,30 +146,3 @@ def _blur(shift: float, width: float) -> Floats:
 def _strays() -> Floats:
     weights: Floats = np.exp(-np.abs(_GRID) / 1.5)
     return weights / float(weights.sum())
-
-
-def _fit_curve(powers: list[Floats], values: Floats) -> NDArray[Any]:
-    """A parabola without negative terms, by quantile regression on relative errors.
-
-    Prefill takes a fixed time, a time for each token, and attention's time for each pair of tokens.
-    """
-    design = np.column_stack(powers)
-    used = np.array([True, True, len(values) >= 2 * _PER_CLASS])
-    terms = np.array([_quantiles(values, 0.1)[0], _quantiles(values, 0.95)[0], 0])
-    for _ in range(8):
-        curve = np.maximum(design @ terms, 1e-3)
-        errors = values / curve - 1
-        weights = np.where(errors > 0, TOP, 1 - TOP) / np.maximum(np.abs(errors), 0.05) / curve**2
-        normal, right = (design.T * weights) @ design, (design.T * weights) @ values
-        terms = _solve(normal, right, used.copy())
-    return terms
-
-
-def _solve(normal: Floats, right: Floats, used: Mask) -> Floats:
-    terms = np.zeros(len(right))
-    own = normal[used][:, used]
-    terms[used] = np.linalg.solve(own + np.diag(1e-6 * own.diagonal() + 1e-30), right[used])
-    if terms.min() >= 0:
-        return terms
-    used[terms.argmin()] = False
-    return _solve(normal, right, used)

@@ -8,10 +8,12 @@ from typing import Final
 import numpy as np
 
 from hoplens_streams.detect import saved
+from hoplens_streams.detect.expect import delay
 from hoplens_streams.detect.expect.baselines import Baselines, baseline_keys
 from hoplens_streams.detect.expect.block import Block, by_rank
 from hoplens_streams.detect.expect.history import open_baselines
 from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile, Trouble
+from hoplens_streams.detect.expect.shape import Shape
 from hoplens_streams.detect.runs import heads, ranks
 from hoplens_streams.detect.signals import MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE
@@ -96,7 +98,8 @@ class Work:
             profile = self._profiles.all[key]
             if profile.shape:
                 residuals, cold = self._weigh_work(profile, rows, was_firing[rows])
-                if block["signal"][rows[0]] == block.labels.ranks["prefill"]:
+                if profile.facts.cacheable:
+                    residuals[self._weigh_delay(profile.shape, rows)] = -np.inf
                     savings[block["row"][rows]] = _savings(profile, residuals, block["count"][rows] > 0, cold)
         rows = block.of_mode("savings")
         block.evidence[rows, 0], block.usual[rows] = savings[block["row"][rows]].T
@@ -140,6 +143,7 @@ class Work:
             gpu, model = (not block.labels.is_blank(block[name][first])[0] for name in ("workload", "note"))
             born, group = int(block["step"][rows].min()), int(block.hashes("group", first)[0])
             profiles[key] = Profile(Facts(group, born, gpu, model, refreshed=born))
+        profiles[key].facts.cacheable = bool(block["signal"][rows[0]] == block.labels.ranks["prefill"])
         baselines, slots = self._baselines, self._slots[rows]
         # A replica whose kind of GPU has become known is placed anew, among the peers that have the same.
         baselines["placed"][slots[baselines["profile"][slots] != key]] = False
@@ -166,8 +170,9 @@ class Work:
             )
         )
         residuals = np.log(block["value"][rows] / shape.usual(sizes)) - offsets
+        block.usual[rows[residuals <= shape.hit_below]] = np.nan
         # Little is known of what is larger than all before it, so it gets time in proportion.
-        oversize = np.log(np.maximum(sizes / max(shape.largest, 1), 1))
+        oversize = np.log(np.maximum(sizes / max(shape.curve.largest, 1), 1))
         evidence = shape.evidence(residuals - _GROWTH[signal] * oversize, sizes, shared)
         if not _FINE[signal]:
             # Answers that are decoded together share their luck, so they say less than their number.
@@ -190,8 +195,26 @@ class Work:
         block.evidence[rows] = evidence * (judged & (slots != NONE))[:, None]
         block.abnormal[rows] = block.evidence[rows].max(axis=1) > 0
         return np.where(
-            (oversize > 0) | ~placed, np.nan, residuals + offsets - baselines["offset"][slots]
+            (sizes > shape.largest) | ~placed, np.nan, residuals + offsets - baselines["offset"][slots]
         ), new
+
+    def _weigh_delay(self, shape: Shape, rows: Ints) -> Ints:
+        """Returns those of the rows that seem to be the cache's hits, though they came late."""
+        block, slots = self._block, self._slots[rows]
+        alone = np.flatnonzero(
+            (block["count"][rows] == 0) & self._baselines["placed"][slots] & (slots != NONE)
+        )
+        if shape.miss_share >= delay.MOST_MISSES or not len(alone):
+            return alone[:0]
+        rows, factors = rows[alone], np.exp(self._baselines["expected"][slots[alone]])
+        values, sizes = block["value"][rows] / factors, block["size"][rows]
+        lifted, nats = delay.weigh(shape, self._baselines, slots[alone], values, sizes)
+        # It counts toward the last alternative, far slower, whose test takes every hit for healthy.
+        before = block.evidence[rows, -1]
+        block.evidence[rows, -1] = np.where(lifted, before.clip(0), before) + nats
+        block.abnormal[rows] |= (late := nats > 0)
+        block.usual[rows[late]] = shape.quick_ms[1] * factors[late]
+        return alone[late]
 
     def _weigh_silences(self, rows: Ints) -> None:
         """A whole answer is silent until it is done, and a long prompt holds up all others."""

@@ -197,6 +197,8 @@ class Scene:
         self.now_ns, self.newest_request_ns = step * STEP_NS, fleet.newest_request_ns
         self.overloaded: set[str] = set()
         """The groups that have an incident for overload, or have just had one."""
+        self.flooded: set[str] = set()
+        """The groups whose overload came with more demand, until their queues and caches can have recovered."""
         self.blamed: set[str] = set()
         """The replicas of open incidents."""
 

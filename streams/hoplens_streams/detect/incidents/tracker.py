@@ -39,7 +39,8 @@ class Knowledge:
     incidents: list[Incident] = field(default_factory=list)
     controls: Controls = field(default_factory=Controls)
     faults: dict[str, int] = field(default_factory=dict)
-    """The latest step with a fault on `service NAME`, `model NAME` or `tenant NAME`, or `overload GROUP`."""
+    """The latest step with a fault on `service NAME`, `model NAME` or `tenant NAME`, with `overload GROUP`,
+    and with `flood GROUP`: an overload that came with more demand."""
     step: int = 0
 
 
@@ -58,16 +59,7 @@ class Tracker:
         starved = findings.expire(scene)
         if not known.incidents and not any(alarm.firing for alarm in known.fleet.alarms.values()):
             return
-        overloaded = (i for i in known.incidents if i.wide and i.causes[0] == "overload")
-        groups = {
-            scene.replica(name).group
-            for i in overloaded
-            for group in i.groups
-            for name in scene.members(group)
-        }
-        known.faults |= {f"overload {group}": scene.step for group in sorted(groups)}
-        recent = (name for name, step in known.faults.items() if scene.step - step <= _DRAINS)
-        scene.overloaded = {name.removeprefix("overload ") for name in recent if name.startswith("overload ")}
+        self._note_overloads(scene)
         scene.blamed = {name for incident in known.incidents for name in incident.replicas}
         # Open incidents come first, since their causes decide what joins them, and a group's trouble last.
         found = [(f, any(i.holds(f, scene) for i in known.incidents)) for f in findings.findings(scene)]
@@ -96,6 +88,22 @@ class Tracker:
     def finish(self, scene: Scene) -> None:
         for incident in self.known.incidents:
             self._write(incident, scene, "input_ended")
+
+    def _note_overloads(self, scene: Scene) -> None:
+        faults = self.known.faults
+
+        def lately(kind: str, steps: int) -> set[str]:
+            recent = (name.partition(" ") for name, step in faults.items() if scene.step - step <= steps)
+            return {group for its_kind, _, group in recent if its_kind == kind}
+
+        overloads = (own for own in self.known.incidents if own.wide and own.causes[0] == "overload")
+        members = (name for own in overloads for group in own.groups for name in scene.members(group))
+        flooded = lately("flood", _AFTERMATH)
+        for group in sorted({scene.replica(name).group for name in members}):
+            faults[f"overload {group}"] = scene.step
+            if group in flooded or any(own.firing for own in scene.of(group, "group_demand")):
+                faults[f"flood {group}"] = scene.step
+        scene.overloaded, scene.flooded = lately("overload", _DRAINS), lately("flood", _AFTERMATH)
 
     def _place(self, finding: Finding, scene: Scene) -> None:
         incidents = self.known.incidents

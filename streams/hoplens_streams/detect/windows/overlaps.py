@@ -40,6 +40,8 @@ _SAME_STEP_MS = 3
 """First tokens this close together came from one forward pass."""
 _UNSEEN_PREFILL_MS = 1000
 """A whole answer hides its first token. Its prompt is taken to be computed within this time."""
+_FIXED_MS, _MARGIN = 50, 1.5
+"""The most that a prompt takes whatever its size, and by how much prompts' speeds can differ."""
 _CLOCKS_MS = 30_000
 _BYTES_PER_SEQUENCE = 16_000
 """A context of this size adds about as much to a decode step as one more sequence does."""
@@ -90,7 +92,7 @@ class Overlaps:
 
     def prefill(self, own: Reports, steps: Ints) -> dict[str, NDArray[Any]]:
         """The time since earlier prompts were done, and the size of all that were done in that time."""
-        begin, size, shared, follows = (np.zeros(len(own)) for _ in range(4))
+        begin, size, shared, follows, hidden = (np.zeros(len(own)) for _ in range(5))
         for pairs in self._around(own["replica"], steps, own["arrival"] - _UNSEEN_PREFILL_MS, own["first"]):
             other, span = pairs.other, pairs.queries
             arrival, first, name = (own[column][span][pairs.query] for column in ("arrival", "first", "id"))
@@ -100,13 +102,26 @@ class Overlaps:
             unseen = other["whole"] & (other["arrival"] > arrival - _UNSEEN_PREFILL_MS)
             earlier = (other["arrival"] < arrival) | ((other["arrival"] == arrival) & (other["id"] < name))
             overtook = waits & ~earlier & (other["first"] < first)
-            begin[span] = pairs.most(other["first"], waits & earlier & (other["first"] < first))
-            size[span] = pairs.total(other["bytes"] * (mate | overtook))
+            ahead = waits & earlier & (other["first"] < first)
+            begin[span] = pairs.most(other["first"], ahead)
+            # A whole answer's prompt that queued just before this one was computed in its time.
+            last_ahead = pairs.most(other["arrival"], ahead)[pairs.query]
+            hidden[span] = pairs.total(
+                other["whole"] & earlier & (other["arrival"] > last_ahead) & (last_ahead > 0)
+            )
+            alone_ms = other["arrival"] - np.maximum(begin[span][pairs.query], arrival) - _FIXED_MS
+            for _ in range(2):
+                # One that came late, and was done far sooner than its size allows, came from the cache.
+                most = (
+                    _MARGIN * (own["bytes"] + size)[span][pairs.query] * (other["first"] - other["arrival"])
+                )
+                computed = (mate | overtook) & (other["bytes"] * alone_ms <= most)
+                size[span] = pairs.total(other["bytes"] * computed)
             shared[span] = pairs.total((waits & ~overtook) | mate | (unseen & (other["arrival"] < first)))
             follows[span] = pairs.total(mate & earlier)
         begin = np.maximum(begin, own["arrival"])
         # Of prompts that were computed in one pass, the first stands for all.
-        whole = (follows == 0) & (begin > _oldest_ms(steps))
+        whole = (follows + hidden == 0) & (begin > _oldest_ms(steps))
         return {
             "prefill_ms": np.where(whole, own["first"] - begin, np.nan),
             "prompt_bytes": size + own["bytes"],
