@@ -94,7 +94,8 @@ class Cluster:
     def _send(self, request: Request, engine: Engine, rng: random.Random) -> None:
         own, now_s = self.replicas[request.replica], request.start_s
         broken = own.broken if own.broken_s[0] <= now_s < own.broken_s[1] else ""
-        engine.run(now_s + 0.5 * (self.later_s[0] <= now_s < self.later_s[1]))
+        request.queued_s = now_s + 0.5 * (self.later_s[0] <= now_s < self.later_s[1])
+        engine.run(request.queued_s)
         if broken in ("refuses", "killed"):
             request.outcome, request.end_s = "refused", now_s + 0.0002
         elif broken == "hangs":

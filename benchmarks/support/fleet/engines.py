@@ -98,7 +98,7 @@ class Engine:
                     (n for n, block in enumerate(request.prefix) if block not in self._cache),
                     len(request.prefix),
                 )
-                request.left = max(request.prompt - hits * BLOCK_TOKENS, 16)
+                request.left, request.begun_s = max(request.prompt - hits * BLOCK_TOKENS, 16), self.now_s
             tokens = {"chunked": budget, "shared": model.budget / len(admitted)}.get(model.policy, math.inf)
             shares.append((request, min(request.left, tokens)))
             budget -= shares[-1][1]

@@ -10,7 +10,6 @@ from benchmarks.support.fleet.traffic import Request
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.outcomes import FAILED
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.requests import MATCHED_ATTEMPTS, OPEN_ATTEMPTS
 
@@ -99,11 +98,10 @@ def batches(
         (record, record.from_columns({n: own[n] for n in own.column_names if n in record.arrow.names}))
         for record, own in given
     ]
-    results = [
+    return [
         Batch(record, own.filter(own["time"].cast(pa.int64()).to_numpy() < EPOCH_NS + until_s * SECOND))
         for record, own in tables
     ]
-    return results + [_gpus(replicas, until_s)] * named
 
 
 def _columns(attempts: list[Request]) -> dict[str, Any]:
@@ -144,20 +142,3 @@ def _progress(common: pa.Table, start: Any, first: Any, last: Any, end: Any) -> 
         | columns
         | {"inferred": np.ones(len(rows), bool)}
     )
-
-
-def _gpus(replicas: list[Replica], until_s: float) -> Batch:
-    """Only their product's name, each minute."""
-    rows = [
-        {
-            "time": EPOCH_NS + time_s * SECOND,
-            "node": node(number),
-            "uuid": "gpu0",
-            "mig_instance": "",
-            "source": "nvml",
-            "model": own.gpu,
-        }
-        for time_s in range(0, int(until_s), 60)
-        for number, own in enumerate(replicas)
-    ]
-    return Batch(GPU_SAMPLES, GPU_SAMPLES.from_rows(rows))

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.support.fleet import packets, rows
+from benchmarks.support.fleet import packets, rows, telemetry
 from benchmarks.support.fleet.traffic import Request
 from benchmarks.support.fleet.trials import FAULTS, Trial
 from benchmarks.support.incident_cases import revisions, stored_from
@@ -29,6 +29,8 @@ def with_queue_times(batches: list[Batch]) -> list[Batch]:
 def from_rows(trial: Trial, attempts: list[Request]) -> list[Row]:
     """Every revision of every incident."""
     batches = rows.batches(attempts, trial.cluster.replicas, trial.named, trial.until_s, trial.seed)
+    if trial.named:
+        batches += telemetry.batches(attempts, trial.cluster.replicas, trial.until_s, trial.seed % 4 < 2)
     return revisions(Site(), with_queue_times(batches))
 
 

@@ -34,6 +34,9 @@ class Request:
     # The rest is filled in as it is served.
     replica: int = -1
     start_s: float = 0
+    queued_s: float = 0
+    begun_s: float = 0
+    """When it joined the engine's queue, and left it."""
     first_s: float | None = None
     last_s: float | None = None
     end_s: float = 0

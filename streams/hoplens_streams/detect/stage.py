@@ -23,6 +23,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, floats, with_columns
 from hoplens_streams.detect import saved, upgrade
 from hoplens_streams.detect.causes import SIGNALS, read
+from hoplens_streams.detect.causes.engine import busy_with_prompts
 from hoplens_streams.detect.expect.block import by_rank
 from hoplens_streams.detect.expect.history import YARDSTICK
 from hoplens_streams.detect.held import Held
@@ -124,6 +125,8 @@ class DetectStage(Stage):
             parts += _merged(SignalTable(tables[SIGNAL_WINDOWS], context))
         if len(samples := joined(parts)):
             judged = self._judge.judge(samples, context.labels)
+            if len(busy := busy_with_prompts(samples, judged.usual, context.labels)):
+                results.append(Batch(ALARMS, context.labels.facts(busy)))
             if sampled is not None:
                 results.append(
                     Batch(JUDGED_REQUESTS, _judged(sampled, weights, parts[0], judged, context.labels))

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from benchmarks.support.fleet import rows, trials
+from benchmarks.support.fleet import rows, telemetry, trials
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
@@ -23,12 +23,15 @@ FIRST = STAGES.index(NodeWindows)
 
 
 @pytest.fixture(scope="module")
-def given():
+def given(request):
     needs.shared("public", "traces")
-    trial = trials.make("Prefill twice as slow", 0, 0, replicas=4, start_s=200)
+    trial = trials.make("Prefill twice as slow", 0, 0, replicas=4, start_s=200, kind=request.param)
+    if request.param == "agents":
+        trial.cluster.later_s = 200, 320
     hung = trial.cluster.replicas[min({0, 1} - trial.faulty)]
     hung.broken, hung.broken_s = "hangs", (330, 380)
     served = rows.batches(trial.cluster.serve(trial.requests), trial.cluster.replicas, True, 450, 0)
+    served += telemetry.batches(trial.cluster.attempts, trial.cluster.replicas, 450, dcgm=True)
     busy = during(100, 170, {"utilization": 1}, "a", otherwise={"utilization": 0.2})
     slow = during(100, 170, {"cluster_ms": 900, "switch_ms": 70}, "a")
     assert rows.EPOCH_NS == MIDNIGHT
@@ -76,7 +79,9 @@ class Partitioned:
         }
 
 
-@pytest.mark.parametrize(("seed", "partitions"), [(0, 1), (1, 3)])
+@pytest.mark.parametrize(
+    ("given", "seed", "partitions"), [("chat", 0, 1), ("chat", 1, 3), ("agents", 2, 2)], indirect=["given"]
+)
 def test_rows_do_not_depend_on_order_batches_watermark_steps_partitions_or_restarts(given, seed, partitions):
     whole, cut, rng, sent = Partitioned(1), Partitioned(partitions), random.Random(seed), 0
     for one in given:

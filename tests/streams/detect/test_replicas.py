@@ -12,7 +12,6 @@ from benchmarks.support.fleet.engines import Model
 from benchmarks.support.fleet.traffic import Request
 from benchmarks.support.incident_cases import revisions
 from hoplens_schemas.record import Batch
-from hoplens_schemas.records.gpu import GPU_SAMPLES
 from hoplens_schemas.records.probes import PROBE_FINDINGS
 from hoplens_schemas.site import Site, load_site
 from hoplens_streams.columns import with_columns
@@ -50,7 +49,7 @@ def run(change, *more, until_s=UNTIL, extra=()):
         names["model"] = [models[n] for n in own]
         return with_columns(table, **{name: pa.array(texts) for name, texts in names.items()})
 
-    given = [Batch(one.record, renamed(one.table)) for one in given if one.record is not GPU_SAMPLES]
+    given = [Batch(one.record, renamed(one.table)) for one in given]
     return revisions(Site(), [*scoring.with_queue_times(given), *more])
 
 

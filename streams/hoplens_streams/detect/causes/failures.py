@@ -10,12 +10,14 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.windows import REPLICA_WINDOWS
 from hoplens_streams.columns import equals, flags, floats
+from hoplens_streams.detect.causes import engine
 from hoplens_streams.detect.causes.family import Cause, Family, share
 from hoplens_streams.detect.causes.monitoring import sees_both_ways, sees_everything
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
 from hoplens_streams.detect.signals import STEP_NS, Signal
 from hoplens_streams.detect.windows.peers import called
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
+from hoplens_streams.detect.windows.silence import LONGEST_MS
 
 _DRAINING_NS = 60 * SECOND
 """For this long, a gateway may go on calling a pod that ends in good order."""
@@ -121,6 +123,12 @@ def _still_there(alarm: Alarm, scene: Scene) -> bool:
     return _not_leaving(alarm, scene) and not (gone and scene.now_ns - alarm.last_ns > _DRAINING_NS)
 
 
+def _hangs(alarm: Alarm, scene: Scene) -> bool:
+    """An engine with several ports, or whole answers, can be at work while one port shows no output."""
+    starved = alarm.signs[-1].value < LONGEST_MS and engine.works_through_a_queue(alarm.node, scene)
+    return _still_there(alarm, scene) and not starved
+
+
 def _refine(finding: Finding, scene: Scene) -> bool:
     causes = finding.causes & {cause.name for cause in _CAUSES}
     for name in finding.replicas:
@@ -144,7 +152,7 @@ FAMILY: Final = Family(
     {
         "refused": _still_there,
         "failed": _still_there,
-        "silent": _still_there,
+        "silent": _hangs,
         "unanswered": lambda alarm, scene: _still_there(alarm, scene) and sees_everything(alarm, scene),
         "failed_requests": sees_both_ways,
         "tenant_failures": sees_both_ways,

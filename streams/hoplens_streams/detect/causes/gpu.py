@@ -24,6 +24,7 @@ _WORKS = 0.05
 """The utilization from which a GPU is back, once `_RESET` has passed since its XID."""
 _RESET = MINUTE // 2
 _GIVEN_UP = 24 * HOUR
+_MOSTLY_IDLE = 0.5
 
 _CAUSES = (
     Cause(
@@ -144,6 +145,18 @@ def _no_answer_since(alarm: Alarm, scene: Scene) -> bool:
     return scene.node(alarm.node).served <= alarm.seen + _RESET
 
 
+def is_busier(node: str, scene: Scene) -> bool:
+    """Utilization is the share of time in which any kernel runs, so one stream can bring it to 100%."""
+    rises = (own for own in scene.on(node, "gpu_utilization") if own.signs)
+    return bool(scene.on(node, "tensor_active")) or any(own.figures()[1] <= _MOSTLY_IDLE for own in rises)
+
+
+def _is_saturated(alarm: Alarm, scene: Scene) -> bool:
+    slow = scene.on(alarm.node, "prefill", "decode", "whole", "first_content", "whole_answer")
+    felt = bool(scene.on(alarm.node, "tensor_active")) or any(own.firing for own in slow)
+    return felt and alarm.figures()[1] <= _MOSTLY_IDLE and not_from_demand(alarm, scene)
+
+
 def _is_capped(alarm: Alarm, scene: Scene) -> bool:
     return any(
         own.score for own in scene.on(alarm.node, "capped_clock", "gpu_utilization", "prefill", "decode")
@@ -160,7 +173,7 @@ FAMILY: Final = Family(
     _CAUSES,
     _SIGNALS,
     {GPU_EVENTS: _xids, GPU_SAMPLES: _samples},
-    {"gpu_utilization": not_from_demand, "power_limit": _is_capped},
+    {"gpu_utilization": _is_saturated, "power_limit": _is_capped},
     {"xid": _no_answer_since},
     _refine,
 )

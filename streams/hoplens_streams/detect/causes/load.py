@@ -12,7 +12,7 @@ from hoplens_streams.columns import equals, floats
 from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request, share
 from hoplens_streams.detect.causes.monitoring import sees_both_ways
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
-from hoplens_streams.detect.signals import Signal
+from hoplens_streams.detect.signals import HOUR, Signal
 from hoplens_streams.detect.windows.peers import called
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
@@ -21,6 +21,7 @@ _BYTES_PER_REQUEST = 32_000
 _PINNED_S = 45
 """After this long, a surge no longer excuses a full GPU or queue."""
 _REJECTING_S = 30
+_RELEARNED = HOUR
 _SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
 
 _CAUSES = (
@@ -102,12 +103,16 @@ def is_surging(node: str, scene: Scene) -> bool:
     )
 
 
+def is_overloaded(node: str, scene: Scene) -> bool:
+    return bool(scene.groups_on(node) & (scene.overloaded | scene.flooded))
+
+
 def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
-    """A surge of requests fills a healthy GPU and its queue. Where all peers queue, that is an overload."""
-    if not is_surging(alarm.node, scene):
-        return not scene.groups_on(alarm.node) & scene.overloaded
+    """A surge of requests fills a healthy GPU. So do any at all, if what is usual was learned without."""
+    if is_overloaded(alarm.node, scene) or scene.step - scene.node(alarm.node).woke < _RELEARNED:
+        return False
     crowded = any(len(scene.members(g)) > 1 and scene.of(g, "queue") for g in scene.groups_on(alarm.node))
-    return alarm.lasted_s >= _PINNED_S and not crowded
+    return not is_surging(alarm.node, scene) or (alarm.lasted_s >= _PINNED_S and not crowded)
 
 
 def _same_demand_and_speed(alarm: Alarm, scene: Scene) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.windows import REQUEST_WINDOWS, WORK_WINDOWS
 from hoplens_streams.columns import equals, flags, floats
-from hoplens_streams.detect.causes import storage
+from hoplens_streams.detect.causes import engine, storage
 from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request
 from hoplens_streams.detect.causes.load import is_surging
 from hoplens_streams.detect.causes.monitoring import sees_both_ways
@@ -95,13 +95,14 @@ def _requests(rows: SignalTable) -> Iterator[Samples]:
 def _without_attempts(alarm: Alarm, scene: Scene) -> bool:
     """The whole wait is mostly queueing, so it counts only where no replica's own work can be judged well.
 
-    That is so without replicas, and for one that has neither peers nor a history.
+    That is so without replicas, and for one that has neither peers nor a history. It also counts where the
+    engine explains it.
     """
     replicas = {*scene.replicas_on(alarm.node), *scene.members(alarm.group)}
     young = all(alarm.start_ns - scene.replica(name).first_ns < _YOUNG_NS for name in replicas)
     alone = all(scene.members(scene.replica(name).group) == [name] for name in replicas)
     needed_s = _DESPITE_SURGE_S if is_surging(alarm.node, scene) else _UNEXPLAINED_S
-    return alarm.lasted_s >= needed_s and young and alone
+    return alarm.lasted_s >= needed_s and ((young and alone) or engine.explains_waits(alarm, scene))
 
 
 def _prefill_matters(alarm: Alarm, scene: Scene) -> bool:

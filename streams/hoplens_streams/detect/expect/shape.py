@@ -52,10 +52,10 @@ class Shape:
         """The residual below which a prompt came from the cache."""
         self.quick_ms = quantiles(values[plain], 0.02, QUICK)
         """The times between which the quickest prompts lie."""
-        self.curve = Curve(values[full], sizes[full])
+        self._curve = Curve(values[full], sizes[full])
         count = min(max(int(full.sum()) // _PER_CLASS, 1), _MOST_CLASSES)
         self._edges = np.unique(quantiles(sizes[full], *(np.arange(1, count) / count)))
-        residuals, classes = self.curve.residuals(values, sizes), self._class(sizes)
+        residuals, classes = self._curve.residuals(values, sizes), self._class(sizes)
         self._tops, self._ceilings = np.zeros((2, len(self._edges) + 1))
         for number in range(len(self._tops)):
             own = residuals[full & (classes == number)]
@@ -74,8 +74,13 @@ class Shape:
 
     def usual(self, sizes: Floats) -> Floats:
         """In ms. Most take no longer."""
-        usual: Floats = self.curve.at(sizes) * np.exp(self._tops[self._class(sizes)])
+        usual: Floats = self._curve.at(sizes) * np.exp(self._tops[self._class(sizes)])
         return usual
+
+    def oversize(self, sizes: Floats) -> Floats:
+        """As a logarithm. Little is known of what is larger than all before it, so it gets more time."""
+        oversize: Floats = np.log(np.maximum(sizes / max(self._curve.largest, 1), 1))
+        return oversize
 
     def beyond_ceiling(self, residuals: Floats, sizes: Floats) -> Mask:
         """Which took longer than a cold cache explains. A residual is log(time / `usual`)."""

@@ -171,9 +171,7 @@ class Work:
         )
         residuals = np.log(block["value"][rows] / shape.usual(sizes)) - offsets
         block.usual[rows[residuals <= shape.hit_below]] = np.nan
-        # Little is known of what is larger than all before it, so it gets time in proportion.
-        oversize = np.log(np.maximum(sizes / max(shape.curve.largest, 1), 1))
-        evidence = shape.evidence(residuals - _GROWTH[signal] * oversize, sizes, shared)
+        evidence = shape.evidence(residuals - _GROWTH[signal] * shape.oversize(sizes), sizes, shared)
         if not _FINE[signal]:
             # Answers that are decoded together share their luck, so they say less than their number.
             evidence = evidence * (0, 0.6, 1) * ~shared[:, None]
@@ -232,7 +230,9 @@ class Work:
         )
         for key, own in streams:
             if (profile := profiles.get(key)) and profile.shape:
-                limits[own] = _PATIENCE_MS + _WORK_ALLOWED * profile.shape.usual(block["size"][own])
+                sizes = block["size"][own]
+                longest = profile.shape.usual(sizes) * np.exp(profile.shape.oversize(sizes))
+                limits[own] = _PATIENCE_MS + _WORK_ALLOWED * longest
                 limits[own] = limits[own].clip(max=_MOST_PATIENCE_MS)
                 counts[own] = profile.facts.recent
         for key, own in wholes:

@@ -18,7 +18,7 @@ MAX_SERVICES: Final = 256
 _RECENT = 24
 _FACTS = 8
 _ACTIVE = 5 * MINUTE
-_FADES = 2 * MINUTE
+_FADES = _PAUSE = 2 * MINUTE
 _FORGET = 14 * 24 * HOUR
 
 
@@ -161,9 +161,17 @@ class Node:
     seen: int = 0
     served: int = 0
     """The latest step with an answered request."""
+    since: int = 0
+    woke: int = 0
+    """The step of its first telemetry, and the latest in which it answered after a pause."""
     usual_wait_ms: float = 0
     services: dict[str, int] = field(default_factory=dict)
     facts: dict[str, list[Fact]] = field(default_factory=dict)
+
+    def note_answer(self, step: int) -> None:
+        if 0 < max(self.served, self.since) <= step - _PAUSE:
+            self.woke = step
+        self.served = step
 
 
 @dataclass(slots=True)
@@ -198,7 +206,7 @@ class Scene:
         self.overloaded: set[str] = set()
         """The groups that have an incident for overload, or have just had one."""
         self.flooded: set[str] = set()
-        """The groups whose overload came with more demand, until their queues and caches can have recovered."""
+        """The groups whose overload came with more demand, until queues and caches can have recovered."""
         self.blamed: set[str] = set()
         """The replicas of open incidents."""
 

@@ -166,7 +166,7 @@ def _note_request(
     own = scene.note_service(node, service)
     scene.newest_request_ns = scene.fleet.newest_request_ns = max(scene.newest_request_ns, start)
     if wait_ms is not None:
-        node.served = scene.step
+        node.note_answer(scene.step)
     if usual_ms:
         # Of the smaller requests, since a delay matters most to them.
         node.usual_wait_ms = min(usual_ms, 1.05 * node.usual_wait_ms or usual_ms)
@@ -205,7 +205,8 @@ def _note_replica(
         replica.inferred_ns = scene.now_ns
     own = scene.note_node(node)
     if answered:
-        replica.answered = own.served = step
+        replica.answered = step
+        own.note_answer(step)
 
 
 def _note_pod(scene: Scene, name: str, event: str, detail: str, time: int) -> None:
@@ -245,7 +246,8 @@ def _note_alarm(
         scene.note_fact(scene.note_node(node).facts.setdefault(name, []), Fact(at, note, value))
         return
     if mode == "told" and node:
-        scene.note_node(node)
+        own = scene.note_node(node)
+        own.since = own.since or scene.step
     scene.note_alarm(
         (name, group, node, subject),
         Sign(at, value, usual, note),

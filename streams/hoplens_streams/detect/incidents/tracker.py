@@ -236,9 +236,12 @@ class Tracker:
 
 def _calm(incident: Incident, scene: Scene) -> int:
     """The least steps since its last sign. Slowness that took long to see can hide for longer still."""
-    if incident.causes[0] not in ("slow_replica", "bad_deploy") or incident.starved:
+    if incident.starved:
         return 0
     suspects = (own for key in incident.alarms if (own := scene.fleet.alarms.get(key)) and not own.muted)
-    if any(SIGNALS[own.name].mode == "work" and own.signed > scene.step - _CALM for own in suspects):
+    signals = [SIGNALS[own.name] for own in suspects if own.signed > scene.step - _CALM]
+    if any(own.mode == "work" or (own.mode, own.power) == ("level", "opens") for own in signals):
         return _LONGEST_CALM
+    if incident.causes[0] not in ("slow_replica", "bad_deploy"):
+        return 0
     return min(6 * (incident.opened - incident.start_ns // STEP_NS) - MINUTE, _LONGEST_CALM)

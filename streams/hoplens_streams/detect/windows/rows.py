@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.record import Record
+from hoplens_schemas.records.windows import ALARMS
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import integers
 from hoplens_streams.detect.runs import heads, ranks
@@ -73,6 +74,14 @@ class Labels:
             own = samples[name]
             columns[name] = self.texts(own) if name in TEXTS else np.ascontiguousarray(own)
         return record.from_columns(columns)
+
+    def facts(self, samples: Samples) -> pa.Table:
+        """Samples that need no judging, as rows of alarms."""
+        blank = dict.fromkeys(
+            ("usual", "total", "trials", "score", "start"), np.zeros(len(samples), np.int64)
+        )
+        no = np.zeros(len(samples), bool)
+        return self.table(ALARMS, samples, abnormal=no, firing=no, **blank)
 
 
 @dataclass

@@ -51,9 +51,9 @@ class Output:
             np.maximum(np.maximum(last, longest), now - LONGEST_MS),
             np.add.reduceat(overdue * 1, firsts),
         )
-        due = (
-            overdue & (reports["first"] == NEVER) & (reports["arrival"] <= began[window] + _FIRST_PROMPTS_MS)
-        )
+        # An engine may work on all its prompts at once. Once it has streams, those show that it lives.
+        first = (reports["arrival"] <= began[window] + _FIRST_PROMPTS_MS) | (last[window] == 0)
+        due = overdue & (reports["first"] == NEVER) & first
         # A few streams may only seem to flow, because their end has not been reported.
         silent = (4 * flowing <= waiting) & (
             now - began >= np.where(flowing, _DESPITE_STREAMS_MS, _OVERDUE_MS)

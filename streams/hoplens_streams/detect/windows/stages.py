@@ -170,7 +170,5 @@ def _signal_windows(samples: Samples, labels: Labels) -> list[Batch]:
     if len(judged := samples[~of_mode(samples, "fact", "told")]):
         results.append(Batch(SIGNAL_WINDOWS, labels.table(SIGNAL_WINDOWS, judged)))
     if len(facts):
-        zeros, no = np.zeros(len(facts), np.int64), np.zeros(len(facts), bool)
-        blank = {"usual": zeros, "total": zeros, "trials": zeros, "score": zeros, "start": zeros}
-        results.append(Batch(ALARMS, labels.table(ALARMS, facts, abnormal=no, firing=no, **blank)))
+        results.append(Batch(ALARMS, labels.facts(facts)))
     return results
