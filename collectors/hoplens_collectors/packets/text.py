@@ -22,7 +22,8 @@ _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 def distinct(raw: NDArray[Any]) -> tuple[list[bytes], NDArray[np.intp]]:
     """The distinct texts, which zeros pad, and each row's place among them. An empty row's is past them."""
     filled = raw[:, 0] != 0
-    encoded = _binary(raw[filled]).dictionary_encode()
+    # NumPy copies a row faster as one value than byte by byte.
+    encoded = _binary(raw.view(f"V{raw.shape[1]}")[:, 0][filled][:, None]).dictionary_encode()
     values = [value.rstrip(b"\0") for value in encoded.dictionary.to_pylist()]
     places = np.full(len(raw), len(values))
     places[filled] = encoded.indices

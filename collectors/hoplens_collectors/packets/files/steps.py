@@ -16,6 +16,7 @@ from hoplens_collectors.packets.frames import NO_FRAMES, Frames, join
 from hoplens_collectors.packets.state.packet import TCP
 from hoplens_collectors.packets.wire.summary import headers_of
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
+from hoplens_schemas.jit import entry
 
 LEAST_STEP_NS = SECOND
 _AGREEMENT_NS = 100 * MILLISECOND
@@ -101,20 +102,33 @@ def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, NDArray
             yield block, none
             continue
         frames, held = join([held, block]) if len(held) else block, NO_FRAMES
-        times = np.concatenate([before.index["time"], frames.index["time"]])
-        may_jump = len(times) and np.ptp(times) > LEAST_STEP_NS
-        places = np.flatnonzero(abs(np.diff(times if may_jump else times[:0])) > LEAST_STEP_NS) + 1
-        places = places[places >= len(before)]
-        late = places[places > len(times) - _CONTEXT_FRAMES]
-        if len(late) and block is not NO_FRAMES and not capture.is_pipe:
-            cut = late[0] - len(before)
-            frames, held, places = frames[:cut], join([frames[cut:]]), places[places < late[0]]
-        jumps = _examine([before, frames, held], times, places, number - len(before)) if len(places) else none
+        jumps = none
+        if _has_jump(frames.index, int(before.index["time"][-1]) if len(before) else END):
+            times = np.concatenate([before.index["time"], frames.index["time"]])
+            places = np.flatnonzero(abs(np.diff(times)) > LEAST_STEP_NS) + 1
+            places = places[places >= len(before)]
+            late = places[places > len(times) - _CONTEXT_FRAMES]
+            if len(late) and block is not NO_FRAMES and not capture.is_pipe:
+                cut = late[0] - len(before)
+                frames, held, places = frames[:cut], join([frames[cut:]]), places[places < late[0]]
+            if len(places):
+                jumps = _examine([before, frames, held], times, places, number - len(before))
         before = join(
             [before[max(len(before) + len(frames) - _CONTEXT_FRAMES, 0) :], frames[-_CONTEXT_FRAMES:]]
         )
         number += len(frames)
         yield frames, jumps
+
+
+@entry
+def _has_jump(index: NDArray[np.void], time_before: int) -> bool:
+    """Few blocks do, and NumPy would take four passes to say so. END stands for no frame before."""
+    for number in range(len(index)):
+        time = index[number].time
+        if time_before != END and abs(time - time_before) > LEAST_STEP_NS:
+            return True
+        time_before = time
+    return False
 
 
 def _examine(
