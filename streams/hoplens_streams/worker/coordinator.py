@@ -187,7 +187,6 @@ def _due(offers: list[tuple[int, Offer]], until_ns: int) -> list[tuple[int, Offe
             # One that seems later than its offer is from before a clock was set back, and does not wait.
             if until_ns < (appended_ns := header[_APPENDED]) <= offered_ns:
                 break
-            if appended_ns > latest_ns:
-                latest_ns = appended_ns
+            latest_ns = appended_ns if appended_ns > latest_ns else latest_ns
             due.append((latest_ns, offer, header))
     return sorted(due, key=itemgetter(0))

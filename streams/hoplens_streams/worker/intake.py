@@ -132,10 +132,7 @@ def _names(label: str | None) -> tuple[str, ...]:
     if len(label or "") > _MAX_TAPS_TEXT:
         raise WireError(f"the labels taps and expects may each have {_MAX_TAPS_TEXT} characters")
     names = [] if label is None else json.loads(label)
-    if not (isinstance(names, list) and len(names) <= _MAX_TAPS and all(map(_is_name, names))):
+    listed = isinstance(names, list) and len(names) <= _MAX_TAPS
+    if not (listed and all(isinstance(name, str) and name.isprintable() for name in names)):
         raise WireError("the labels taps and expects must each be a JSON list of names")
     return tuple(names)
-
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable()

@@ -202,13 +202,12 @@ class Worker:
         """Save the tasks that are due, and drop those that have gone to another worker."""
         now, interval_s = time.monotonic(), self._site.worker.checkpoint_s
         self._save_at, gone = now + interval_s, self._tasks.keys() - self._agents.assigned
-        changed = {at: task for at, task in self._tasks.items() if task.offset != self._saved[at][0]}
-        due = [at for at in changed if last or at in gone or now >= self._saved[at][1]]
-        saved = {}
+        changed = [at for at, task in self._tasks.items() if task.offset != self._saved[at][0]]
+        due, saved = [at for at in changed if last or at in gone or now >= self._saved[at][1]], {}
 
         def checkpoints() -> Iterator[Checkpoint]:
             for partition in due:
-                offset, state = changed[partition].offset, changed[partition].save()
+                offset, state = self._tasks[partition].offset, self._tasks[partition].save()
                 intervals = min(1 + len(state) // INTERVAL_BYTES, MAX_INTERVALS)
                 saved[partition] = offset, now + interval_s * intervals
                 if _fits(partition, state):

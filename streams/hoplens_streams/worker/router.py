@@ -91,9 +91,7 @@ class Router:
             self._decoded[partition] = {offset: one for offset, one in cached.items() if offset >= start}
 
     def save(self) -> bytes:
-        return snapshot.pack(
-            {"offset": self.offset, "step": self._step, "offsets": list(self.offsets.items())}
-        )
+        return snapshot.pack({"offset": self.offset, "step": self._step, "offsets": [*self.offsets.items()]})
 
     def restore(self, data: bytes) -> None:
         saved, _ = snapshot.unpack(data)

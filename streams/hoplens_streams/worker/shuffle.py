@@ -120,7 +120,8 @@ class Shuffle:
             targets = self._stages[index].keys(batch) % np.uint64(self._partitions)
             for number, piece in _split(batch.table, targets.astype(np.uint8)):
                 self._shares[Partition(self._topics[index], number)].append(Part(timeline, record, piece))
-        for topic in self._listeners(record):
+        later = range(self._own.stop, len(self._stages))
+        for topic in sorted({self._topics[at] for at in later if record in self._stages[at].broadcast}):
             for _, piece in _split(batch.table, np.zeros(len(batch.table), np.uint8)):
                 for number in range(self._partitions):
                     self._shares[Partition(topic, number)].append(Part(timeline, record, piece))
@@ -142,10 +143,6 @@ class Shuffle:
                     output.dead_rows(partition.topic.removeprefix(INTERNAL), batches[0].read(), "oversized")
                     value = envelope._replace(batches=()).encode()
                 (output.messages if is_next else output.early).append(Outgoing(partition, value))
-
-    def _listeners(self, record: Record) -> list[str]:
-        later = range(self._own.stop, len(self._stages))
-        return sorted({self._topics[index] for index in later if record in self._stages[index].broadcast})
 
 
 def _split(table: pa.Table, targets: NDArray[np.uint8]) -> Iterator[tuple[int, Serialized]]:

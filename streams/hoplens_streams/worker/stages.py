@@ -59,8 +59,7 @@ class TimelineStages:
             self._make_stages(self._states())
         period_ns = pipeline.STAGES[self._group.stages.start].period_ns
         # Late rows may pile up behind a watermark that stands still, so those do not wait.
-        moved = before.ns < self.done.ns < END
-        if period_ns and moved and before.ns // period_ns == self.done.ns // period_ns:
+        if period_ns and self.done.ns // period_ns * period_ns <= before.ns < self.done.ns < END:
             return
         for record in list(self._pending):
             batch = Batch(record, table_of(record, self._pending.pop(record)))
