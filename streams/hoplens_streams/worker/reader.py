@@ -19,7 +19,7 @@ from hoplens_streams.worker.messages import Message, Partition
 
 MAX_BATCH_BYTES = 32 << 20
 """What a fetch may bring, and what a zstd batch may unpack to."""
-_AHEAD_BYTES = 4 << 20
+_AHEAD_BYTES = 8 << 20
 """A partition that brings so much while others are waited for is no longer fetched."""
 _SILENCE_S = 10
 _SETTINGS = {
@@ -31,11 +31,9 @@ _SETTINGS = {
     "check.crcs": True,
     "fetch.min.bytes": 1 << 16,
     "fetch.wait.max.ms": 100,
-    # What is queued of a partition is thrown away when it is no longer fetched, so the queue is short.
-    "fetch.max.bytes": 1 << 20,
-    "max.partition.fetch.bytes": 1 << 18,
-    "fetch.queue.backoff.ms": 10,
-    "queued.max.messages.kbytes": 2 << 10,
+    "fetch.max.bytes": 4 << 20,
+    "fetch.queue.backoff.ms": 20,
+    "queued.max.messages.kbytes": 16 << 10,
     "receive.message.max.bytes": MAX_BATCH_BYTES,
 }
 
