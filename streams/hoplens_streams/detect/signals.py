@@ -62,7 +62,7 @@ class Signal:
     floor_ms: float | None = None
     """What a latency must rise by. Without it, a share of the service's usual wait."""
     tails: float = 0
-    """A latency's limit is at least this many times its usual 95th percentile."""
+    """Its limit is at least this many times its usual 95th percentile."""
     growth: float = 1
     """The power of its size with which work may grow further, beyond the sizes that were learned."""
     chance: float = 0.05

@@ -24,7 +24,6 @@ _WORKS = 0.05
 """The utilization from which a GPU is back, once `_RESET` has passed since its XID."""
 _RESET = MINUTE // 2
 _GIVEN_UP = 24 * HOUR
-_MOSTLY_IDLE = 0.5
 
 _CAUSES = (
     Cause(
@@ -55,7 +54,17 @@ _SIGNALS = (
         "capped_clock", "gpu_throttling", "under its power cap, a GPU's clock runs at", "MHz", 200, "confirms"
     ),
     level("power_limit", "gpu_throttling", "a GPU is held at a power cap of", "W", 20, "confirms"),
-    level("gpu_utilization", "gpu_saturation", "GPU utilization is", "ratio", 0.7, "confirms", steps=4),
+    # This is the share of time in which any kernel runs. Where one stream often fills it, it says nothing.
+    level(
+        "gpu_utilization",
+        "gpu_saturation",
+        "GPU utilization is",
+        "ratio",
+        0.7,
+        "confirms",
+        steps=4,
+        tails=1.02,
+    ),
     level("tensor_active", "gpu_saturation", "tensor activity is", "ratio", 0.15, "explains"),
 )
 
@@ -146,15 +155,13 @@ def _no_answer_since(alarm: Alarm, scene: Scene) -> bool:
 
 
 def is_busier(node: str, scene: Scene) -> bool:
-    """Utilization is the share of time in which any kernel runs, so one stream can bring it to 100%."""
-    rises = (own for own in scene.on(node, "gpu_utilization") if own.signs)
-    return bool(scene.on(node, "tensor_active")) or any(own.figures()[1] <= _MOSTLY_IDLE for own in rises)
+    return bool(scene.on(node, "gpu_utilization", "tensor_active"))
 
 
 def _is_saturated(alarm: Alarm, scene: Scene) -> bool:
     slow = scene.on(alarm.node, "prefill", "decode", "whole", "first_content", "whole_answer")
     felt = bool(scene.on(alarm.node, "tensor_active")) or any(own.firing for own in slow)
-    return felt and alarm.figures()[1] <= _MOSTLY_IDLE and not_from_demand(alarm, scene)
+    return felt and not_from_demand(alarm, scene)
 
 
 def _is_capped(alarm: Alarm, scene: Scene) -> bool:

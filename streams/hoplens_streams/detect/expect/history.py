@@ -114,8 +114,9 @@ class History:
         baselines, used, rise, sigmas = self._baselines, self._used, _RISE[signal], _SPREAD[signal]
         share = 1 + np.maximum(rise, sigmas * baselines["relative_jitter"][used])
         latency = usual * np.maximum(share, baselines["relative_tail"][used]) + floor
-        latency = np.maximum(latency, np.minimum(_TAILS[signal] * baselines["tail"][used], _MOST_FOR_TAIL_MS))
         ratio = usual + rise * np.maximum(1 - usual, _LEAST_HEADROOM)
         level = usual + np.maximum(np.maximum(rise, sigmas * baselines["jitter"][used]), usual)
-        limits: Floats = np.where(_LEVEL[signal], np.where(_RATIO[signal], ratio, level), latency)
-        return limits
+        limits = np.where(_LEVEL[signal], np.where(_RATIO[signal], ratio, level), latency)
+        tail = np.minimum(_TAILS[signal] * baselines["tail"][used], _MOST_FOR_TAIL_MS)
+        highest: Floats = np.where(_TAILS[signal] > 0, np.maximum(limits, tail), limits)
+        return highest

@@ -29,6 +29,7 @@ _SETTLED = 2 * MINUTE
 _COLD = 10 * MINUTE
 """For this long, a new replica's cache may be cold."""
 _LEAST_DEEP_SHARE = 0.06
+_INDEPENDENT = 12
 _CACHE_LOSS = 0.4
 """The share of the cache's hits that is left in the fault that is tested for."""
 _PATIENCE_MS, _MOST_PATIENCE_MS = 6000, 50_000
@@ -100,7 +101,8 @@ class Work:
                 residuals, cold = self._weigh_work(profile, rows, was_firing[rows])
                 if profile.facts.cacheable:
                     residuals[self._weigh_delay(profile.shape, rows)] = -np.inf
-                    savings[block["row"][rows]] = _savings(profile, residuals, block["count"][rows] > 0, cold)
+                    shared, steps = block["count"][rows] > 0, block["step"][rows]
+                    savings[block["row"][rows]] = _savings(profile, residuals, shared, steps, cold)
         rows = block.of_mode("savings")
         block.evidence[rows, 0], block.usual[rows] = savings[block["row"][rows]].T
         block.abnormal[rows] = block.evidence[rows, 0] > 0
@@ -257,11 +259,14 @@ def _peers_too(evidence: Floats, steps: Ints, series: Ints) -> Mask:
     return too
 
 
-def _savings(profile: Profile, residuals: Floats, shared: Mask, excluded: Mask) -> Floats:
+def _savings(profile: Profile, residuals: Floats, shared: Mask, steps: Ints, excluded: Mask) -> Floats:
     """Each prompt's evidence that the cache is hit less often than usual, and the usual share of hits."""
     assert profile.shape is not None
     limit, usual = profile.shape.hits[shared.astype(np.int64)].T
     deep = residuals <= limit
     evidence = np.where(deep, np.log(_CACHE_LOSS), np.log((1 - _CACHE_LOSS * usual) / (1 - usual)))
     evidence *= ~excluded & ~np.isnan(residuals) & (usual >= _LEAST_DEEP_SHARE) & (len(profile.basis) >= 300)
+    # Few prompts at a time are of few conversations, and a conversation's prompts hit or miss together.
+    at_once = np.bincount(steps - steps.min())[steps - steps.min()]
+    evidence *= np.sqrt(np.minimum(at_once / _INDEPENDENT, 1)) * (profile.shape.miss_share < 1)
     return np.column_stack([evidence, usual])
