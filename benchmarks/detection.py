@@ -8,8 +8,7 @@ The engines are simulated, but for `vllm`, which needs HOPLENS_ENGINE_TOOLS (see
 import argparse
 import math
 import statistics
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 from benchmarks.support import vllm_runs
@@ -96,24 +95,25 @@ def healthy(options: argparse.Namespace) -> Iterator[str]:
     yield _head("Healthy, 8 replicas", "Hours", "False incidents", "p95 threshold", "Envoy")
     for name in (name for name in trials.HEALTHY if options.only in name):
         seeds = range(options.seed, options.seed + options.hours)
-        counts = [_false_alarms(trials.make(name, seed, options.part), options) for seed in seeds]
+        counts = [_false_alarms(trials.make(name, seed, options.part), options, _BASELINES) for seed in seeds]
         yield _row(name, options.hours, *map(sum, zip(*counts, strict=True)))
 
 
 def large(options: argparse.Namespace) -> Iterator[str]:
-    yield _head("Healthy, 800 replicas", "Minutes", "False incidents", "p95 threshold", "Envoy")
-    for seed in range(options.seed, options.seed + 2):
-        trial = trials.make("Steady", seed, options.part, 800, 60 * options.minutes)
-        yield _row(trial.kind, options.minutes, *_false_alarms(trial, options))
+    yield _head("Healthy, 800 replicas", "Minutes", "False incidents")
+    for seed, name in enumerate(trials.HEALTHY, options.seed):
+        if options.only in name:
+            trial = trials.make(name, seed, options.part, 800, 60 * options.minutes)
+            yield _row(name, options.minutes, _false_alarms(trial, options)[0])
 
 
-def _false_alarms(trial: trials.Trial, options: argparse.Namespace) -> list[int]:
-    attempts, began = trial.cluster.serve(trial.requests), time.process_time()
+def _false_alarms(
+    trial: trials.Trial, options: argparse.Namespace, peers: Sequence[Callable[..., Sized]] = ()
+) -> list[int]:
+    attempts = trial.cluster.serve(trial.requests)
     if found := scoring.from_rows(trial, attempts):
         _tell(trial, found, options)
-    if options.verbose and len(trial.cluster.replicas) > 100:
-        print(f"  {len(attempts):,} attempts in {time.process_time() - began:.1f} CPU-seconds")
-    return [len({row["id"] for row in found}), *(len(own(attempts, trial.until_s)) for own in _BASELINES)]
+    return [len({row["id"] for row in found}), *(len(own(attempts, trial.until_s)) for own in peers)]
 
 
 def packets(options: argparse.Namespace) -> Iterator[str]:
@@ -165,7 +165,7 @@ def main() -> None:
         "--trials", type=int, default=15, help="of each fault; a fifth as many with agents and bursts"
     )
     parser.add_argument("--hours", type=int, default=4, help="of each healthy case")
-    parser.add_argument("--minutes", type=int, default=10, help="of each run with 800 replicas")
+    parser.add_argument("--minutes", type=int, default=30, help="of each run with 800 replicas")
     parser.add_argument("--seed", type=int, default=600)
     parser.add_argument("--only", default="", help="the cases whose names hold this text")
     parser.add_argument(

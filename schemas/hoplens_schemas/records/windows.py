@@ -85,6 +85,7 @@ WORK_WINDOWS = Record(
         optional("prompt_bytes", f.FLOAT64, "Its request, and those that got first content with it", "bytes"),
         optional("queue_ms", f.FLOAT32, "Its wait behind earlier prompts, in a row of its own", "ms"),
         optional("prefill_ms", f.FLOAT32, "A stream's wait since the first token before its own", "ms"),
+        optional("admitted_ms", f.FLOAT32, "The part of that after another answer had ended", "ms"),
         optional("prefill_shared", f.BOOL, "Other prompts waited at the same time"),
         optional("decode_ms", f.FLOAT32, "The gap between chunks, less the time of others' prefill", "ms"),
         optional("decode_load", f.FLOAT32, "Sequences that were decoded meanwhile, a long one counting more"),

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Record
-from hoplens_streams.columns import integers, rows_where, with_columns
+from hoplens_streams.columns import integers, with_columns
 from hoplens_streams.detect.signals import STEP_NS
 from hoplens_streams.stage import State
 
@@ -38,12 +38,17 @@ class Held:
             return None
         self.until_ns, taken = until_ns, {}
         for record, tables in list(self._tables.items()):
-            table = pa.concat_tables(tables).combine_chunks()
+            table = pa.concat_tables(tables)
             ready = integers(table, "time") < until_ns
-            if ready.any():
-                taken[record] = rows_where(table, ready)
-            self._tables[record] = [rows_where(table, ~ready)]
-            if ready.all():
+            if ready[: (count := int(ready.sum()))].all():
+                due, later = table[:count], table[count:]
+            else:
+                table = table.combine_chunks()
+                due, later = table.filter(ready), table.filter(~ready)
+            if len(due):
+                taken[record] = due.combine_chunks()
+            self._tables[record] = [later]
+            if not len(later):
                 del self._tables[record]
         return taken
 

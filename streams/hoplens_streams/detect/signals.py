@@ -17,6 +17,9 @@ HOUR: Final = 60 * MINUTE
 MAX_SAMPLES: Final = 8
 """Of one window's requests, attempts or operations. Each then stands for several."""
 
+FULL_BATCH: Final = "full batch"
+"""The note of a slow prefill that took no longer than usual once another answer had ended."""
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

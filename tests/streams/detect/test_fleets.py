@@ -1,6 +1,7 @@
 """Whole fleets whose engines queue, batch and cache, with and without their exporters."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -100,3 +101,15 @@ def test_a_queue_for_a_small_batch_is_the_engine_s():
 def test_an_overload_is_not_put_down_to_the_engines_that_queue():
     cluster, more = fleet(4, routing="random", slots=8), chats(14, 750, 9, since_s=START)
     assert verdicts(cluster, [*chats(2, 1000, 8), *more], 1000, exporters=True) == [("overload", [])]
+
+
+def test_a_full_batch_is_told_from_slow_prefill_without_any_exporter():
+    cluster = fleet(16, slots=8)
+    one = [replace(own, session=1) for own in chats(1.5, 1000, 10, since_s=START)]
+    assert verdicts(cluster, [*chats(16, 1000, 11), *one], 1000) == [("engine_queueing", [rows.name(4)])]
+
+
+def test_a_standing_queue_on_one_replica_is_put_down_to_its_share_of_the_requests():
+    one = [replace(own, session=1, prompt=12_000) for own in chats(4.5, 850, 10, since_s=START, answer=10)]
+    requests = [*(replace(own, prompt=8 * own.prompt) for own in chats(32, 850, 11, answer=10)), *one]
+    assert verdicts(fleet(32, "serial"), requests, 850) == [("overload", [rows.name(8)])]

@@ -13,7 +13,7 @@ from hoplens_streams.detect.causes.family import Cause, Family, event, level, st
 from hoplens_streams.detect.causes.load import not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
 from hoplens_streams.detect.runs import heads
-from hoplens_streams.detect.signals import HOUR, MINUTE
+from hoplens_streams.detect.signals import FULL_BATCH, HOUR, MINUTE
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import note_change
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
@@ -159,8 +159,12 @@ def is_busier(node: str, scene: Scene) -> bool:
 
 
 def _is_saturated(alarm: Alarm, scene: Scene) -> bool:
-    slow = scene.on(alarm.node, "prefill", "decode", "whole", "first_content", "whole_answer")
-    felt = bool(scene.on(alarm.node, "tensor_active")) or any(own.firing for own in slow)
+    """Requests that only queue show a GPU that is busy with them, and no slower for it."""
+    names = (
+        ("prefill", "decode", "whole") if scene.replicas_on(alarm.node) else ("first_content", "whole_answer")
+    )
+    slower = any(own.firing and not own.mostly(FULL_BATCH) for own in scene.on(alarm.node, *names))
+    felt = slower or bool(scene.on(alarm.node, "tensor_active"))
     return felt and not_from_demand(alarm, scene)
 
 

@@ -1,6 +1,7 @@
 """More work than healthy replicas can do: more demand, or fewer prompts served from the cache."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any, Final
 
 import numpy as np
@@ -21,6 +22,7 @@ _BYTES_PER_REQUEST = 32_000
 _PINNED_S = 45
 """After this long, a surge no longer excuses a full GPU or queue."""
 _REJECTING_S = 30
+_SKEWED = 1.5
 _RELEARNED = HOUR
 _SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
 
@@ -30,7 +32,11 @@ _CAUSES = (
         410,
         "Check that routing keeps a conversation on one replica, and that prompts still share prefixes.",
     ),
-    Cause("overload", 420, "Add replicas or shed load. Taking a replica out would make it worse."),
+    Cause(
+        "overload",
+        420,
+        "Add replicas, even out the load, or shed some. Taking a replica out would make it worse.",
+    ),
 )
 
 _REJECTED = "{now} of requests are rejected, usually {usual}"
@@ -45,6 +51,17 @@ _SIGNALS = (
         tails=2,
         steps=9,
         chance=0.2,
+    ),
+    latency(
+        "replica_queue",
+        "cluster",
+        "unknown",
+        "requests queue behind others on this replica for",
+        place="replica",
+        floor_ms=10_000,
+        steps=9,
+        chance=0.2,
+        lasts_s=120,
     ),
     share("rejected", "overload", _REJECTED, 0.1, 0.4, place="group", steps=8, lasts_s=35),
     Signal(
@@ -65,6 +82,8 @@ _SIGNALS = (
 def _attempts(rows: SignalTable) -> Iterator[Samples]:
     place: dict[str, Any] = {"node": "", "group": "group", "at": "at", "sampled": True}
     yield rows.read("queue", floats(rows.table, "queue_ms"), subject="group", **place)
+    own: dict[str, Any] = place | {"node": "node", "subject": "replica"}
+    yield rows.read("replica_queue", floats(rows.table, "queue_ms"), **own)
     yield rows.read("savings", floats(rows.table, "prefill_ms"), **place)
 
 
@@ -104,7 +123,10 @@ def is_surging(node: str, scene: Scene) -> bool:
 
 
 def is_overloaded(node: str, scene: Scene) -> bool:
-    return bool(scene.groups_on(node) & (scene.overloaded | scene.flooded))
+    """Whether its whole group has more work than usual, from demand or for lack of cached prompts."""
+    groups = scene.groups_on(node)
+    missing = any(own.firing for group in groups for own in scene.of(group, "savings"))
+    return missing or bool(groups & (scene.overloaded | scene.flooded))
 
 
 def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
@@ -124,11 +146,27 @@ def _same_demand_and_speed(alarm: Alarm, scene: Scene) -> bool:
     return not surges and not alarm.muted and len(scene.of(alarm.group, "prefill")) < many
 
 
+def _queues_alone(alarm: Alarm, scene: Scene) -> bool:
+    return sees_both_ways(alarm, scene) and not is_overloaded(alarm.node, scene)
+
+
+def _blame_routing(finding: Finding, scene: Scene) -> None:
+    """A replica that alone gets far more requests than its peers is not at fault for its queue."""
+    rates = {name: scene.replica(name).arrivals_per_s(scene.step) for name in scene.members(finding.group)}
+    for name in finding.replicas:
+        peers = [rate for peer, rate in rates.items() if peer != name]
+        if peers and (times := rates.get(name, 0) / max(fmean(peers), 1e-9)) >= _SKEWED:
+            words = f"the load balancer sends it {times:.1f} times as many requests as its peers"
+            finding.evidence["skew"] = Evidence("overload", words, replica=name)
+
+
 def _refine(finding: Finding, scene: Scene) -> bool:
     """Under overload many peers are slow or fail, and none of them is at fault."""
     alarms = {alarm.name: alarm for alarm in finding.alarms if alarm.firing}
     if "rejected" in alarms:
         _blame_rate_limit(finding, scene)
+    if "replica_queue" in alarms:
+        _blame_routing(finding, scene)
     if (
         finding.whole_node
         or scene.blamed.intersection(finding.replicas)
@@ -185,6 +223,6 @@ FAMILY: Final = Family(
         REQUEST_WINDOWS: _windows,
         REQUEST_TIMINGS: _requests,
     },
-    {"savings": _same_demand_and_speed, "queue": sees_both_ways},
+    {"savings": _same_demand_and_speed, "queue": sees_both_ways, "replica_queue": _queues_alone},
     refine=_refine,
 )

@@ -14,8 +14,8 @@ from hoplens_streams.detect.causes import engine, storage
 from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request
 from hoplens_streams.detect.causes.load import is_surging
 from hoplens_streams.detect.causes.monitoring import sees_both_ways
-from hoplens_streams.detect.incidents.scene import Alarm, Scene
-from hoplens_streams.detect.signals import Signal
+from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
+from hoplens_streams.detect.signals import FULL_BATCH, Signal, amount
 from hoplens_streams.detect.windows.attempts import LEAST_GAP_MS, PROMPT_WEIGHT
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
@@ -67,7 +67,12 @@ def _attempts(rows: SignalTable) -> Iterator[Samples]:
     place |= {"kind": "version", "workload": "gpu", "note": "model"}
     for name, size in (("prefill", "prompt_bytes"), ("decode", "decode_load")):
         shared = flags(table, f"{name}_shared")
-        yield rows.read(name, floats(table, f"{name}_ms"), size=floats(table, size), count=shared, **place)
+        samples = rows.read(
+            name, floats(table, f"{name}_ms"), size=floats(table, size), count=shared, **place
+        )
+        if name == "prefill":
+            samples["part"] = np.nan_to_num(floats(table, "admitted_ms")[samples["row"]])
+        yield samples
     yield rows.read("whole", floats(table, "whole_ms"), size=floats(table, "whole_bytes"), **place)
 
 
@@ -120,10 +125,22 @@ def _whole_matters(alarm: Alarm, scene: Scene) -> bool:
     return _decode_matters(alarm, scene) and 2 * streams < ended and storage.is_fast(alarm, scene)
 
 
+def _refine(finding: Finding, scene: Scene) -> bool:
+    """A wait for room in the batch looks like slow prefill. Slow decoding can be what fills the batch."""
+    for alarm in (own for own in finding.alarms if own.name == "prefill"):
+        decoding = any(own.subject == alarm.subject for own in scene.on(alarm.node, "decode"))
+        if alarm.mostly(FULL_BATCH) and not decoding:
+            words = f"prompts wait {amount(alarm.figures()[0], 'ms')} for room in a full batch"
+            before = finding.evidence["prefill "]
+            finding.evidence["prefill "] = before._replace(cause="engine_queueing", words=words)
+    return True
+
+
 FAMILY: Final = Family(
     _CAUSES,
     _SIGNALS,
     {WORK_WINDOWS: _attempts, REQUEST_WINDOWS: _requests},
     {"prefill": _prefill_matters, "decode": _decode_matters, "whole": _whole_matters}
     | dict.fromkeys(("first_content", "whole_answer"), _without_attempts),
+    refine=_refine,
 )

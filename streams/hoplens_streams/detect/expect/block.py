@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_streams.detect.alarm import ALTERNATIVES
@@ -40,6 +41,11 @@ class Block:
         if name not in self._columns:
             self._columns[name] = np.ascontiguousarray(self._samples[name])
         return self._columns[name]
+
+    def annotate(self, rows: Ints, note: str) -> None:
+        """For their rows of alarms."""
+        if len(rows):
+            self._samples["note"][rows] = self.labels.add(pa.array([note]))[0]
 
     def take(self, rows: Ints) -> Samples:
         return self._samples[rows]

@@ -15,7 +15,7 @@ from hoplens_streams.detect.expect.history import open_baselines
 from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile, Trouble
 from hoplens_streams.detect.expect.shape import Shape
 from hoplens_streams.detect.runs import heads, ranks
-from hoplens_streams.detect.signals import MINUTE, Floats, Ints, Keys, Mask
+from hoplens_streams.detect.signals import FULL_BATCH, MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE
 from hoplens_streams.hashing import mix
 from hoplens_streams.stage import State
@@ -34,6 +34,7 @@ _CACHE_LOSS = 0.4
 """The share of the cache's hits that is left in the fault that is tested for."""
 _PATIENCE_MS, _MOST_PATIENCE_MS = 6000, 50_000
 _WORK_ALLOWED = 2.5
+_IN_TIME = 1.2
 _CACHE_MAY_EXPLAIN = 0.75
 _ONE_WAITING = 4
 """In nats. It takes two attempts that wait in vain before anything speaks for a hang."""
@@ -100,6 +101,10 @@ class Work:
             if profile.shape:
                 residuals, cold = self._weigh_work(profile, rows, was_firing[rows])
                 if profile.facts.cacheable:
+                    admitted = block["part"][rows]
+                    block.annotate(
+                        rows[(admitted > 0) & (admitted <= _IN_TIME * block.usual[rows])], FULL_BATCH
+                    )
                     residuals[self._weigh_delay(profile.shape, rows)] = -np.inf
                     shared, steps = block["count"][rows] > 0, block["step"][rows]
                     savings[block["row"][rows]] = _savings(profile, residuals, shared, steps, cold)

@@ -16,6 +16,7 @@ MAX_SERVICES: Final = 256
 """Of one node."""
 
 _RECENT = 24
+_MOSTLY = 0.7
 _FACTS = 8
 _ACTIVE = 5 * MINUTE
 _FADES = _PAUSE = 2 * MINUTE
@@ -78,6 +79,9 @@ class Alarm:
         """How many times the expected its latest samples took, at a quantile."""
         ratios = sorted(self.ratios) or [1]
         return ratios[round(share * (len(ratios) - 1))]
+
+    def mostly(self, note: str) -> bool:
+        return sum(sign.note == note for sign in self.signs) >= _MOSTLY * max(len(self.signs), 1)
 
     def figures(self) -> tuple[float, float]:
         signs = self.signs[-9:]

@@ -92,7 +92,7 @@ class Overlaps:
 
     def prefill(self, own: Reports, steps: Ints) -> dict[str, NDArray[Any]]:
         """The time since earlier prompts were done, and the size of all that were done in that time."""
-        begin, size, shared, follows, hidden = (np.zeros(len(own)) for _ in range(5))
+        begin, size, shared, follows, hidden, admitted = np.zeros((6, len(own)))
         for pairs in self._around(own["replica"], steps, own["arrival"] - _UNSEEN_PREFILL_MS, own["first"]):
             other, span = pairs.other, pairs.queries
             arrival, first, name = (own[column][span][pairs.query] for column in ("arrival", "first", "id"))
@@ -109,7 +109,10 @@ class Overlaps:
             hidden[span] = pairs.total(
                 other["whole"] & earlier & (other["arrival"] > last_ahead) & (last_ahead > 0)
             )
-            alone_ms = other["arrival"] - np.maximum(begin[span][pairs.query], arrival) - _FIXED_MS
+            since = np.maximum(begin[span][pairs.query], arrival)
+            # In a full batch, a prompt's turn comes only when another answer ends.
+            admitted[span] = pairs.most(first - other["end"], other["end"] > since + _SAME_STEP_MS)
+            alone_ms = other["arrival"] - since - _FIXED_MS
             for _ in range(2):
                 # One that came late, and was done far sooner than its size allows, came from the cache.
                 most = (
@@ -124,6 +127,7 @@ class Overlaps:
         whole = (follows + hidden == 0) & (begin > _oldest_ms(steps))
         return {
             "prefill_ms": np.where(whole, own["first"] - begin, np.nan),
+            "admitted_ms": np.where(admitted > 0, admitted, np.nan),
             "prompt_bytes": size + own["bytes"],
             "prefill_shared": shared > 0,
         }

@@ -22,13 +22,14 @@ TEXTS: Final = ("signal", "group", "node", "subject", "kind", "workload", "note"
 SAMPLE: Final = np.dtype(
     [
         *((name, np.int64) for name in ("step", "at")),
-        *((name, np.float64) for name in ("value", "size", "count", "weight")),
+        *((name, np.float64) for name in ("value", "size", "count", "weight", "part")),
         *((name, np.int32) for name in (*TEXTS, "row")),
     ],
     align=True,
 )
 """Texts are codes of `Labels`, and `row` is the row that the sample was read from. `weight` is the requests
-that it stands for, and what `count` holds depends on the signal's mode."""
+that it stands for, and what `count` holds depends on the signal's mode. Of a prefill, `part` is the time
+after room came free in the batch, or 0."""
 
 Samples = NDArray[Any]
 Column: TypeAlias = pa.Array | pa.ChunkedArray
