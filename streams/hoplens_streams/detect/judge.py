@@ -18,7 +18,8 @@ from hoplens_streams.detect.expect.block import Block, series_keys
 from hoplens_streams.detect.expect.clients import Clients
 from hoplens_streams.detect.expect.history import YARDSTICK, History
 from hoplens_streams.detect.expect.peers import Trouble
-from hoplens_streams.detect.expect.work import Profiles, Work
+from hoplens_streams.detect.expect.profiles import Profiles
+from hoplens_streams.detect.expect.work import Work
 from hoplens_streams.detect.runs import heads, latest, ranks
 from hoplens_streams.detect.signals import HOUR, MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE, Columns, Slots

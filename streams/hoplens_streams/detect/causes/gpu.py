@@ -165,7 +165,8 @@ def _is_saturated(alarm: Alarm, scene: Scene) -> bool:
     )
     slower = any(own.firing and not own.mostly(FULL_BATCH) for own in scene.on(alarm.node, *names))
     felt = slower or bool(scene.on(alarm.node, "tensor_active"))
-    return felt and not_from_demand(alarm, scene)
+    # If what is usual was learned without requests, any at all fill the GPU.
+    return felt and scene.step - scene.node(alarm.node).woke >= HOUR and not_from_demand(alarm, scene)
 
 
 def _is_capped(alarm: Alarm, scene: Scene) -> bool:

@@ -13,7 +13,7 @@ from hoplens_streams.columns import equals, floats
 from hoplens_streams.detect.causes.family import Cause, Family, latency, per_request, share
 from hoplens_streams.detect.causes.monitoring import sees_both_ways
 from hoplens_streams.detect.incidents.scene import Alarm, Evidence, Finding, Scene
-from hoplens_streams.detect.signals import HOUR, Signal
+from hoplens_streams.detect.signals import Signal
 from hoplens_streams.detect.windows.peers import called
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
 
@@ -23,7 +23,6 @@ _PINNED_S = 45
 """After this long, a surge no longer excuses a full GPU or queue."""
 _REJECTING_S = 30
 _SKEWED = 1.5
-_RELEARNED = HOUR
 _SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
 
 _CAUSES = (
@@ -130,8 +129,8 @@ def is_overloaded(node: str, scene: Scene) -> bool:
 
 
 def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
-    """A surge of requests fills a healthy GPU. So do any at all, if what is usual was learned without."""
-    if is_overloaded(alarm.node, scene) or scene.step - scene.node(alarm.node).woke < _RELEARNED:
+    """A surge of requests fills a healthy GPU and its cache."""
+    if is_overloaded(alarm.node, scene):
         return False
     crowded = any(len(scene.members(g)) > 1 and scene.of(g, "queue") for g in scene.groups_on(alarm.node))
     return not is_surging(alarm.node, scene) or (alarm.lasted_s >= _PINNED_S and not crowded)

@@ -156,7 +156,11 @@ class Incident:
         if self.hop != "cluster" or finding.whole_node or not finding.replicas:
             return abs(after_ns) <= _SAME_ONSET_NS or len(self.nodes) > 1 or self.hop == "client_network"
         near = _has(self.groups, finding.group) or _has(self.nodes, finding.node) or len(self.replicas) > 2
-        return near and (abs(after_ns) <= _SAME_REPLICA_ONSET_NS or len(self.replicas) > 1)
+        # Slowness that began on all at once shows sooner in some replicas' requests than in others'.
+        suspects = {alarm.subject for alarm in scene.of(finding.group, "prefill", "decode")}
+        common = its == "slow_replica" and len(suspects) >= max(len(scene.members(finding.group)) / 3, 3)
+        onset_ns = _CONSEQUENCE_NS if common else _SAME_REPLICA_ONSET_NS
+        return near and (abs(after_ns) <= onset_ns or len(self.replicas) > 1)
 
     def explains(self, finding: Finding, scene: Scene) -> bool:
         """Whether a group's trouble follows from this fault of some of its replicas or nodes."""
