@@ -19,7 +19,7 @@ from hoplens_streams.detect.windows.rows import Labels, Samples, SignalTable
 from hoplens_streams.hashing import mix
 
 _FULL = 0.88
-_STANDING_S = 60
+_STANDING_S, _SETTLES = 60, 2
 _BUSY_MS, _LEAST_QUEUE_MS = 1500, 250
 _SLOWEST_BYTES_PER_MS = 20
 """Of prefill on a GPU, for prompts of which nothing better is known."""
@@ -87,6 +87,8 @@ def _queues_in_vain(alarm: Alarm, scene: Scene) -> bool:
     """Whether requests queue although nothing shows more work than usual. A long prompt makes a queue too."""
     busy = scene.node(alarm.node).facts.get("busy_with_prompts", ())
     explained = any(own.at >= alarm.start_ns - _QUEUE_LAGS_NS for own in busy)
+    # A prompt is measured when its answer ends, which can be just after the engine has told of its queue.
+    explained |= scene.step - alarm.raised < _SETTLES
     return not (explained or is_busier(alarm.node, scene) or _is_crowded(alarm.node, scene))
 
 
@@ -126,8 +128,8 @@ def works_through_a_queue(node: str, scene: Scene) -> bool:
 
 def _cache_is_full(alarm: Alarm, scene: Scene) -> bool:
     """A full cache is a cache well used, until requests wait or are put back for it."""
-    waits = any(own.firing and _queues_in_vain(own, scene) for own in scene.on(alarm.node, "waiting"))
-    hurts = waits or bool(scene.on(alarm.node, "preemptions"))
+    waits = (own for own in scene.on(alarm.node, "waiting") if own.firing and own.lasted_s >= _STANDING_S / 2)
+    hurts = any(_queues_in_vain(own, scene) for own in waits) or bool(scene.on(alarm.node, "preemptions"))
     return hurts and alarm.figures()[0] >= _FULL and not_from_demand(alarm, scene)
 
 
