@@ -6,25 +6,22 @@ from typing import Final
 
 import numpy as np
 
-from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.engines import ENGINE_SAMPLES
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_streams.columns import floats
 from hoplens_streams.detect.causes.family import Cause, Family, level, rate
 from hoplens_streams.detect.causes.gpu import is_busier
-from hoplens_streams.detect.causes.load import is_overloaded, is_surging, not_from_demand
+from hoplens_streams.detect.causes.load import follows_prompts, is_overloaded, is_surging, not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.signals import STEP_S, Floats, Signal, time_of
 from hoplens_streams.detect.windows.rows import Labels, Samples, SignalTable
 from hoplens_streams.hashing import mix
 
 _FULL = 0.88
-_STANDING_S, _SETTLES = 60, 2
+_STANDING_S = 60
 _BUSY_MS, _LEAST_QUEUE_MS = 1500, 250
 _SLOWEST_BYTES_PER_MS = 20
 """Of prefill on a GPU, for prompts of which nothing better is known."""
-_QUEUE_LAGS_NS = 30 * SECOND
-"""By this much, the engine's word of a queue can come after the prompt that made it."""
 
 _CAUSES = (
     Cause("kv_thrash", 150, "Give the KV cache more memory, or admit fewer or shorter sequences at once."),
@@ -85,10 +82,7 @@ def _is_crowded(node: str, scene: Scene) -> bool:
 
 def _queues_in_vain(alarm: Alarm, scene: Scene) -> bool:
     """Whether requests queue although nothing shows more work than usual. A long prompt makes a queue too."""
-    busy = scene.node(alarm.node).facts.get("busy_with_prompts", ())
-    explained = any(own.at >= alarm.start_ns - _QUEUE_LAGS_NS for own in busy)
-    # A prompt is measured when its answer ends, which can be just after the engine has told of its queue.
-    explained |= scene.step - alarm.raised < _SETTLES
+    explained = follows_prompts(alarm, scene)
     return not (explained or is_busier(alarm.node, scene) or _is_crowded(alarm.node, scene))
 
 

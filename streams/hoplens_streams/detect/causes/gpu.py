@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from hoplens_schemas.records.gpu import GPU_EVENTS, GPU_SAMPLES
 from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.detect.causes.family import Cause, Family, event, level, state
-from hoplens_streams.detect.causes.load import not_from_demand
+from hoplens_streams.detect.causes.load import follows_prompts, not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
 from hoplens_streams.detect.runs import heads
 from hoplens_streams.detect.signals import FULL_BATCH, HOUR, MINUTE
@@ -164,7 +164,8 @@ def _is_saturated(alarm: Alarm, scene: Scene) -> bool:
         ("prefill", "decode", "whole") if scene.replicas_on(alarm.node) else ("first_content", "whole_answer")
     )
     slower = any(own.firing and not own.mostly(FULL_BATCH) for own in scene.on(alarm.node, *names))
-    felt = slower or bool(scene.on(alarm.node, "tensor_active"))
+    tensors = (own for own in scene.on(alarm.node, "tensor_active") if own.firing)
+    felt = slower or any(not follows_prompts(own, scene) for own in tensors)
     # If what is usual was learned without requests, any at all fill the GPU.
     return felt and scene.step - scene.node(alarm.node).woke >= HOUR and not_from_demand(alarm, scene)
 

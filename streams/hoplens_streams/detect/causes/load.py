@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 import pyarrow.compute as pc
 
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.windows import REPLICA_WINDOWS, REQUEST_WINDOWS, WORK_WINDOWS
 from hoplens_streams.columns import equals, floats
@@ -23,6 +24,7 @@ _PINNED_S = 45
 """After this long, a surge no longer excuses a full GPU or queue."""
 _REJECTING_S = 30
 _SKEWED = 1.5
+_SETTLES, _TELEMETRY_LAGS_NS = 2, 30 * SECOND
 _SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
 
 _CAUSES = (
@@ -126,6 +128,14 @@ def is_overloaded(node: str, scene: Scene) -> bool:
     groups = scene.groups_on(node)
     missing = any(own.firing for group in groups for own in scene.of(group, "savings"))
     return missing or bool(groups & (scene.overloaded | scene.flooded))
+
+
+def follows_prompts(alarm: Alarm, scene: Scene) -> bool:
+    """Whether its node has spent much time on prompts since shortly before it began."""
+    busy = scene.node(alarm.node).facts.get("busy_with_prompts", ())
+    # A prompt is measured when its answer ends, which can be just after telemetry has shown it.
+    unknown = scene.step - alarm.raised < _SETTLES
+    return unknown or any(own.at >= alarm.start_ns - _TELEMETRY_LAGS_NS for own in busy)
 
 
 def not_from_demand(alarm: Alarm, scene: Scene) -> bool:
