@@ -1,5 +1,7 @@
 """Reading several sources as one."""
 
+import queue
+import threading
 from collections.abc import Iterable, Iterator
 
 from hoplens_schemas.clock import BEGINNING, END
@@ -16,3 +18,26 @@ def merge(sources: Iterable[Iterator[Report]]) -> Iterator[Report]:
         if report.watermark_ns == END:
             del watermarks[source]
         yield Report(report.batches, min(watermarks.values(), default=END))
+
+
+def as_they_come(sources: Iterable[Iterator[Report]]) -> Iterator[Report]:
+    """The same for live sources, none of which may wait for one that is quiet or whose clock is behind."""
+    watermarks = dict.fromkeys(sources, BEGINNING)
+    ready: queue.Queue[tuple[Iterator[Report], Report | Exception]] = queue.Queue(1)
+
+    def read(source: Iterator[Report]) -> None:
+        report = Report((), BEGINNING)
+        try:
+            while report.watermark_ns != END:
+                ready.put((source, report := next(source, None) or Report((), END)))
+        except Exception as error:  # The main thread raises it.
+            ready.put((source, error))
+
+    for source in watermarks:
+        threading.Thread(target=read, args=(source,), name="source", daemon=True).start()
+    while min(watermarks.values(), default=END) != END:
+        source, report = ready.get()
+        if isinstance(report, Exception):
+            raise report
+        watermarks[source] = max(watermarks[source], report.watermark_ns)
+        yield Report(report.batches, min(watermarks.values()))

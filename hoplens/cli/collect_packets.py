@@ -97,12 +97,12 @@ def packets(
             )
         else:
             from hoplens.analysis.clocks import read_in_step
-            from hoplens_collectors.merge import merge
+            from hoplens_collectors.merge import as_they_come, merge
 
             captures = {tap: Capture(location) for tap, location in locations.items()}
             stops = {tap: service.stop for tap, capture in captures.items() if capture.is_pipe}
             readers = read_in_step(site, captures, lambda tap, blocks: counted(tap, blocks, stops.get(tap)))
-            reports = merge(reader.reports for reader in readers)
+            reports = (as_they_come if len(stops) > 1 else merge)(reader.reports for reader in readers)
             if not stops:
                 recording = secrets.token_hex(8) if again else recording_name(captures, site)
                 reports, span = with_span(reports)
