@@ -113,3 +113,8 @@ def test_a_standing_queue_on_one_replica_is_put_down_to_its_share_of_the_request
     one = [replace(own, session=1, prompt=12_000) for own in chats(4.5, 850, 10, since_s=START, answer=10)]
     requests = [*(replace(own, prompt=8 * own.prompt) for own in chats(32, 850, 11, answer=10)), *one]
     assert verdicts(fleet(32, "serial"), requests, 850) == [("overload", [rows.name(8)])]
+
+
+def test_agents_that_leave_take_their_hits_along_and_are_no_loss_of_the_cache():
+    others = [replace(own, prompt=10 * own.prompt) for own in chats(2, 1000, 12)]
+    assert verdicts(fleet(6), [*agents(2, START, 13), *others], 1000) == []

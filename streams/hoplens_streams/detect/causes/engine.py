@@ -82,7 +82,10 @@ def _is_crowded(node: str, scene: Scene) -> bool:
 
 def _queues_in_vain(alarm: Alarm, scene: Scene) -> bool:
     """Whether requests queue although nothing shows more work than usual. A long prompt makes a queue too."""
-    explained = follows_prompts(alarm, scene)
+    loads = [scene.replica(name).load for name in scene.replicas_on(alarm.node)]
+    # Only streams show what their prompts took.
+    hidden = bool(loads) and not any(streams for _, streams, *_ in loads)
+    explained = hidden or follows_prompts(alarm, scene)
     return not (explained or is_busier(alarm.node, scene) or _is_crowded(alarm.node, scene))
 
 

@@ -23,7 +23,7 @@ _BYTES_PER_REQUEST = 32_000
 _PINNED_S = 45
 """After this long, a surge no longer excuses a full GPU or queue."""
 _REJECTING_S = 30
-_SKEWED = 1.5
+_SKEWED, _MORE_WORK = 1.5, 1.15
 _SETTLES, _TELEMETRY_LAGS_NS = 2, 30 * SECOND
 _SLOW, _FAILING = ("prefill", "decode", "whole"), ("failed", "unanswered", "failed_requests")
 
@@ -152,7 +152,10 @@ def _same_demand_and_speed(alarm: Alarm, scene: Scene) -> bool:
     many = max(len(members), 1) / 3
     slow = len(scene.blamed.intersection(members)) >= many
     alarm.muted |= slow or alarm.group in scene.flooded or any(own.firing for own in surges)
-    return not surges and not alarm.muted and len(scene.of(alarm.group, "prefill")) < many
+    # When clients with cached prompts leave, the share of hits falls too, but the replicas get no more work.
+    work = [scene.replica(name).prefill_ms_per_s(scene.step) for name in members]
+    alarm.proven |= not surges and sum(now for now, _ in work) >= _MORE_WORK * sum(usual for _, usual in work)
+    return alarm.proven and not surges and not alarm.muted and len(scene.of(alarm.group, "prefill")) < many
 
 
 def _queues_alone(alarm: Alarm, scene: Scene) -> bool:

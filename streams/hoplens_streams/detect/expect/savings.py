@@ -8,7 +8,7 @@ from hoplens_streams.detect.signals import Floats, Ints, Mask
 _LEAST_DEEP_SHARE = 0.09
 """A cache that serves fewer prompts than this is no loss that users would feel."""
 _INDEPENDENT = 12
-_CACHE_LOSS = 0.4
+_CACHE_LOSS = 0.2
 """The share of the cache's hits that is left in the fault that is tested for."""
 
 

@@ -19,7 +19,7 @@ _RECENT = 24
 _MOSTLY = 0.7
 _FACTS = 8
 _ACTIVE = 5 * MINUTE
-_FADES = 2 * MINUTE
+_FADES, _FADES_SLOWLY = 2 * MINUTE, 30 * MINUTE
 _PAUSE = MINUTE // 2
 _FORGET = 14 * 24 * HOUR
 
@@ -65,6 +65,8 @@ class Alarm:
     """The highest that `factor` has been."""
     muted: bool = False
     """It has been accepted, or follows from a fault at another hop. That holds until its run ends."""
+    proven: bool = False
+    """Its rule has found what it needs once in this run."""
     inherited: bool = False
     """It comes from an older checkpoint, and its series may know nothing of it."""
 
@@ -149,6 +151,8 @@ class Replica:
     """The latest failure whose outcome was inferred."""
     load: tuple[float, ...] = (0, 0, 0, 0, 0)
     """Fading sums of arrivals, streams and their work, and of ended attempts and whole answers' work."""
+    earlier_ms: float = 0
+    """The streams' work again, fading far more slowly."""
     events: list[Fact] = field(default_factory=list)
     probes: list[Fact] = field(default_factory=list)
 
@@ -156,9 +160,24 @@ class Replica:
         share = exp((self.seen - step) / _FADES)
         return tuple([own * share for own in self.load])
 
+    def add(self, step: int, load: tuple[int, ...]) -> None:
+        self.earlier_ms = self.earlier_ms * exp((self.seen - step) / _FADES_SLOWLY) + load[2]
+        self.load, self.seen = (
+            tuple([old + new for old, new in zip(self.faded(step), load, strict=True)]),
+            step,
+        )
+
     def arrivals_per_s(self, step: int) -> float:
-        steps = max(step - self.first_ns // STEP_NS, 1)
-        return self.faded(step)[0] / (_FADES * STEP_NS / 1e9 * (1 - exp(-steps / _FADES)))
+        return self.faded(step)[0] / self._seconds(step, _FADES)
+
+    def prefill_ms_per_s(self, step: int) -> tuple[float, float]:
+        """Lately, and over a longer time."""
+        earlier = self.earlier_ms * exp((self.seen - step) / _FADES_SLOWLY)
+        return self.faded(step)[2] / self._seconds(step, _FADES), earlier / self._seconds(step, _FADES_SLOWLY)
+
+    def _seconds(self, step: int, fades: int) -> float:
+        """The time that a fading sum stands for."""
+        return fades * STEP_NS / 1e9 * (1 - exp(-max(step - self.first_ns // STEP_NS, 1) / fades))
 
 
 @dataclass(slots=True)

@@ -197,9 +197,9 @@ def _note_replica(
         versions = scene.fleet.versions.setdefault(group, [])
         if version and version not in dict(versions):
             versions[:] = [*versions[1 - _MAX_VERSIONS :], (version, at)]
-    replica.load = tuple([old + new for old, new in zip(replica.faded(step), load, strict=True)])
+    replica.add(step, load)
     replica.group, replica.node, replica.service, replica.model = group, node, service, model
-    replica.called, replica.seen, replica.waiting = called, step, waiting
+    replica.called, replica.waiting = called, waiting
     replica.wrong_ns = max(replica.wrong_ns, last_wrong)
     if inferred:
         replica.inferred_ns = scene.now_ns
