@@ -120,7 +120,7 @@ def explains_waits(alarm: Alarm, scene: Scene) -> bool:
 
 def works_through_a_queue(node: str, scene: Scene) -> bool:
     """An engine tells a request's time in the queue when it has finished, so a hung one tells none."""
-    return any(own.firing and own.signed >= scene.step - 1 for own in scene.on(node, "queue_time"))
+    return any(own.firing and own.signed >= scene.step - 1 for own in scene.on(node, "queue_share"))
 
 
 def _cache_is_full(alarm: Alarm, scene: Scene) -> bool:
