@@ -12,6 +12,8 @@ from hoplens_schemas.clock import SECOND
 MAX_WATCHERS = 20_000
 _REPORT_NS = 30 * SECOND
 """A gap that goes on is told in pieces of this length, so that no row needs to be revised."""
+_AHEAD_NS = 10 * SECOND
+"""A clock that was further ahead than this would hide a gap, so Kafka's tells when that began."""
 _ALONE_NS = 86_400 * SECOND
 _AMONG_OTHERS_NS = 600 * SECOND
 """For so long a collector is missed, if none or if others have its tap. If it returns, the rest is told."""
@@ -69,6 +71,8 @@ class Coverage:
                 if successor := _successor(gone, watchers, watching):
                     successor.succeeded_another, end_ns = True, successor.began_ns
                     self._drop(gone)
+                    if gone.until_ns > max(end_ns, gone.last_heard_ns + _AHEAD_NS):
+                        gone.until_ns = gone.last_heard_ns
                 elif _is_missed(gone, bool(watching), now_ns) and now_ns - gone.until_ns >= _REPORT_NS:
                     end_ns = now_ns
                 else:

@@ -12,6 +12,7 @@ from hoplens_schemas.records.controls import INCIDENT_CONTROLS
 from hoplens_schemas.records.gaps import GAPS
 from hoplens_schemas.site import Site
 from hoplens_streams.pipeline import STAGES
+from hoplens_streams.worker.coverage import Coverage
 from tests.streams.worker.chain import NOW_NS, Chain
 
 
@@ -123,3 +124,12 @@ def test_command_reaches_every_partition_at_once_and_later_timelines_too(heard):
         assert [what for who, what in heard if who is stage] == [INCIDENT_CONTROLS, chain.now_ns] * 2
     assert chain.rows[INCIDENT_CONTROLS]["id"].to_pylist() == [0, 1]
     assert [timeline.live for timeline in chain.timelines.open.values()] == [True]
+
+
+@pytest.mark.parametrize("ahead_s", [0, 30, 90])
+def test_a_killed_collector_leaves_a_gap_even_if_its_clock_had_run_ahead(ahead_s):
+    coverage = Coverage()
+    coverage.heard("packets@1", "a", ["edge"], (1000 + ahead_s) * SECOND, 1000 * SECOND)
+    coverage.heard("packets@2", "a", ["edge"], 1009 * SECOND, 1010 * SECOND)
+    coverage.left("packets@1", ended=False)
+    assert list(coverage.gaps(1040 * SECOND)) == [("packets@1", "edge", 1000 * SECOND, 1009 * SECOND)]
