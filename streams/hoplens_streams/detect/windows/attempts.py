@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.windows import REPLICA_WINDOWS, WORK_WINDOWS
-from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, rows_where
+from hoplens_streams.columns import NO_TIME, equals, flags, floats, has_column, integers, rows_where
 from hoplens_streams.detect import saved
 from hoplens_streams.detect.runs import heads, latest, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, MINUTE, STEP_S, Floats, Ints, Mask, step_of, time_of
@@ -143,7 +143,7 @@ class Attempts:
         columns["prefill_ms"][whole], columns["whole_ms"] = np.nan, np.full(len(own), np.nan)
         waited = (own["first"] - own["arrival"])[whole]
         columns["whole_ms"][whole] = waited - overlaps.queue(own[whole], steps[whole])
-        columns |= {name: table[name] for name in WORK_WINDOWS.arrow.names if name in table.column_names}
+        columns |= {name: table[name] for name in WORK_WINDOWS.arrow.names if has_column(table, name)}
         return [Batch(WORK_WINDOWS, WORK_WINDOWS.from_columns(columns | {"time": time_of(steps)}))]
 
 
@@ -158,7 +158,7 @@ def _queues(reports: Reports, names: pa.Table, wanted: Mask, overlaps: Overlaps)
     """As soon as an attempt has output, since under overload its end can be minutes away."""
     own, table = reports[rows := _sample(reports, wanted)], names.take(rows)
     own["first"] = np.minimum(own["first"], own["end"])
-    columns = {name: table[name] for name in WORK_WINDOWS.arrow.names if name in table.column_names}
+    columns = {name: table[name] for name in WORK_WINDOWS.arrow.names if has_column(table, name)}
     return WORK_WINDOWS.from_columns(
         columns | {"time": time_of(own["step"]), "queue_ms": overlaps.queue(own, own["step"])}
     )

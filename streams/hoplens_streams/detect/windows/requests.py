@@ -11,7 +11,7 @@ from hoplens_schemas.records.sessions import UNKNOWN
 from hoplens_schemas.records.windows import OBJECTIVE_WINDOWS, REQUEST_WINDOWS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
-from hoplens_streams.columns import equals, flags, floats, integers, with_columns
+from hoplens_streams.columns import equals, flags, floats, has_column, integers, with_columns
 from hoplens_streams.detect.runs import heads, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.hashing import hash_text, mix
@@ -24,7 +24,7 @@ NO_BIN: Final = -(10**6)
 
 def sample(table: pa.Table) -> tuple[pa.Table, Floats]:
     """Windows from requests, or from windows of several partitions, and how many each row stands for."""
-    merged = "requests" in table.column_names
+    merged = has_column(table, "requests")
     counts = integers(table, "requests") if merged else np.ones(len(table), np.int64)
     sizes, steps = integers(table, "prompt_bytes" if merged else "request_bytes"), _steps(table)
     names = (hash_text(table[name]) for name in ("service", "node", "replica"))

@@ -19,7 +19,7 @@ from hoplens_schemas.records.requests import ATTEMPTS, OPEN_ATTEMPTS
 from hoplens_schemas.records.windows import ALARMS, OBJECTIVE_WINDOWS, REQUEST_WINDOWS, SIGNAL_WINDOWS
 from hoplens_schemas.records.windows import RECORDS as WINDOW_RECORDS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, integers, rows_where, with_columns
+from hoplens_streams.columns import equals, has_column, integers, rows_where, with_columns
 from hoplens_streams.detect import saved
 from hoplens_streams.detect.alarm import CLOCK, told
 from hoplens_streams.detect.causes import READERS, SIGNALS, of_mode, read
@@ -81,7 +81,7 @@ class NodeWindows(_Windows):
         if batch.record is CONNECTIONS:
             # Both taps' counts must meet, and NAT may change the server's address between them.
             return mix(hash_text(table["client_ip"]), integers(table, "client_port"))
-        name = next((name for name in ("node", "tap") if name in table.column_names), None)
+        name = next((name for name in ("node", "tap") if has_column(table, name)), None)
         return hash_text(table[name]) if name else np.zeros(len(table), np.uint64)
 
     def feed(self, batch: Batch) -> None:
