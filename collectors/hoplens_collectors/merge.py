@@ -4,17 +4,23 @@ import queue
 import threading
 from collections.abc import Iterable, Iterator
 
-from hoplens_schemas.clock import BEGINNING, END
+from hoplens_schemas.clock import BEGINNING, END, SECOND
 from hoplens_schemas.record import Report
 
+SET_BACK_NS = 30 * SECOND
+"""A collector's watermark waits for a clock that is set back by less. After more, it starts over."""
 
-def merge(sources: Iterable[Iterator[Report]]) -> Iterator[Report]:
-    """Reports from whichever source is furthest behind, each with the watermark that all have reached."""
+
+def merge(sources: Iterable[Iterator[Report]], *, live: bool = False) -> Iterator[Report]:
+    """Reports from whichever source is furthest behind, each with the watermark that all have reached.
+
+    It falls only with a `live` source's, whose clock has been set back.
+    """
     watermarks = dict.fromkeys(sources, BEGINNING)
     while watermarks:
         source = min(watermarks, key=watermarks.__getitem__)
         report = next(source, None) or Report((), END)
-        watermarks[source] = max(watermarks[source], report.watermark_ns)
+        watermarks[source] = max(BEGINNING if live else watermarks[source], report.watermark_ns)
         if report.watermark_ns == END:
             del watermarks[source]
         yield Report(report.batches, min(watermarks.values(), default=END))
@@ -39,5 +45,5 @@ def as_they_come(sources: Iterable[Iterator[Report]]) -> Iterator[Report]:
         source, report = ready.get()
         if isinstance(report, Exception):
             raise report
-        watermarks[source] = max(watermarks[source], report.watermark_ns)
+        watermarks[source] = report.watermark_ns
         yield Report(report.batches, min(watermarks.values()))

@@ -13,7 +13,6 @@ from types import FrameType
 
 import prometheus_client
 
-from hoplens_schemas.clock import SECOND
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.site.values import join_endpoint
 
@@ -26,8 +25,6 @@ DEFAULT_PORTS = {
     "kubernetes": 9745,
     "probe": 9746,
 }
-SET_BACK_NS = 30 * SECOND
-"""A collector's watermark waits for a clock that is set back by less. After more, it starts over."""
 _LOOPBACK = "127.0.0.1"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -99,10 +99,11 @@ def packets(
             from hoplens.analysis.clocks import read_in_step
             from hoplens_collectors.merge import as_they_come, merge
 
-            captures = {tap: Capture(location) for tap, location in locations.items()}
+            captures = {tap: Capture(location, live=True) for tap, location in locations.items()}
             stops = {tap: service.stop for tap, capture in captures.items() if capture.is_pipe}
             readers = read_in_step(site, captures, lambda tap, blocks: counted(tap, blocks, stops.get(tap)))
-            reports = (as_they_come if len(stops) > 1 else merge)(reader.reports for reader in readers)
+            sources = [reader.reports for reader in readers]
+            reports = as_they_come(sources) if len(stops) > 1 else merge(sources, live=bool(stops))
             if not stops:
                 recording = secrets.token_hex(8) if again else recording_name(captures, site)
                 reports, span = with_span(reports)

@@ -12,8 +12,8 @@ from hoplens_collectors.discovery.api import PATHS, Change, Watcher
 from hoplens_collectors.discovery.engines import Engines
 from hoplens_collectors.discovery.tracker import Tracker
 from hoplens_collectors.jobs.tracker import JobTracker
+from hoplens_collectors.merge import SET_BACK_NS
 from hoplens_collectors.sampling.rows import Row, Rows, to_table
-from hoplens_collectors.service import SET_BACK_NS
 from hoplens_schemas.errors import InputError
 from hoplens_schemas.record import Batch, Record, Report
 

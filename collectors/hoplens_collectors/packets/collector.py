@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from hoplens_collectors.merge import SET_BACK_NS
 from hoplens_collectors.packets.copies import CopyFilter
-from hoplens_collectors.packets.frames import NO_FRAMES, Frames
+from hoplens_collectors.packets.frames import CLOCK_STEP, NO_FRAMES, Frames
 from hoplens_collectors.packets.jit.octets import view
 from hoplens_collectors.packets.jit.structs import attach
 from hoplens_collectors.packets.loop import LATEST_TIME, run
@@ -62,6 +63,8 @@ class PacketCollector:
 
     def absorb(self, frames: Frames) -> None:
         """Leave the rows for `report`. Making tables has a fixed cost, as high as thousands of frames'."""
+        if frames is CLOCK_STEP:
+            self._end_all()
         if frames.dropped is not None:
             self._rows.drops_known = True
             self._engine["counts"]["reported_drops"] += frames.dropped
@@ -71,8 +74,10 @@ class PacketCollector:
             self._node.learn(self._copies.first_packets)
 
     def report(self) -> Report:
+        """The watermark falls if the frames' clock has been set back by much."""
         batches, self._batches = [*self._batches, *self._rows.take(self._engine, self._tables)], []
-        self._watermark_ns = max(self._watermark_ns, int(self._engine["now"]))
+        if not 0 <= self._watermark_ns - (now := int(self._engine["now"])) <= SET_BACK_NS:
+            self._watermark_ns = now
         return Report(list(map(self._node.own_rows, batches)) if self._node else batches, self._watermark_ns)
 
     def tick(self, now_ns: int) -> Report:
@@ -85,9 +90,7 @@ class PacketCollector:
 
     def finish(self) -> Report:
         """Report all that is still open."""
-        for kept in self._copies.release():
-            self._run(kept, BEGINNING)
-        self._run(NO_FRAMES, END)
+        self._end_all()
         return Report(self.report().batches, END)
 
     def collect(self, blocks: Iterable[Frames], frames_per_report: int = 0) -> Iterator[Report]:
@@ -104,6 +107,11 @@ class PacketCollector:
     def open_exchanges(self) -> pa.Table:
         """The addresses, `seq` and `start` of the requests and operations that have not yet ended."""
         return open_exchanges(self._engine, self._tables)
+
+    def _end_all(self) -> None:
+        for kept in self._copies.release():
+            self._run(kept, BEGINNING)
+        self._run(NO_FRAMES, END)
 
     def _run(self, frames: Frames, until_ns: int) -> None:
         engine = self._engine

@@ -41,6 +41,8 @@ class Frames:
 
 
 NO_FRAMES = Frames(np.zeros(0, np.uint8), np.zeros(0, FRAME))
+CLOCK_STEP = Frames(NO_FRAMES.data, NO_FRAMES.index)
+"""This very block stands between two whose times cannot be compared."""
 
 
 def join(blocks: Sequence[Frames]) -> Frames:

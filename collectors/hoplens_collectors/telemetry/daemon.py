@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from hoplens_collectors.merge import SET_BACK_NS
 from hoplens_collectors.sampling.rows import BASELINE, Row, merge, to_table
-from hoplens_collectors.service import SET_BACK_NS
 from hoplens_collectors.telemetry.runner import Outcome, Runner
 from hoplens_collectors.telemetry.statuses import Statuses
 from hoplens_schemas.clock import SECOND

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import struct
 import subprocess
 import sys
 
@@ -10,9 +11,12 @@ from backports import zstd
 
 from hoplens import demo
 from hoplens_collectors.publish.recording import read_recording
-from hoplens_schemas.clock import END
+from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.records.exchanges import EXCHANGES
+from tests.support import packets
 from tests.support.cli import hoplens, query
+from tests.support.corpus import by_record
+from tests.support.rows import at
 from tests.support.stack import wait_for
 
 TAPS = [f"--tap={tap}={path}" for tap, path in demo.TAPS.items()]
@@ -79,3 +83,53 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, arguments, complain
     assert done.returncode == 2
     assert complaint in done.stderr.splitlines()[-1]
     assert not (tmp_path / "rows").exists()
+
+
+def stepped_capture(step_s, timestamps):
+    """A request before a step of the clock, one across it, and one after it."""
+    connections = [packets.Connection(ports=(port, 8000)) for port in (40000, 40001, 40002)]
+    for connection, start in zip(connections, (0, 1000, 3000), strict=True):
+        plain = connection.packet
+
+        def stamped(ms, *arguments, plain=plain, **options):
+            option = struct.pack(">IIi", 0x0101080A, int(ms) + 100, 0) if timestamps else b""
+            return plain(ms, *arguments, options=option, **options)
+
+        connection.packet = stamped
+        packets.chat(connection.open(start - 30), start, tokens=40 if start == 1000 else 5)
+    frames = packets.in_order(*connections)
+    return packets.pcap([(time + step_s * SECOND * (time > at(1710)), frame) for time, frame in frames])
+
+
+@pytest.mark.parametrize(
+    ("taps", "step_s", "timestamps", "followed_s"),
+    [(1, -3600, False, -3600), (2, -3600, False, -3600), (1, -3600, True, -3600), (1, 3600, True, 3600),
+     (1, -20, True, 0)],
+)  # fmt: skip
+def test_a_pipe_s_times_follow_a_clock_that_is_set_by_much(tmp_path, taps, step_s, timestamps, followed_s):
+    data, rows = stepped_capture(step_s, timestamps), tmp_path / "rows"
+    pipes = {tap: tmp_path / tap for tap in ("edge", "cluster")[:taps]}
+    for path in pipes.values():
+        os.mkfifo(path)
+    options = [f"--tap={tap}={path}" for tap, path in pipes.items()]
+    before = len(data) // 4
+    with subprocess.Popen([sys.executable, "-m", "hoplens", "collect", "packets", *options, "--out", rows]):
+        files = [os.fdopen(os.open(path, os.O_RDWR), "wb", buffering=0) for path in pipes.values()]
+        try:
+            for file in files:
+                file.write(data[:before])
+            wait_for(lambda: rows.exists() and exchanges(rows) == taps, "the first request")
+            for file in files:
+                file.write(data[before:])
+            wait_for(lambda: exchanges(rows) == 3 * taps, "the other requests")
+        finally:
+            for file in files:
+                file.close()
+    messages = list(read_recording(rows))
+    assert len({message.source for message in messages}) == 1 + (followed_s < 0)
+    last = max(m.watermark_ns for m in messages if m.source == messages[-1].source and m.watermark_ns != END)
+    assert last == pytest.approx(at(3390) + followed_s * SECOND, abs=SECOND)
+    found = by_record(message.batch for message in messages if message.batch)["exchanges"]
+    if timestamps:
+        across = "capture_end" if followed_s else "complete"
+        assert [row["ending"] for row in found] == ["complete", across, "complete"]

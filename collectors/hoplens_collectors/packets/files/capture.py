@@ -75,8 +75,10 @@ def paths_of(location: Location) -> list[str]:
 class Capture:
     """Making one refuses what is no capture. Files can be read many times, and a pipe once."""
 
-    def __init__(self, location: Location, progress: Progress | None = None) -> None:
+    def __init__(self, location: Location, progress: Progress | None = None, *, live: bool = False) -> None:
+        """With `live`, a pipe's times are to stay near the clock that stamps them."""
         self.is_pipe = is_pipe(location)
+        self.is_live = live and self.is_pipe
         self._said: set[str] = set()
         self._leads: dict[str, int] = {}
         self._progress = progress

@@ -11,8 +11,9 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from hoplens_collectors.merge import SET_BACK_NS
 from hoplens_collectors.packets.files.capture import Capture
-from hoplens_collectors.packets.frames import NO_FRAMES, Frames, join
+from hoplens_collectors.packets.frames import CLOCK_STEP, NO_FRAMES, Frames, join
 from hoplens_collectors.packets.state.packet import TCP
 from hoplens_collectors.packets.wire.summary import headers_of
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
@@ -66,11 +67,15 @@ class SteadyClock:
             for first, size in zip(
                 jumps["number"][steps != 0].tolist(), steps[steps != 0].tolist(), strict=True
             ):
-                frames.index["time"][first - number :] -= size
-                total += size
-                if first > self._said:
+                if self._capture.is_live and abs(total + size) > SET_BACK_NS:
+                    # Corrected times would stay that far from every other collector's.
+                    yield from (frames[: first - number], CLOCK_STEP)
+                    frames, number, size = frames[first - number :], first, -total
+                elif first > self._said:
                     self._said = first
                     self._say(first, size)
+                frames.index["time"][first - number :] -= size
+                total += size
             number += len(frames)
             yield frames
 
