@@ -88,12 +88,11 @@ def replay(traces: Path, scales: tuple[float, float]) -> tuple[pd.DataFrame, Sna
     stage = _Recorder()
     stage.feed(Batch(REQUESTS, REQUESTS.conform(pa.Table.from_pandas(analysis.requests))))
     stage.advance(END)
-    tallies, tags = (
-        np.concatenate([getattr(s, part) for s in stage.written]) for part in ("tallies", "tags")
-    )
+    tallies = np.concatenate([own.tallies for own in stage.written])
+    tags = pa.concat_tables(own.tags for own in stage.written)
     rows = pd.Index(tallies["id"].astype(np.uint64)).get_indexer(pd.Index(clients["id"]))
     return clients.rename(columns={"actor": "shipped"}).assign(scales=str(scales)), Snapshot(
-        tallies[rows], tags[rows]
+        tallies[rows], tags.take(rows)
     )
 
 
@@ -115,13 +114,13 @@ def evaluate(traces: Path, scales: Sequence[tuple[float, float]] = SCALES) -> tu
     frames, snapshots = zip(*(replay(traces, pair) for pair in scales), strict=True)
     clients, settings = pd.concat(frames, ignore_index=True), Site().workloads
     sessions = Snapshot(
-        np.concatenate([s.tallies for s in snapshots]), np.concatenate([s.tags for s in snapshots])
+        np.concatenate([s.tallies for s in snapshots]), pa.concat_tables(s.tags for s in snapshots)
     )
     tallies, is_user = sessions.tallies, (clients["source"] == "chat").to_numpy()
     folds, odds = clients["session"].to_numpy() % _FOLDS, pace.fixed_odds(tallies)
     for held in (folds == fold for fold in range(_FOLDS)):
         odds[held] += pace.evidence(tallies[held]) @ fit(tallies[~held], is_user[~held])
-    labels = classify(tallies, measure(tallies, settings), sessions.tag_table(), odds, settings)
+    labels = classify(tallies, measure(tallies, settings), sessions.tags, odds, settings)
     return clients.assign(held_out=labels["actor"].to_pylist()), fit(tallies, is_user)
 
 

@@ -1,31 +1,36 @@
 """Rows that wait until their step is complete."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Record
-from hoplens_streams.columns import integers, with_columns
-from hoplens_streams.detect.signals import STEP_NS
+from hoplens_streams.columns import integers, rows_at, with_columns
+from hoplens_streams.detect.signals import STEP_NS, Mask
 from hoplens_streams.stage import State
 
 _LATEST_NS = END - 10**6 * STEP_NS
+_SLICED_UP_TO = 4096
+"""A slice is far cheaper than a copy, but keeps all its table's rows alive."""
 
 
 class Held:
-    def __init__(self, counters: Counter[str]) -> None:
+    def __init__(self, counters: Counter[str], kept: Mapping[Record, Record]) -> None:
+        """`kept` gives, for each record that is fed, itself or the part of it that is worth holding."""
         self.until_ns = BEGINNING
         """All steps before this time have been taken."""
-        self._counters = counters
+        self._counters, self._kept = counters, kept
         self._tables: dict[Record, list[pa.Table]] = {}
 
     def feed(self, batch: Batch) -> None:
-        table, time = batch.table, integers(batch.table, "time")
+        table, time, kept = batch.table, integers(batch.table, "time"), self._kept[batch.record]
         if not len(table):
             return
+        if kept is not batch.record:
+            table = table.select(kept.types)
         if time.min() < self.until_ns or time.max() > _LATEST_NS:
             # They are stored as they are, and judged with the next step.
             self._counters["judged_late"] += int((time < self.until_ns).sum())
@@ -37,25 +42,33 @@ class Held:
         if (until_ns := watermark_ns // STEP_NS * STEP_NS) <= self.until_ns:
             return None
         self.until_ns, taken = until_ns, {}
-        for record, tables in list(self._tables.items()):
-            table = pa.concat_tables(tables)
-            ready = integers(table, "time") < until_ns
-            if ready[: (count := int(ready.sum()))].all():
-                due, later = table[:count], table[count:]
-            else:
-                table = table.combine_chunks()
-                due, later = table.filter(ready), table.filter(~ready)
-            if len(due):
-                taken[record] = due.combine_chunks()
-            self._tables[record] = [later]
-            if not len(later):
-                del self._tables[record]
+        for record in list(self._tables):
+            table = pa.concat_tables(self._tables.pop(record))
+            due, later = split(table, integers(table, "time") >= until_ns)
+            if due is not None:
+                taken[record] = due
+            if later is not None:
+                self._tables[record] = [later]
         return taken
 
     def save(self) -> dict[str, pa.Table]:
         state = {f"waiting.{record.name}": pa.concat_tables(own) for record, own in self._tables.items()}
         return state | {"held": pa.table({"until_ns": pa.array([self.until_ns], pa.int64())})}
 
-    def restore(self, state: State, records: Iterable[Record]) -> None:
+    def restore(self, state: State) -> None:
         self.until_ns = int(state["held"]["until_ns"][0].as_py())
-        self._tables = {r: [r.conform(state[key])] for r in records if (key := f"waiting.{r.name}") in state}
+        self._tables = {
+            record: [kept.conform(state[key])]
+            for record, kept in self._kept.items()
+            if (key := f"waiting.{record.name}") in state
+        }
+
+
+def split(table: pa.Table, later: Mask) -> tuple[pa.Table | None, pa.Table | None]:
+    """The rows that are due, in one chunk, and the later ones. None stands for no rows."""
+    if not (due := len(table) - np.count_nonzero(later)):
+        return None, table.combine_chunks()
+    table = rows_at(table, later.argsort(kind="stable")) if later[:due].any() else table.combine_chunks()
+    if due == len(table):
+        return table, None
+    return table[:due], table[due:] if due <= _SLICED_UP_TO else rows_at(table, np.arange(due, len(table)))

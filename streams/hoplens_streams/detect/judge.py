@@ -20,7 +20,7 @@ from hoplens_streams.detect.expect.history import YARDSTICK, History
 from hoplens_streams.detect.expect.peers import Trouble
 from hoplens_streams.detect.expect.profiles import Profiles
 from hoplens_streams.detect.expect.work import Work
-from hoplens_streams.detect.runs import heads, latest, ranks
+from hoplens_streams.detect.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.detect.signals import HOUR, MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE, Columns, Slots
 from hoplens_streams.detect.windows.rows import Labels, Samples
@@ -81,7 +81,7 @@ class Judge:
                 self._counters["readings_dropped"] += int(dropped.sum())
                 rows, groups, slots = rows[~dropped], groups[~dropped], slots[~dropped]
             if len(rows):
-                block = Block(samples[rows], labels, keys[rows], slots)
+                block = Block(samples.take(rows), labels, keys[rows], slots)
                 self._judge_block(block, groups)
                 judged.usual[rows], judged.abnormal[rows] = block.usual, block.abnormal
         return judged
@@ -163,7 +163,7 @@ class Judge:
         begins, turn = (block != _block_of(before)) & (group != NONE), block - block[latest(first)]
         self._groups["steps"][group], self._groups["seen"][group] = before + aged, step
         turns = turn[pair_of]
-        order = np.lexsort((samples["value"], samples["at"], steps, keys, turns))
+        order = order_by(turns, distinct(keys)[1], steps, samples["at"], samples["value"])
         for own, rows in enumerate(np.split(order, np.flatnonzero(heads(turns[order]))[1:])):
             begun = begins & (turn == own)
             yield rows, groups[rows], (group[begun], step[begun])

@@ -20,7 +20,7 @@ from hoplens_schemas.records.windows import (
     WORK_WINDOWS,
 )
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, floats, with_columns
+from hoplens_streams.columns import equals, with_columns
 from hoplens_streams.detect import saved, upgrade
 from hoplens_streams.detect.causes import SIGNALS, read
 from hoplens_streams.detect.causes.engine import busy_with_prompts
@@ -36,7 +36,7 @@ from hoplens_streams.detect.windows.rows import Context, Labels, Samples, Signal
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import Stage, State
 
-_WINDOWS = (SIGNAL_WINDOWS, REQUEST_WINDOWS, REPLICA_WINDOWS, WORK_WINDOWS, OBJECTIVE_WINDOWS)
+_WINDOWS = {r: r for r in (SIGNAL_WINDOWS, REQUEST_WINDOWS, REPLICA_WINDOWS, WORK_WINDOWS, OBJECTIVE_WINDOWS)}
 _KEYS = {REQUEST_WINDOWS: "service", OBJECTIVE_WINDOWS: "name"}
 _HOP_BITS = by_rank(lambda s: 1 << HOPS.index(s.hop) if s.hop else 0)
 
@@ -98,13 +98,13 @@ class DetectStage(Stage):
             self._held.until_ns, moved = self._former.restore_former(state)
             self.feed(moved)
             return
-        self._held.restore(state, _WINDOWS)
+        self._held.restore(state)
         self._judge.restore(state)
         self._budgets = saved.from_json_table(Budgets, state["budgets"])
         self._former.restore(state)
 
     def _start(self) -> None:
-        self._held, self._budgets = Held(self.counters), Budgets()
+        self._held, self._budgets = Held(self.counters, _WINDOWS), Budgets()
         self._judge, self._former = Judge(self.site.detect, self.counters), upgrade.Former(self.site)
 
     def _objectives(self, windows: pa.Table | None) -> list[Batch]:
@@ -122,7 +122,7 @@ class DetectStage(Stage):
             sampled, weights = requests.sample(tables.pop(REQUEST_WINDOWS))
         parts = [read({} if sampled is None else {REQUEST_WINDOWS: sampled}, context), read(tables, context)]
         if SIGNAL_WINDOWS in tables:
-            parts += _merged(SignalTable(tables[SIGNAL_WINDOWS], context))
+            parts.append(SignalTable(tables[SIGNAL_WINDOWS], context).merge())
         if len(samples := joined(parts)):
             judged = self._judge.judge(samples, context.labels)
             if len(busy := busy_with_prompts(samples, judged.usual, context.labels)):
@@ -132,19 +132,6 @@ class DetectStage(Stage):
                     Batch(JUDGED_REQUESTS, _judged(sampled, weights, parts[0], judged, context.labels))
                 )
         return results
-
-
-def _merged(rows: SignalTable) -> list[Samples]:
-    table = rows.table
-    coded = table["signal"].combine_chunks().dictionary_encode()
-    codes, values, sizes = coded.indices.to_numpy(), floats(table, "value"), floats(table, "size")
-    return [
-        rows.read(
-            name, values, codes == code, subject="subject", group="group", note="note", at="at", size=sizes
-        )
-        for code, name in enumerate(coded.dictionary.to_pylist())
-        if name in SIGNALS
-    ]
 
 
 def _judged(table: pa.Table, weights: Floats, samples: Samples, judged: Judged, labels: Labels) -> pa.Table:

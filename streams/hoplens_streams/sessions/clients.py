@@ -1,207 +1,162 @@
 """The bounded table of clients and their open sessions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
 from hoplens_schemas.records.sessions import TAGS, UNKNOWN
 from hoplens_streams.columns import has_column
-from hoplens_streams.sessions.tally import TALLY, Settings, add_turns
+from hoplens_streams.detect.runs import distinct, order_by
+from hoplens_streams.detect.signals import Ints, Keys
+from hoplens_streams.hashing import hash_text
+from hoplens_streams.sessions.tally import LATEST, NO_ROW, TALLY, Settings, add_turns
 
-_TAG_SCHEMA = pa.schema([field.arrow for field in TAGS])
-_FIRST_CAPACITY = 256
-_NO_ROW = -1
+_TEXTS = [field.name for field in TAGS if field.name != "jobs"]
+_NO_TAGS = pa.schema([field.arrow for field in TAGS]).empty_table()
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """Copies of some sessions. `tags` holds Python objects, a column for each of TAGS."""
+class Snapshot(NamedTuple):
+    """Copies of some sessions. `tags` has a column for each of TAGS."""
 
     tallies: NDArray[Any]
-    tags: NDArray[np.object_]
-
-    def tag_table(self) -> pa.Table:
-        columns = [pa.array(self.tags[:, i].tolist(), field.type.arrow) for i, field in enumerate(TAGS)]
-        return pa.Table.from_arrays(columns, schema=_TAG_SCHEMA)
+    tags: pa.Table
 
 
 class Clients:
     """A slot for each client of each service. It outlives a session, to remember the client's rhythm."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, int] = {}
-        self._free: list[int] = []
-        self._keys = np.zeros(0, np.uint64)
+        self._keys: Keys = np.zeros(0, np.uint64)
+        # These two have room for more.
         self._tallies: NDArray[Any] = np.zeros(0, TALLY)
-        self._tags = np.empty((0, len(TAGS)), object)
-        self._workloads = np.empty(0, object)
+        self._latest: NDArray[Any] = np.zeros(0, LATEST)
+        self._workloads = pa.array([], pa.string())
         """As of each session's last milestone."""
-        # Copies of two fields, since they are scanned at every step and a tally spans many cache lines.
-        self._deadlines = np.zeros(0, np.int64)
-        self._dues = np.zeros(0, np.int64)
+        self._texts = _NO_TAGS.select(_TEXTS)
+        # A node may run hundreds of pods, so its clients share one list.
+        self._job_lists, self._jobs = _NO_TAGS["jobs"].combine_chunks(), np.zeros(0, np.int64)
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._keys)
 
     def add(
         self,
-        keys: NDArray[np.uint64],
+        keys: Keys,
         turns: NDArray[Any],
         tags: pa.Table,
         settings: Settings,
         judge: Callable[[Snapshot], pa.Array],
-    ) -> tuple[Snapshot, pa.Array]:
+    ) -> tuple[list[Snapshot], pa.Array]:
         """Add requests in order. Returns the sessions that ended because one came after a long pause, and
         each request's workload: what `judge` made of its session at the last milestone.
         """
-        distinct, inverse = np.unique(keys, return_inverse=True)
-        slots = self._find(distinct)
-        turns["slot"] = slots[inverse]
-        self._tallies["source"][slots] = self._tallies["milestone"][slots] = _NO_ROW
+        known, turns["slot"] = len(self), self._find(keys)
+        self._append_tags(tags)
         copies, owners = np.empty((2, len(turns)), TALLY), np.empty((2, len(turns)), np.int64)
-        count = add_turns(
-            self._tallies, turns, settings, np.zeros(1, TALLY), copies[0], owners[0], copies[1], owners[1]
+        blank = np.zeros(1, TALLY)
+        ended = add_turns(
+            self._tallies, self._latest, turns, settings, blank, copies[0], owners[0], copies[1], owners[1]
         )
-        counts = count, int(turns["milestone"].max()) + 1
-        ended, reached = (
-            Snapshot(copies[i].take(np.arange(n)), self._tags[owners[i, :n]]) for i, n in enumerate(counts)
-        )
-        for result in (ended, reached):
-            _retag(result.tags, np.arange(len(result.tags)), result.tallies["source"], tags)
-        _retag(self._tags, slots, self._tallies["source"][slots], tags)
-        self._deadlines[slots], self._dues[slots] = (
-            self._tallies["deadline"][slots],
-            self._tallies["due"][slots],
-        )
-        workloads = self._workloads[turns["slot"]]
-        if len(reached.tallies):
-            judged, latest = _objects(judge(reached)), self._tallies["milestone"][slots]
-            workloads = np.where(turns["milestone"] == _NO_ROW, workloads, judged[turns["milestone"]])
-            self._workloads[slots] = np.where(latest == _NO_ROW, self._workloads[slots], judged[latest])
-        # It points into this call's copies, and must not make the saved state depend on the batches.
-        self._tallies["milestone"][slots] = _NO_ROW
-        return ended, pa.array(workloads, pa.string())
+        reached = int(turns["milestone"].max()) + 1
 
-    def expire(self, now_ns: int) -> Snapshot:
+        def rows(newer: Ints, slots: Ints) -> Ints:
+            return np.where(newer == NO_ROW, slots, known + newer)
+
+        def snapshot(tallies: NDArray[Any], slots: Ints) -> Snapshot:
+            return Snapshot(tallies, self._tags(rows(tallies["source"], slots[: len(tallies)])))
+
+        paused = [snapshot(copies[0].take(np.arange(ended)), owners[0])] if ended else []
+        judged = [judge(snapshot(copies[1, :reached], owners[1]))] if reached else []
+        workloads, tallies = pa.concat_arrays([self._workloads, *judged]), self._tallies[: len(self)]
+        self._workloads = workloads.take(rows(tallies["milestone"], np.arange(len(self))))
+        self._keep_tags(rows(tallies["source"], np.arange(len(self))))
+        tallies["source"] = tallies["milestone"] = NO_ROW
+        return paused, workloads.take(rows(turns["milestone"], turns["slot"]))
+
+    def expire(self, now_ns: int) -> list[Snapshot]:
         """Close the sessions whose time ran out before now."""
-        slots = np.flatnonzero(self._deadlines < now_ns)
-        result = self._copy(slots)
-        self._rest(slots)
+        result = self._copy(slots := np.flatnonzero(self._tallies["deadline"][: len(self)] < now_ns))
+        self._tallies["deadline"][slots] = self._tallies["due"][slots] = END
         return result
 
-    def refresh(self, now_ns: int) -> Snapshot:
+    def refresh(self, now_ns: int) -> list[Snapshot]:
         """The open sessions that are due for a provisional row."""
-        slots = np.flatnonzero(self._dues < now_ns)
-        self._tallies["due"][slots] = self._dues[slots] = END
+        slots = np.flatnonzero(self._tallies["due"][: len(self)] < now_ns)
+        self._tallies["due"][slots] = END
         return self._copy(slots)
 
-    def evict(self, keep: int, now_ns: int) -> Snapshot:
+    def evict(self, keep: int, now_ns: int) -> list[Snapshot]:
         """Forget the longest silent clients beyond `keep`, and return their open sessions."""
-        used = self._used()
-        order = np.lexsort((self._keys[used], self._tallies["last_time"][used]))
-        slots = used[order[: max(len(used) - keep, 0)]]
-        result = self._copy(slots[self._deadlines[slots] != END])
-        result.tallies["deadline"], result.tallies["evicted"] = now_ns, True
-        for key in self._keys[slots].tolist():
-            del self._slots[key]
-        self._blank(slots)
+        gone, kept = np.split(order_by(self._tallies["last_time"][: len(self)], self._keys), [-keep])
+        slots = gone[self._tallies["deadline"][gone] != END]
+        self._tallies["deadline"][slots], self._tallies["evicted"][slots] = now_ns, True
+        result, rows = self._copy(slots), np.arange(keep)
+        rows[holes := gone[gone < keep]] = moved = kept[kept >= keep]
+        for array in (self._tallies, self._latest):
+            array.put(holes, array.take(moved))
+        self._keys, self._workloads = self._keys[rows], self._workloads.take(rows)
+        self._keep_tags(rows)
         return result
 
     def save(self) -> pa.Table:
-        used = self._used()
-        table = (
-            Snapshot(self._tallies[:0], self._tags[used]).tag_table().append_column("key", [self._keys[used]])
-        )
-        table = table.append_column("workload", pa.array(self._workloads[used], pa.string()))
-        for name in TALLY.names or ():
-            values = self._tallies[name][used]
-            column = pa.array(values.ravel())
-            if values.ndim > 1:
-                column = pa.FixedSizeListArray.from_arrays(column, values.shape[1])
-            table = table.append_column(f"tally.{name}", column)
-        return table
+        tags = self._tags(np.arange(len(self)))
+        columns = dict(zip(tags.column_names, tags.columns, strict=True))
+        for name, values in self._totals().items():
+            column = pa.array(values.flatten())
+            columns[name] = (
+                pa.FixedSizeListArray.from_arrays(column, values.shape[1]) if values.ndim > 1 else column
+            )
+        return pa.table(columns | {"key": self._keys, "workload": self._workloads})
 
-    @classmethod
-    def restore(cls, table: pa.Table) -> "Clients":
+    def restore(self, table: pa.Table) -> None:
         """A total that the saved table lacks starts from zero."""
-        clients = cls()
-        slots = clients._find(table["key"].to_numpy())
-        for name in TALLY.names or ():
-            if has_column(table, f"tally.{name}"):
-                column, target = table[f"tally.{name}"].combine_chunks(), clients._tallies[name]
-                values = column.flatten() if target.ndim > 1 else column
-                target[slots] = values.to_numpy().reshape(len(slots), *target.shape[1:])
-        _retag(clients._tags, slots, np.arange(len(slots)), table)
-        if has_column(table, "workload"):
-            clients._workloads[slots] = _objects(table["workload"])
-        clients._deadlines, clients._dues = (
-            clients._tallies["deadline"].copy(),
-            clients._tallies["due"].copy(),
-        )
-        return clients
+        self._find(table["key"].to_numpy())
+        for name, target in self._totals().items():
+            if has_column(table, name):
+                column = table[name].combine_chunks()
+                target[:] = (column.flatten() if target.ndim > 1 else column).to_numpy().reshape(target.shape)
+        self._tallies["source"] = self._tallies["milestone"] = NO_ROW
+        self._append_tags(table)
+        self._keep_tags(np.arange(len(table)))
+        known = has_column(table, "workload")
+        self._workloads = table["workload"].combine_chunks() if known else pa.repeat(UNKNOWN, len(table))
 
-    def _used(self) -> NDArray[np.int64]:
-        return np.fromiter(self._slots.values(), np.int64, len(self._slots))
+    def _totals(self) -> dict[str, NDArray[Any]]:
+        arrays = self._tallies[: len(self)], self._latest[: len(self)]
+        return {f"tally.{name}": array[name] for array in arrays for name in array.dtype.names or ()}
 
-    def _copy(self, slots: NDArray[np.int64]) -> Snapshot:
-        return Snapshot(self._tallies.take(slots), self._tags[slots])
-
-    def _rest(self, slots: NDArray[np.int64]) -> None:
-        self._tallies["deadline"][slots] = self._tallies["due"][slots] = END
-        self._deadlines[slots] = self._dues[slots] = END
-
-    def _blank(self, slots: NDArray[np.int64]) -> None:
-        self._tallies.view(np.uint8).reshape(-1, TALLY.itemsize)[slots] = 0
-        self._tags[slots], self._workloads[slots] = None, UNKNOWN
-        self._rest(slots)
-        self._free += slots.tolist()
-
-    def _find(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-        slots = np.array([self._slots.get(key, _NO_ROW) for key in keys.tolist()], np.int64)
-        new = np.flatnonzero(slots == _NO_ROW)
-        if len(new) > len(self._free):
-            self._grow(max(len(new) - len(self._free), len(self._keys) // 4, _FIRST_CAPACITY))
-        if len(new):
-            slots[new] = self._free[-len(new) :]
-            del self._free[-len(new) :]
-            self._keys[slots[new]] = keys[new]
-            self._slots.update(zip(keys[new].tolist(), slots[new].tolist(), strict=True))
+    def _find(self, keys: Keys) -> Ints:
+        """Each key's slot. New ones get the next, in which no session is open."""
+        known, coded = len(self), pa.array(np.concatenate([self._keys, keys])).dictionary_encode()
+        self._keys = coded.dictionary.to_numpy()
+        for array in (self._tallies, self._latest):
+            if len(array) < len(self):
+                # In place, since a copy would double the memory for a moment. No view outlives a call.
+                array.resize(len(self) * 9 // 8, refcheck=False)
+            array[known : len(self)].view(np.uint8).fill(0)
+        self._tallies["deadline"][known : len(self)] = END
+        slots: Ints = coded.indices.to_numpy()[known:]
         return slots
 
-    def _grow(self, more: int) -> None:
-        size = len(self._keys)
-        for array in (self._keys, self._tallies, self._tags, self._workloads, self._deadlines, self._dues):
-            # In place, since a copy would double the memory for a moment. No view outlives a call.
-            array.resize((size + more, *array.shape[1:]), refcheck=False)
-        self._blank(np.arange(size, size + more))
+    def _copy(self, slots: Ints) -> list[Snapshot]:
+        return [Snapshot(self._tallies.take(slots), self._tags(slots))] if len(slots) else []
 
+    def _tags(self, rows: Ints) -> pa.Table:
+        return self._texts.take(rows).append_column("jobs", self._job_lists.take(self._jobs[rows]))
 
-def _objects(column: pa.Array | pa.ChunkedArray) -> NDArray[np.object_]:
-    """Texts, with one Python object for each distinct one."""
-    encoded = (column if isinstance(column, pa.Array) else column.combine_chunks()).dictionary_encode(
-        "encode"
-    )
-    texts: NDArray[np.object_] = encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
-    return texts
+    def _append_tags(self, table: pa.Table) -> None:
+        columns = [pa.concat_arrays(self._texts[name].chunks + table[name].chunks) for name in _TEXTS]
+        self._texts = pa.table(columns, _TEXTS)
+        self._jobs = np.concatenate([self._jobs, len(self._job_lists) + np.arange(len(table))])
+        self._job_lists = pa.concat_arrays([self._job_lists, *table["jobs"].chunks])
 
-
-def _retag(
-    target: NDArray[np.object_], places: NDArray[np.int64], rows: NDArray[np.int64], tags: pa.Table
-) -> None:
-    changed = rows != _NO_ROW
-    if not changed.any():
-        return
-    taken = tags.select(_TAG_SCHEMA.names).take(rows[changed])
-    for index, column in enumerate(taken.columns):
-        if not pa.types.is_list(column.type):
-            target[places[changed], index] = _objects(column)
-            continue
-        # A node may run hundreds of pods, so its clients share one list.
-        seen: dict[tuple[str, ...], tuple[str, ...]] = {}
-        lists = (seen.setdefault(names, names) for names in map(tuple, column.to_pylist()))
-        target[places[changed], index] = np.fromiter(lists, object, len(column))
+    def _keep_tags(self, rows: Ints) -> None:
+        self._texts = self._texts.take(rows)
+        same = hash_text(pc.binary_join(self._job_lists, "\0"))
+        examples, self._jobs = distinct(same[jobs := self._jobs[rows]])
+        self._job_lists = self._job_lists.take(jobs[examples])

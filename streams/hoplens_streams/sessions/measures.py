@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import SECOND
 from hoplens_schemas.site.workloads import Workloads
-from hoplens_streams.sessions.tally import SHORTEST_THINK_S
+from hoplens_streams.sessions.tally import RUN_PAUSES_S, SHORTEST_THINK_S, THINK_BINS
 
 Floats = NDArray[np.float64]
 Measures = dict[str, Floats]
@@ -54,24 +54,26 @@ def measure(tallies: NDArray[Any], settings: Workloads) -> Measures:
 
 
 def _think_quantiles(tallies: NDArray[Any], levels: tuple[float, ...]) -> Floats:
-    result = np.full((len(levels), len(tallies)), np.nan)
-    known = np.flatnonzero(tallies["thinks"])
-    counts = tallies["think_bins"][known]
-    running, rows = counts.cumsum(axis=1), np.arange(len(known))
+    result, thinks = np.full((len(levels), len(tallies)), np.nan), tallies["thinks"]
+    # Only the bins that are not empty, of one session after another.
+    owners, bins = np.divmod(np.flatnonzero(tallies["think_bins"] > 0), THINK_BINS)
+    counts, known = tallies["think_bins"][owners, bins], thinks > 0
+    running, before = counts.cumsum(dtype=np.int64), (thinks.cumsum() - thinks)[known]
     for values, level in zip(result, levels, strict=True):
-        rank = level * running[:, -1]
-        bins = (running >= rank[:, None]).argmax(axis=1)
-        within = 1 - (running[rows, bins] - rank) / counts[rows, bins]
-        values[known] = SHORTEST_THINK_S * 2 ** ((bins + within) / 2)
+        rank = level * thinks[known]
+        at = running.searchsorted(before + np.ceil(rank).astype(np.int64))
+        within = 1 - (running[at] - before - rank) / counts[at]
+        values[known] = SHORTEST_THINK_S * 2 ** ((bins[at] + within) / 2)
     return result
 
 
-def _schedule(t: NDArray[Any]) -> Measures:
+def _schedule(tallies: NDArray[Any]) -> Measures:
     """The best kept period at any length of pause.
 
     A few like intervals among many are chance. A conversation that happens to keep a pace is no schedule, and
     neither are requests of a like length sent back to back.
     """
+    t = tallies.take(rows := np.unique(np.flatnonzero(tallies["beats"] >= _LEAST_BEATS) // len(RUN_PAUSES_S)))
     beats, period = t["beats"], t["period_s"]
     beyond_chance = (beats >= _SURE_BEATS) | ((beats >= _LEAST_BEATS) & (2 * beats >= t["runs"] - 2))
     conversation = (t["rises"] > beats) & (t["jitter"] > _CLOCKWORK_JITTER)
@@ -79,6 +81,7 @@ def _schedule(t: NDArray[Any]) -> Measures:
     back_to_back[:, 0] = share(t["think_s"], t["thinks"]) < period[:, 0] / 4
     current = (t["latest_end"][:, None] - t["run_start"]) / SECOND <= period
     kept = np.where(beyond_chance & current & ~conversation & ~back_to_back, beats, 0)
-    best = np.arange(len(t)), kept.argmax(axis=1)
-    known = np.where(kept[best] > 0, 1.0, np.nan)
-    return {"beats": kept[best], "period_s": period[best] * known, "period_jitter": t["jitter"][best] * known}
+    best = (found := np.flatnonzero(kept.any(axis=1))), kept[found].argmax(axis=1)
+    figures = np.full((3, len(tallies)), [[0], [np.nan], [np.nan]])
+    figures[:, rows[found]] = kept[best], period[best], t["jitter"][best]
+    return dict(zip(("beats", "period_s", "period_jitter"), figures, strict=True))

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from hoplens_streams.detect.runs import distinct, order_by
+from hoplens_streams.hashing import mix
 
 
 class Reasons:
@@ -13,26 +15,23 @@ class Reasons:
 
     def __init__(self, count: int, *, wanted: bool) -> None:
         self._count, self._wanted = count, wanted
-        self._rows = [np.zeros(0, np.int64)]
-        self._texts = [pa.array([], pa.string())]
+        self._sentences: list[str] = []
+        self._rows, self._codes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
 
     def add(self, where: NDArray[np.bool_], template: str, *numbers: NDArray[Any]) -> None:
         """Give the sessions in `where` a sentence, with their own numbers in place of each `{}`."""
-        if not self._wanted or not len(rows := np.flatnonzero(where)):
+        if not self._wanted or not len(rows := where.nonzero()[0]):
             return
-        first, *rest = template.split("{}")
-        parts = [pa.repeat(first, len(rows))]
-        for values, text in zip(numbers, rest, strict=True):
-            parts += [_spell(values[rows]), text]
+        values = np.array([own[rows] for own in numbers] or [rows * 0], np.float64)
+        values = np.where(values < 10, values.round(1), values.round())
+        examples, codes = distinct(mix(*values.view(np.uint64)))
         self._rows.append(rows)
-        self._texts.append(pc.binary_join_element_wise(*parts, ""))
+        self._codes.append(codes + len(self._sentences))
+        spell = template.replace("{}", "{:.10g}").format
+        self._sentences += [spell(*own) for own in values[:, examples].T.tolist()]
 
     def column(self) -> pa.Array:
-        rows = np.concatenate(self._rows)
+        rows, codes = np.concatenate(self._rows), np.concatenate(self._codes)
         offsets = np.concatenate([[0], np.bincount(rows, minlength=self._count).cumsum()])
-        texts = pa.concat_arrays(self._texts).take(np.argsort(rows, kind="stable"))
+        texts = pa.array(self._sentences, pa.string()).take(codes[order_by(rows)])
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), texts)
-
-
-def _spell(values: NDArray[Any]) -> pa.Array:
-    return pa.array(np.where(values < 10, np.round(values, 1), np.round(values))).cast(pa.string())

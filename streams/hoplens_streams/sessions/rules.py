@@ -52,11 +52,9 @@ def _expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def _where(column: pa.ChunkedArray, test: Callable[[str], bool]) -> Mask:
-    if column.null_count == len(column):
+    if not (texts := [text for text in column.unique().to_pylist() if text is not None and test(text)]):
         return np.zeros(len(column), bool)
-    encoded = column.combine_chunks().dictionary_encode()
-    verdicts = np.array([*map(test, encoded.dictionary.to_pylist()), False])
-    result: Mask = verdicts[encoded.indices.fill_null(-1).to_numpy()]
+    result: Mask = pc.is_in(column, pa.array(texts)).to_numpy(zero_copy_only=False)
     return result
 
 

@@ -18,7 +18,8 @@ from hoplens_schemas.records.incidents import REQUEST_TIMINGS
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS, UNKNOWN
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, floats, integers, rows_where, with_columns
+from hoplens_streams.columns import equals, floats, integers, rows_at, rows_where, with_columns
+from hoplens_streams.detect.runs import distinct, order_by
 from hoplens_streams.detect.signals import STEP_NS
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
@@ -78,10 +79,10 @@ class SessionStage(Stage):
         floor_ns = self._watermark.ns
         watermark_ns = self._watermark.advance(watermark_ns)
         requests, ended = self._take(watermark_ns)
-        ended.append(self._clients.expire(watermark_ns))
-        tables = [self._rows(sessions, floor_ns) for sessions in ended if len(sessions.tallies)]
-        if len((fresh := self._clients.refresh(watermark_ns)).tallies):
-            tables.append(self._rows(fresh, watermark_ns, provisional=True))
+        tables = [self._rows(sessions, floor_ns) for sessions in ended + self._clients.expire(watermark_ns)]
+        tables += [
+            self._rows(own, watermark_ns, provisional=True) for own in self._clients.refresh(watermark_ns)
+        ]
         if watermark_ns == END:
             self._clients, self._in_round = Clients(), 0
         rows = [Batch(SESSIONS, pa.concat_tables(tables))] if tables else []
@@ -95,20 +96,18 @@ class SessionStage(Stage):
 
     def restore(self, state: State) -> None:
         self._waiting = _WAITING.conform(state["waiting"])
-        self._clients = Clients.restore(state["clients"])
+        self._clients = Clients()
+        self._clients.restore(state["clients"])
         self._in_round = state["round"]["requests"][0].as_py()
         self._watermark.restore(state)
 
     def _take(self, watermark_ns: int) -> tuple[pa.Table, list[Snapshot]]:
         """Add the requests before the watermark. Returns them with their workloads, and what they ended."""
-        self._waiting = self._waiting.combine_chunks()
-        ready = integers(self._waiting, "time") < watermark_ns
-        if not ready.any():
+        waiting, times = self._waiting, integers(self._waiting, "time")
+        if not (ready := np.count_nonzero(times < watermark_ns)):
             return _WAITING.empty(), []
-        requests = rows_where(self._waiting, ready).sort_by(
-            [(key, "ascending") for key in ("time", "end", "id")]
-        )
-        self._waiting = rows_where(self._waiting, ~ready)
+        order = order_by(times, integers(waiting, "end"), waiting["id"].to_numpy())
+        requests, self._waiting = rows_at(waiting, order[:ready]), rows_at(waiting, order[ready:])
         real = ~equals(requests, "kind", "probe")
         rest, ended, workloads = rows_where(requests, real), list[Snapshot](), [pa.array([UNKNOWN])]
         while len(rest):
@@ -119,26 +118,24 @@ class SessionStage(Stage):
             rest = rest[count:]
         requests = with_columns(requests, workload=pa.concat_arrays(workloads).take(real.cumsum() * real))
         # What an older release saved has no node, and had already gone on to the next stage.
-        return requests.filter(requests["node"].is_valid()) if requests[
-            "node"
-        ].null_count else requests, ended
+        return rows_where(requests, requests["node"].is_valid().to_numpy()), ended
 
     def _add(self, requests: pa.Table, ended: list[Snapshot]) -> pa.Array:
         keys = mix(hash_text(requests["client_id"]), hash_text(requests["service"]))
         turns = self._turns(requests, keys)
         paused, workloads = self._clients.add(keys, turns, requests, self._settings, self._judge)
-        ended.append(paused)
+        ended += paused
         self._in_round = (self._in_round + len(requests)) % ROUND
         if self._in_round == 0 and len(self._clients) > self._workloads.max_clients:
             now_ns = int(turns["time"][-1])
-            ended.append(self._clients.expire(now_ns))
-            self.counters["clients_forgotten"] += max(len(self._clients) - self._workloads.max_clients, 0)
-            ended.append(self._clients.evict(self._workloads.max_clients, now_ns))
-            self.counters["sessions_evicted"] += len(ended[-1].tallies)
+            self.counters["clients_forgotten"] += len(self._clients) - self._workloads.max_clients
+            ended += self._clients.expire(now_ns)
+            ended += (evicted := self._clients.evict(self._workloads.max_clients, now_ns))
+            self.counters["sessions_evicted"] += sum(len(own.tallies) for own in evicted)
         return workloads
 
     def _judge(self, sessions: Snapshot) -> pa.Array:
-        tallies, tags, settings = sessions.tallies, sessions.tag_table(), self._workloads
+        (tallies, tags), settings = sessions, self._workloads
         labels = classify(
             tallies, measure(tallies, settings), tags, pace.odds(tallies), settings, explain=False
         )
@@ -162,7 +159,7 @@ class SessionStage(Stage):
         return turns
 
     def _rows(self, sessions: Snapshot, earliest_ns: int, provisional: bool = False) -> pa.Table:
-        tallies, tags = sessions.tallies, sessions.tag_table()
+        tallies, tags = sessions
         measures = measure(tallies, self._workloads)
         state = np.zeros(len(tallies), np.int64) if provisional else 1 + tallies["evicted"]
         columns = {
@@ -180,8 +177,8 @@ class SessionStage(Stage):
 
 def _hours(times_ns: NDArray[np.int64], time_zone: str) -> NDArray[np.int64]:
     """The local hour of each time. Zones differ from UTC by whole quarters of an hour."""
-    quarters, inverse = np.unique(times_ns // (900 * SECOND), return_inverse=True)
+    examples, inverse = distinct(quarters := times_ns // (900 * SECOND))
     zone = ZoneInfo(time_zone)
-    hours = np.array([datetime.fromtimestamp(900 * quarter, zone).hour for quarter in quarters.tolist()])
+    hours = np.array([datetime.fromtimestamp(900 * own, zone).hour for own in quarters[examples].tolist()])
     result: NDArray[np.int64] = hours[inverse]
     return result

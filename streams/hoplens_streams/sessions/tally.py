@@ -31,6 +31,8 @@ GRACE_NS: Final = 600 * SECOND
 OPENING_NS: Final = SECOND // 4
 
 MILESTONE_EVERY: Final = 64
+NO_ROW: Final = -1
+"""Between calls, a tally's `source` and `milestone` are this."""
 
 _SETTLED_REQUESTS: Final = 8
 _REFRESH_NS: Final = 10 * SECOND
@@ -69,13 +71,15 @@ TALLY: Final = np.dtype(
         *((name, kind, (len(RUN_PAUSES_S),)) for name, kind in _RHYTHM),
         ("pauses", np.float64, (len(_PAUSES),)),
         ("think_bins", np.uint32, (THINK_BINS,)),
-        ("ring_start", np.int64, (RING,)),
-        ("ring_end", np.int64, (RING,)),
-        ("ring_size", np.uint32, (RING,)),
     ],
     align=True,
 )
 """One client of one service. `deadline` is END between its sessions, and `due` while its row is current."""
+
+LATEST: Final = np.dtype(
+    [("ring_start", np.int64, (RING,)), ("ring_end", np.int64, (RING,)), ("ring_size", np.uint32, (RING,))]
+)
+"""Its session's latest requests. They are apart from the tally, since that is copied to be judged."""
 
 TURN: Final = np.dtype(
     [
@@ -153,20 +157,20 @@ def _note_run(tally: Any, scale: int, turn: Any, settings: Settings) -> None:
 
 
 @kernel
-def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
+def _note_sequence(tally: Any, latest: Any, turn: Any, settings: Settings) -> None:
     """Think time and growth, against the requests that began before this one."""
     before, answered = -1, 0
     for i in range(min(tally.requests, RING)):
-        if tally.ring_start[i] <= turn.start:
-            answered = max(answered, tally.ring_end[i])
-            if before < 0 or tally.ring_start[i] >= tally.ring_start[before]:
+        if latest.ring_start[i] <= turn.start:
+            answered = max(answered, latest.ring_end[i])
+            if before < 0 or latest.ring_start[i] >= latest.ring_start[before]:
                 before = i
     if before < 0:
         return
-    added = turn.ingress - np.int64(tally.ring_size[before])
+    added = turn.ingress - np.int64(latest.ring_size[before])
     tally.followers += 1
     _note_growth(tally, added)
-    step = turn.start - tally.ring_start[before]
+    step = turn.start - latest.ring_start[before]
     tally.even_starts += abs(step - tally.last_step) * 20 < step
     tally.last_step = step
     log_step = math.log1p(step / SECOND)
@@ -174,7 +178,7 @@ def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
     tally.log_step_squares += log_step * log_step
 
     think_s = (turn.start - answered) / SECOND
-    _note_pause(tally, think_s, (answered - tally.ring_start[before]) / SECOND, added, settings)
+    _note_pause(tally, think_s, (answered - latest.ring_start[before]) / SECOND, added, settings)
     if think_s < 0:
         return
     tally.thinks += 1
@@ -183,12 +187,12 @@ def _note_sequence(tally: Any, turn: Any, settings: Settings) -> None:
 
 
 @kernel
-def _note_parallel(tally: Any, turn: Any) -> None:
+def _note_parallel(tally: Any, latest: Any, turn: Any) -> None:
     """Whether its start was set off by another request. Among independent people that is only chance."""
     duration = turn.end - turn.start
     overlaps, nearest_start, end_before, end_after, covered = 0, END, 0, END, 0
     for i in range(min(tally.requests, RING)):
-        start, end = tally.ring_start[i], tally.ring_end[i]
+        start, end = latest.ring_start[i], latest.ring_end[i]
         if end <= turn.start:
             end_before = max(end_before, end)
         elif start < turn.end:
@@ -212,15 +216,15 @@ def _note_parallel(tally: Any, turn: Any) -> None:
 
 
 @kernel
-def _add(tally: Any, turn: Any, row: int, settings: Settings) -> None:
+def _add(tally: Any, latest: Any, turn: Any, row: int, settings: Settings) -> None:
     for scale in range(len(RUN_PAUSES_S)):
         if turn.start - tally.latest_end > RUN_PAUSES_S[scale] * SECOND:
             _note_run(tally, scale, turn, settings)
-    _note_sequence(tally, turn, settings)
-    _note_parallel(tally, turn)
+    _note_sequence(tally, latest, turn, settings)
+    _note_parallel(tally, latest, turn)
     at = tally.requests % RING
-    tally.ring_start[at], tally.ring_end[at] = turn.start, turn.end
-    tally.ring_size[at] = min(turn.ingress, 2**32 - 1)
+    latest.ring_start[at], latest.ring_end[at] = turn.start, turn.end
+    latest.ring_size[at] = min(turn.ingress, 2**32 - 1)
     if turn.start <= tally.start:
         tally.start, tally.start_hour = turn.start, turn.hour
     tally.end = max(tally.end, turn.end)
@@ -275,6 +279,7 @@ def _is_milestone(requests: int, settings: Settings) -> bool:
 @entry
 def add_turns(
     tallies: NDArray[np.void],
+    latest: NDArray[np.void],
     turns: NDArray[np.void],
     settings: Settings,
     blank: NDArray[np.void],
@@ -301,7 +306,7 @@ def add_turns(
             tallies[turn.slot] = blank[0]
             _begin(tally, past, turn)
             count += is_open
-        _add(tally, turn, row, settings)
+        _add(tally, latest[turn.slot], turn, row, settings)
         if _is_milestone(tally.requests, settings):
             tally.milestone = milestones
             reached[milestones] = tally

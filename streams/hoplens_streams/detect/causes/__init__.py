@@ -36,6 +36,7 @@ FAMILIES: Final[tuple[Family, ...]] = tuple(
 )
 CAUSES: Final = {cause.name: cause for family in FAMILIES for cause in family.causes}
 SIGNALS: Final = {signal.name: signal for family in FAMILIES for signal in family.signals}
+COLUMNS: Final = {"time", "node", "interval_s", *(n for family in FAMILIES for n in family.columns.split())}
 READERS: Final[dict[Record, list[Reader]]] = {}
 for _family in FAMILIES:
     for _record, _reader in _family.readers.items():
@@ -53,7 +54,7 @@ def read(tables: Mapping[Record, pa.Table], context: Context) -> Samples:
 
 
 def of_mode(samples: Any, *modes: Mode) -> Mask:
-    chosen: Mask = _has_mode(modes)[samples["signal"]]
+    chosen: Mask = _has_mode(modes).take(samples["signal"])
     return chosen
 
 

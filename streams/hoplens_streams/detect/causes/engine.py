@@ -96,13 +96,13 @@ def busy_with_prompts(samples: Samples, usual: Floats, labels: Labels) -> Sample
     _, firsts, window = np.unique(windows, return_index=True, return_inverse=True)
     most = np.where(np.isnan(usual[rows]), samples["size"][rows] / _SLOWEST_BYTES_PER_MS, usual[rows])
     spent = np.bincount(window, np.minimum(samples["value"][rows], most).round())
-    facts = samples[rows[firsts]]
+    facts = samples.take(rows[firsts])
     facts["signal"], facts["at"], facts["value"] = (
         labels.ranks["busy_with_prompts"],
         time_of(facts["step"]),
         spent,
     )
-    return facts[spent >= _BUSY_MS]
+    return facts.compress(spent >= _BUSY_MS)
 
 
 def _queue_is_the_cause(alarm: Alarm, scene: Scene) -> bool:
@@ -140,4 +140,5 @@ FAMILY: Final = Family(
     _SIGNALS,
     {ENGINE_SAMPLES: _engines, REQUEST_TIMINGS: _top_clients},
     {"queue_share": _queue_is_the_cause, "top_client": _one_client_fills_the_gpu, "kv_cache": _cache_is_full},
+    columns="preemptions queue_ms request_ms kv_cache_usage waiting",
 )

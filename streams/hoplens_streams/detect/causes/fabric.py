@@ -98,4 +98,11 @@ def _pauses(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("wire_pauses", pauses, node="", subject="source_mac", size=pauses * 0 + 1)
 
 
-FAMILY: Final = Family(_CAUSES, _SIGNALS, {RNIC_SAMPLES: _rnics, ROCE_FLOWS: _flows, PFC_PAUSES: _pauses})
+FAMILY: Final = Family(
+    _CAUSES,
+    _SIGNALS,
+    {RNIC_SAMPLES: _rnics, ROCE_FLOWS: _flows, PFC_PAUSES: _pauses},
+    columns="device port state link_downs remote_access_errors cnps_handled rx_pause_us rx_pause_frames "
+    "symbol_errors rx_errors icrc_errors retransmits tap source_ip destination_ip access_errors "
+    "foreign_packets cnps pauses source_mac",
+)

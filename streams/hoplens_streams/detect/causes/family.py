@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Family:
     """By signal: what keeps its alarm on after its last sign."""
     refine: Callable[[Finding, Scene], bool] = lambda finding, scene: True
     """Adds what the family knows to any finding, and says whether the finding stands."""
+    columns: str = ""
+    """Those that its readers use of collectors' rows, with spaces between. No others are held."""
 
 
 def latency(name: str, hop: str, cause: str, text: str, **more: Any) -> Signal:
@@ -76,8 +79,8 @@ def event(name: str, hop: str | None, cause: str, text: str, enough: float = 1, 
 
 def rate(table: pa.Table, *names: str) -> Floats:
     """The sum of some counters per second; unknown if they all are."""
-    counts, interval = np.array([floats(table, name) for name in names]), floats(table, "interval_s")
-    total = np.where(np.isnan(counts).all(axis=0), np.nan, np.nansum(counts, axis=0))
+    counts, interval = [floats(table, name) for name in names], floats(table, "interval_s")
+    total = reduce(lambda a, b: np.where(np.isnan(a + b), np.fmax(a, b), a + b), counts)
     rates: Floats = total / np.where(interval > 0, interval, np.nan)
     return rates
 

@@ -189,4 +189,6 @@ FAMILY: Final = Family(
     {"gpu_utilization": _is_saturated, "power_limit": _is_capped},
     {"xid": _no_answer_since},
     _refine,
+    columns="uuid model xid description onset_known action throttle_reasons throttled sm_clock_mhz "
+    "power_limit_watts utilization tensor_active graphics_active",
 )

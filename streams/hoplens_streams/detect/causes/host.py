@@ -179,4 +179,7 @@ FAMILY: Final = Family(
     _SIGNALS,
     {HOST_SAMPLES: _hosts, GPU_SAMPLES: _gpus, PCIE_LINKS: _links, RNIC_SAMPLES: _crossings, JOBS: _jobs},
     refine=_refine,
+    columns="cpu_pressure cpu_steal cpu_busy pcie_width pcie_max_width pcie_replays width max_width kind "
+    "address numa_node name aer_correctable aer_nonfatal aer_fatal device rx_bytes tx_bytes id "
+    "start end gpus",
 )

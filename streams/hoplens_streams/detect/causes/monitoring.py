@@ -121,4 +121,5 @@ FAMILY: Final = Family(
     _SIGNALS,
     {CAPTURES: _captures, SILENCES: _silences} | {r: partial(_layer, layer) for r, layer in _LAYERS.items()},
     {"samples": _others_reported, "frames": _requests_go_on, "tap_loss": sees_both_ways},
+    columns="tap frames dropped one_way_frames",
 )

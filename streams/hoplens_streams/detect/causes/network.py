@@ -214,4 +214,7 @@ FAMILY: Final = Family(
         "colliding_senders": sees_everything,
         "incast_bursts": _with_queues,
     },
+    columns="role purpose start end packets retransmits client_ip client_port server_ip server_port "
+    "client_repeats client_refills server_repeats server_refills switch port incast "
+    "peak_queue_bytes drops",
 )

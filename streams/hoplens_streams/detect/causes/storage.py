@@ -82,4 +82,5 @@ FAMILY: Final = Family(
     {STORAGE_OPS: _operations, REQUEST_WINDOWS: _requests, STORAGE_SAMPLES: _disks},
     {"storage_read": _matters, "storage_write": _matters},
     refine=_refine,
+    columns="operation store start latency_ms bytes device read_latency_ms",
 )

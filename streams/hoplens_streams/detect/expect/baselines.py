@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.records.incidents import BASELINES
 from hoplens_streams.detect.causes import SIGNALS
-from hoplens_streams.detect.runs import heads, ranks
-from hoplens_streams.detect.signals import HOUR, MINUTE, STEP_NS, Floats, Ints, Keys, Mask
+from hoplens_streams.detect.runs import heads, order_by, ranks
+from hoplens_streams.detect.signals import HOUR, MINUTE, STEP_NS, Floats, Ints, Keys
 from hoplens_streams.detect.slots import NONE, Columns, Slots
 from hoplens_streams.hashing import mix
 
@@ -66,7 +66,7 @@ class Baselines(Slots):
 
     def learn(self, slots: Ints, steps: Ints, ats: Ints, values: Floats, sizes: Floats) -> None:
         """Of a step's samples for one slot, a few are chosen by hash, or all while it is hardly known."""
-        order = np.lexsort((values, mix(ats), steps, slots))
+        order = order_by(slots, steps, mix(ats), values)
         order = order[slots[order] != NONE]
         eager = self["fitted"][slots[order]] < WELL_KNOWN
         order = order[ranks(heads(slots[order], steps[order])) < _LEARNED_PER_STEP * np.where(eager, 8, 1)]
@@ -139,41 +139,51 @@ def baseline_keys(series: Keys, kinds: Keys) -> Keys:
 
 def _figures(values: NDArray[Any], sizes: NDArray[Any], count: Ints) -> dict[str, NDArray[Any]]:
     filled = np.arange(values.shape[1]) < count[:, None]
-    by_value, by_size = Sorted(values, filled), Sorted(sizes, filled)
+    values, sizes = np.where(filled, values, np.nan), np.where(filled, sizes, np.nan)
+    by_value, by_size = Sorted(values, count), Sorted(sizes, count)
     # A line through the medians of the smaller half and of the largest few, which outliers do not move.
-    low = filled & (sizes <= by_size.at(count // 2 - 1))
-    high = filled & (sizes >= by_size.at(count - np.maximum(count // 8, 3)))
-    run, climb = (Sorted(x, high).median() - Sorted(x, low).median() for x in (sizes, values))
+    low, high = sizes <= by_size.at(count // 2 - 1), sizes >= by_size.at(count - np.maximum(count // 8, 3))
+    lows, highs = low.sum(axis=1), high.sum(axis=1)
+    run = by_size.median(count - highs, count) - by_size.median(0, lows)
+    # Without sizes, as for any level, there is no line.
+    climb = np.zeros_like(run)
+    if len(own := np.flatnonzero(run >= 1)):
+        top, bottom = (
+            Sorted(np.where(x[own], values[own], np.nan), n[own]).median()
+            for x, n in ((high, highs), (low, lows))
+        )
+        climb[own] = top - bottom
     slope = np.divide(climb, run, out=np.zeros_like(run), where=(run >= 1) & (climb > 0))
-    intercept = Sorted(values - slope * sizes, filled).median()
+    intercept = Sorted(values - slope * sizes, count).median()
     intercept = np.where(slope > 0, np.maximum(intercept, 0), intercept)
     line = intercept + slope * sizes
-    ratios = np.divide(values, line, out=np.ones_like(line), where=line > 1 / _HUGE)
+    ratios = np.divide(values, line, out=np.ones_like(line), where=~(line <= 1 / _HUGE))
     return {
         "median": by_value.median(),
         "tail": by_value.quantile(0.95),
-        "jitter": Sorted(abs(values - by_value.median()), filled).median(),
+        "jitter": Sorted(abs(values - by_value.median()), count).median(),
         "intercept": intercept,
         "slope": slope,
         "large": by_size.quantile(0.9),
-        "relative_jitter": Sorted(abs(ratios - 1), filled).median(),
-        "relative_tail": np.where(count[:, None] >= WELL_KNOWN, Sorted(ratios, filled).quantile(0.75), 1),
+        "relative_jitter": Sorted(abs(ratios - 1), count).median(),
+        "relative_tail": np.where(count[:, None] >= WELL_KNOWN, Sorted(ratios, count).quantile(0.75), 1),
     }
 
 
 class Sorted:
-    """The chosen values of each row, in order. Each figure is a column with a value for each row."""
+    """Each row has `count` values and else NaN. Each figure is a column with a value for each row."""
 
-    def __init__(self, values: NDArray[Any], chosen: Mask) -> None:
-        self._values, self._count = np.where(chosen, values, np.inf), chosen.sum(axis=1)
-        self._values.sort(axis=1)
+    def __init__(self, values: NDArray[Any], count: Ints) -> None:
+        self._values, self._count = np.sort(values, axis=1), count
+        self._rows = np.arange(len(count))
 
     def at(self, places: Ints) -> NDArray[Any]:
-        found: NDArray[Any] = self._values[np.arange(len(places)), places, None]
+        found: NDArray[Any] = self._values[self._rows, places, None]
         return found
 
-    def median(self) -> NDArray[Any]:
-        middle: NDArray[Any] = (self.at((self._count - 1) // 2) + self.at(self._count // 2)) / 2
+    def median(self, begin: Ints | int = 0, end: Ints | None = None) -> NDArray[Any]:
+        ends = begin + (self._count if end is None else end)
+        middle: NDArray[Any] = (self.at((ends - 1) // 2) + self.at(ends // 2)) / 2
         return middle
 
     def quantile(self, share: float | Floats) -> NDArray[Any]:

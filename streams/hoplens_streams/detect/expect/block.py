@@ -48,7 +48,7 @@ class Block:
             self._samples["note"][rows] = self.labels.add(pa.array([note]))[0]
 
     def take(self, rows: Ints) -> Samples:
-        return self._samples[rows]
+        return self._samples.take(rows)
 
     def of_mode(self, *modes: Mode) -> Ints:
         return np.flatnonzero(of_mode(self, *modes))

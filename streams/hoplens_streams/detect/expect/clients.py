@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import SECOND
 from hoplens_streams.detect.expect.block import Block
+from hoplens_streams.detect.runs import order_by
 from hoplens_streams.detect.signals import Floats, Ints, Mask
 from hoplens_streams.hashing import mix
 
@@ -33,7 +34,7 @@ class Clients:
         groups = block.hashes("group", rows)
         keys = mix(groups, block.hashes("note", rows))
         ats, values = block["at"][rows], block["value"][rows]
-        order, known = np.lexsort((values, ats, block["step"][rows])), self._known
+        order, known = order_by(block["step"][rows], ats, values), self._known
         usuals, sinces = [], []
         for key, group, at, ms, run in zip(
             *(c[order].tolist() for c in (keys, groups, ats, values, runs)), strict=True

@@ -142,7 +142,8 @@ class Profile:
         values, sizes = (baselines[name][slots].astype(np.float64) for name in ("values", "sizes"))
         filled = np.arange(MAX_SAMPLES) < count[:, None]
         logs = np.log(np.maximum(values, 1e-3) / self.shape.usual(sizes))
-        residuals = Sorted(logs if self.facts.cacheable else _at_like_size(logs, sizes, filled), filled)
+        logs = logs if self.facts.cacheable else _at_like_size(logs, sizes, filled)
+        residuals = Sorted(np.where(filled, logs, np.nan), count)
 
         def quantile(share: float, errors: float) -> Floats:
             own = share + errors * np.sqrt(share * (1 - share) / count)

@@ -16,7 +16,8 @@ def weigh(block: Block, profiles: dict[int, Profile]) -> None:
     """A whole answer is silent until it is done, and a long prompt holds up all others."""
     rows = block.of_mode("silence")
     block.evidence[rows, 0] = -2 * _ONE_WAITING * (block["value"][rows] == 0)
-    rows = rows[block["value"][rows] > 0]
+    if not len(rows := rows[block["value"][rows] > 0]):
+        return
     streams, wholes = (
         by_profile(block, rows, block.labels.hashes(np.full(len(rows), block.labels.ranks[name])))
         for name in ("prefill", "whole")

@@ -9,7 +9,7 @@ from hoplens_streams.detect.expect.history import open_baselines
 from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile
 from hoplens_streams.detect.expect.profiles import MAX_PROFILES, Profiles, by_profile
 from hoplens_streams.detect.expect.shape import Shape
-from hoplens_streams.detect.runs import heads, ranks
+from hoplens_streams.detect.runs import heads, order_by, ranks
 from hoplens_streams.detect.signals import FULL_BATCH, MINUTE, Floats, Ints, Mask
 from hoplens_streams.detect.slots import NONE
 from hoplens_streams.hashing import mix
@@ -44,7 +44,8 @@ class Work:
         ]
 
     def weigh(self, was_firing: Mask) -> None:
-        block = self._block
+        if not len((block := self._block).of_mode("work", "savings", "silence")):
+            return
         cache = np.zeros((block["row"].max() + 1, 2))
         for key, rows in self._groups:
             profile = self._profiles.all[key]
@@ -65,6 +66,8 @@ class Work:
 
     def learn(self) -> None:
         block, rows = self._block, self._rows
+        if not len(rows):
+            return
         own = rows[block.learnable[rows] & (block["count"][rows] == 0)]
         self._baselines.learn(
             self._slots[own], *(block[name][own] for name in ("step", "at", "value", "size"))
@@ -73,7 +76,7 @@ class Work:
             profile, own = self._profiles.all[key], rows[block.learnable[rows]]
             profile.facts.offered += len(rows)
             profile.facts.seen = max(profile.facts.seen, int(block["step"][rows].max()))
-            own = own[np.lexsort((mix(block["at"][own], block.keys[own]), block["step"][own]))]
+            own = own[order_by(block["step"][own], mix(block["at"][own], block.keys[own]))]
             own = own[ranks(heads(block["step"][own])) < _POOLED_PER_STEP]
             samples = np.zeros(len(own), POOLED)
             samples["owner"], samples["shared"] = (

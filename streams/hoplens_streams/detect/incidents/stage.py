@@ -39,6 +39,7 @@ _REQUESTS_KEPT_NS = 150 * SECOND
 """An incident's figures can reach this far back from when it opens."""
 _MAX_VERSIONS = 8
 _FACTS = (POD_EVENTS, PROBE_FINDINGS)
+_HELD = {record: record for record in (ALARMS, REPLICA_WINDOWS, JUDGED_REQUESTS, *_FACTS)}
 _TOLD = tuple(name for name, signal in SIGNALS.items() if signal.mode == "told")
 
 
@@ -51,7 +52,7 @@ class IncidentStage(Stage):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._held, self._tracker = Held(self.counters), Tracker(Knowledge(), self.counters)
+        self._held, self._tracker = Held(self.counters, _HELD), Tracker(Knowledge(), self.counters)
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
         return np.zeros(len(batch.table), np.uint64)
@@ -83,7 +84,7 @@ class IncidentStage(Stage):
         if watermark_ns == END:
             tracker.finish(self._scene(tracker.known.step))
             tracker.accepted = []
-            self._held, self._tracker = Held(self.counters), Tracker(Knowledge(), self.counters)
+            self._held, self._tracker = Held(self.counters, _HELD), Tracker(Knowledge(), self.counters)
         results = {INCIDENTS: tracker.rows, ACCEPTANCES: tracker.accepted}
         tracker.rows, tracker.accepted = [], []
         return [Batch(record, record.from_rows(rows)) for record, rows in results.items() if rows]
@@ -96,7 +97,7 @@ class IncidentStage(Stage):
         }
 
     def restore(self, state: State) -> None:
-        self._held.restore(state, (*self.inputs, *_FACTS))
+        self._held.restore(state)
         self._tracker = Tracker(saved.from_json_table(Knowledge, state["known"]), self.counters)
         self._tracker.requests = JUDGED_REQUESTS.conform(state["requests"])
 

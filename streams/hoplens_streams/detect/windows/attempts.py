@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.windows import REPLICA_WINDOWS, WORK_WINDOWS
-from hoplens_streams.columns import NO_TIME, equals, flags, floats, has_column, integers, rows_where
+from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, rows_where
 from hoplens_streams.detect import saved
-from hoplens_streams.detect.runs import heads, latest, ranks
+from hoplens_streams.detect.held import split
+from hoplens_streams.detect.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, MINUTE, STEP_S, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import Memory
 from hoplens_streams.detect.windows.overlaps import KEPT, NEVER, REPORT, Overlaps, Reports
 from hoplens_streams.detect.windows.peers import NAMES, identities
-from hoplens_streams.detect.windows.silence import LONGEST_MS, Output, is_overdue
+from hoplens_streams.detect.windows.rows import joined
+from hoplens_streams.detect.windows.silence import LONGEST_MS, is_overdue, output_as_of, silences
 from hoplens_streams.discovery import Discovery
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.stage import State
@@ -36,6 +38,7 @@ LEAST_GAP_MS = 0.5
 """Chunks closer together than this came in one write, and say nothing of the pace of decoding."""
 PROMPT_WEIGHT = 0.01
 """A byte of a prompt takes about this share of the time of a byte of the answer."""
+_NAMES = ["group", "model", "version", "node", "replica", "gpu", "at"]
 _TIMES = ("arrival", "first", "last", "bytes")
 
 
@@ -50,31 +53,45 @@ class Attempts:
         self, ended: pa.Table, opened: pa.Table, step: int, memory: Memory, discovery: Discovery
     ) -> list[Batch]:
         """Take the rows of the steps up to this one."""
-        ended = rows_where(ended, ~flags(ended, "amends"))
-        ended, opened = (rows_where(t, pc.is_valid(t["replica"]).to_numpy()) for t in (ended, opened))
+        ended = rows_where(ended, ~flags(ended, "amends") & pc.is_valid(ended["replica"]).to_numpy())
+        opened = rows_where(opened, pc.is_valid(opened["replica"]).to_numpy())
         if not len(ended) and not len(opened) and self._samples is None:
             return []
-        new = np.concatenate([_ended_reports(ended), _open_reports(opened)])
+        new = joined(
+            [read(t) for t, read in ((ended, _ended_reports), (opened, _open_reports)) if len(t)], REPORT
+        )
         arrived, answered, current = self._add(new)
-        overlaps, results = Overlaps(self._reports), []
+        results, queued = [], None
         if len(new):
-            names = pa.concat_tables(t.select(["time", "start", *NAMES]) for t in (ended, opened))
+            names = pa.concat_tables(t.select(["time", "start", *NAMES]) for t in (ended, opened) if len(t))
             names = identities(names.combine_chunks(), memory, discovery)
-            output = Output(self._reports)
-            self._choose(ended, new[: len(ended)], names[: len(ended)])
+            windows = distinct(mix(new["replica"], new["step"]))[1]
+            by_hash = order_by(windows, mix(new["id"]))
             counts = {"arrivals": arrived, "prompt_bytes": arrived * new["bytes"], "answered": answered}
-            for name, own in _outcomes(ended, new[: len(ended)], output).items():
-                counts[name] = np.concatenate([own, np.zeros(len(opened), bool)])
-            results.append(Batch(REPLICA_WINDOWS, _windows(new, names, counts, current, output)))
-            given_up = np.append(equals(ended, "outcome", "timeout"), np.zeros(len(opened), bool))
-            results.append(
-                Batch(WORK_WINDOWS, _queues(new, names, (answered & ~new["whole"]) | given_up, overlaps))
-            )
-        results += self._measure(overlaps, step)
-        self._reports = self._reports[self._reports["until"] > step]
+            outcomes, none = _outcomes(ended, new[: len(ended)], self._reports), np.zeros(len(opened), bool)
+            outcomes = {name: np.concatenate([own, none]) for name, own in outcomes.items()}
+            self._choose(ended, new, names, _sample(by_hash, windows, outcomes.pop("good")))
+            # As soon as an attempt has output, since under overload its end can be minutes away.
+            rows = _sample(by_hash, windows, (answered & ~new["whole"]) | outcomes.pop("given_up"))
+            queued = new.take(rows), names.select(_NAMES).take(rows)
+            results = [
+                Batch(
+                    REPLICA_WINDOWS, _windows(new, names, windows, counts | outcomes, current, self._reports)
+                )
+            ]
+        due = None
+        if self._samples is not None:
+            due, self._samples = split(self._samples, integers(self._samples, "due") > step)
+        earliest = min(
+            new["arrival"].min(initial=NEVER), NEVER if due is None else floats(due, "arrival").min()
+        )
+        overlaps = Overlaps(self._reports, earliest)
+        results += [Batch(WORK_WINDOWS, _queues(*queued, overlaps))] if queued else []
+        results += [] if due is None else [Batch(WORK_WINDOWS, _work(due, overlaps))]
+        self._reports = self._reports.compress(self._reports["until"] > step)
         if (excess := len(self._reports) - MAX_REPORTS) > 0:
             self._counters["attempts_forgotten"] += excess
-            self._reports = self._reports[np.argsort(self._reports["step"], kind="stable")[excess:]]
+            self._reports = self._reports.take(order_by(self._reports["step"], self._reports["id"])[excess:])
         return results
 
     def save(self) -> State:
@@ -83,39 +100,39 @@ class Attempts:
 
     def restore(self, state: State) -> None:
         self._reports = saved.from_rows_table(REPORT, state["reports"])
-        self._samples = state.get("work_samples")
+        self._samples = samples = state.get("work_samples")
+        if samples is not None:
+            self._samples = samples.select([*_NAMES, "id", "whole", *_TIMES, "due", "gap_ms", "whole_bytes"])
 
     def _add(self, new: Reports) -> tuple[Mask, ...]:
         """Say which reports are their attempt's first, its first with output, and its last of their step."""
-        reports = np.concatenate([self._reports, new])
-        is_end = reports["end"] < NEVER
+        again = pc.is_in(pa.array(self._reports["id"]), pa.array(new["id"])).to_numpy(zero_copy_only=False)
+        reports = joined([self._reports.compress(again), new], REPORT)
         # Two taps may report an attempt, so an open report can come after the last.
-        order = np.lexsort((reports["arrival"], reports["reported"], reports["step"], reports["id"]))
-        ids, steps, until = (reports[name][order] for name in ("id", "step", "until"))
-        first = heads(ids)
+        order = order_by(*(reports[name] for name in ("id", "step", "reported", "arrival")))
+        reports = reports.take(order)
+        steps, until, is_end = reports["step"], reports["until"], reports["end"] < NEVER
+        first = heads(reports["id"])
         # What is no longer kept must not count, whether or not it has been removed yet.
         first[1:] |= steps[1:] > until[:-1]
-        over, shown = (_earlier(own[order], first) for own in (is_end, reports["shown"]))
-        until[:-1] = np.where(first[1:] | is_end[order][:-1], until[:-1], np.minimum(until[:-1], steps[1:]))
-        reports["until"][order] = np.where(over, steps, until)
-        arrived, answered = np.zeros((2, len(reports)), bool)
-        current = reports["until"] > reports["step"]
-        arrived[order], answered[order] = first, reports["shown"][order] & ~shown
-        reports["shown"][order] |= shown
+        over, shown = _earlier(is_end, first), _earlier(reports["shown"], first)
+        np.minimum(until[:-1], steps[1:], out=until[:-1], where=~(first[1:] | is_end[:-1]))
+        until[over] = steps[over]
+        arrived, answered, current = np.empty((3, len(reports)), bool)
+        arrived[order], answered[order], current[order] = first, reports["shown"] & ~shown, until > steps
+        reports["shown"] |= shown
         # An attempt that goes on waiting is one neighbour, however often it is reported.
-        waits = ((reports["first"] == NEVER) & ~is_end)[order] & ~over
-        same = ~(first | heads(waits, reports["arrival"][order], reports["bytes"][order])) & waits
-        reports["step"][order] = steps[latest(~same)]
-        self._reports = reports[order[~np.roll(same, -1)]]
-        return tuple(own[len(reports) - len(new) :] for own in (arrived, answered, current))
+        waits = (reports["first"] == NEVER) & ~is_end & ~over
+        if (same := waits & ~(first | heads(waits, reports["arrival"], reports["bytes"]))).any():
+            reports["step"] = steps[latest(~same)]
+            reports = reports.compress(~np.roll(same, -1))
+        self._reports = joined([self._reports.compress(~again), reports], REPORT)
+        return tuple(own[len(order) - len(new) :] for own in (arrived, answered, current))
 
-    def _choose(self, ended: pa.Table, reports: Reports, names: pa.Table) -> None:
-        good = equals(ended, "outcome", "ok", "client_left", "unknown") & (reports["first"] < NEVER)
-        # What cannot be told apart from an error is no whole answer.
-        good &= ~reports["whole"] | equals(ended, "outcome", "ok")
-        if not len(rows := _sample(reports, good)):
+    def _choose(self, ended: pa.Table, reports: Reports, names: pa.Table, rows: Ints) -> None:
+        if not len(rows):
             return
-        own, gaps = reports[rows], floats(ended, "inter_chunk_mean_ms")[rows]
+        own, gaps = reports.take(rows), floats(ended, "inter_chunk_mean_ms")[rows]
         paced = (floats(ended, "chunks")[rows] >= _LEAST_CHUNKS) & (gaps > LEAST_GAP_MS)
         columns = {name: own[name].copy() for name in ("id", "whole", *_TIMES)} | {
             # A neighbour is reported within a step of its arrival at the latest.
@@ -123,51 +140,42 @@ class Attempts:
             "gap_ms": np.where(paced, gaps, np.nan),
             "whole_bytes": floats(ended, "response_bytes")[rows] + PROMPT_WEIGHT * own["bytes"],
         }
-        table = names.take(rows)
-        table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+        table = pa.table(_by_name(names.select(_NAMES).take(rows)) | columns)
         self._samples = table if self._samples is None else pa.concat_tables([self._samples, table])
 
-    def _measure(self, overlaps: Overlaps, step: int) -> list[Batch]:
-        if self._samples is None:
-            return []
-        due = integers(self._samples, "due") <= step
-        table = rows_where(self._samples, due).combine_chunks()
-        self._samples = None if due.all() else rows_where(self._samples, ~due)
-        if not len(table):
-            return []
-        own, steps, whole = np.zeros(len(table), REPORT), integers(table, "due"), flags(table, "whole")
-        own["id"], own["replica"] = table["id"].to_numpy(), hash_text(table["replica"])
-        for name in _TIMES:
-            own[name] = floats(table, name)
-        columns = overlaps.prefill(own, steps) | overlaps.decode(own, steps, floats(table, "gap_ms"))
-        columns["prefill_ms"][whole], columns["whole_ms"] = np.nan, np.full(len(own), np.nan)
-        waited = (own["first"] - own["arrival"])[whole]
-        columns["whole_ms"][whole] = waited - overlaps.queue(own[whole], steps[whole])
-        columns |= {name: table[name] for name in WORK_WINDOWS.arrow.names if has_column(table, name)}
-        return [Batch(WORK_WINDOWS, WORK_WINDOWS.from_columns(columns | {"time": time_of(steps)}))]
+
+def _work(table: pa.Table, overlaps: Overlaps) -> pa.Table:
+    own, steps, whole = np.zeros(len(table), REPORT), integers(table, "due"), flags(table, "whole")
+    own["id"], own["replica"] = table["id"].to_numpy(), hash_text(table["replica"])
+    for name in _TIMES:
+        own[name] = floats(table, name)
+    columns = overlaps.prefill(own, steps) | overlaps.decode(own, steps, floats(table, "gap_ms"))
+    columns["prefill_ms"][whole], columns["whole_ms"] = np.nan, np.full(len(own), np.nan)
+    if len(own := own.compress(whole)):
+        columns["whole_ms"][whole] = own["first"] - own["arrival"] - overlaps.queue(own, steps[whole])
+    columns |= {name: table[name] for name in (*_NAMES, "whole_bytes")} | {"time": time_of(steps)}
+    return WORK_WINDOWS.from_columns(columns)
 
 
-def _sample(reports: Reports, wanted: Mask) -> Ints:
-    rows = np.flatnonzero(wanted)
-    window = mix(reports["replica"][rows], reports["step"][rows])
-    order = np.lexsort((mix(reports["id"][rows]), window))
-    return rows[order[ranks(heads(window[order])) < MAX_SAMPLES]]
+def _sample(by_hash: Ints, windows: Ints, wanted: Mask) -> Ints:
+    rows = by_hash[wanted[by_hash]]
+    return rows[ranks(heads(windows[rows])) < MAX_SAMPLES]
 
 
-def _queues(reports: Reports, names: pa.Table, wanted: Mask, overlaps: Overlaps) -> pa.Table:
-    """As soon as an attempt has output, since under overload its end can be minutes away."""
-    own, table = reports[rows := _sample(reports, wanted)], names.take(rows)
+def _queues(own: Reports, names: pa.Table, overlaps: Overlaps) -> pa.Table:
     own["first"] = np.minimum(own["first"], own["end"])
-    columns = {name: table[name] for name in WORK_WINDOWS.arrow.names if has_column(table, name)}
-    return WORK_WINDOWS.from_columns(
-        columns | {"time": time_of(own["step"]), "queue_ms": overlaps.queue(own, own["step"])}
-    )
+    columns = {"time": time_of(own["step"]), "queue_ms": overlaps.queue(own, own["step"])}
+    return WORK_WINDOWS.from_columns(_by_name(names) | columns)
+
+
+def _by_name(table: pa.Table) -> dict[str, Any]:
+    return dict(zip(table.schema.names, table.columns, strict=True))
 
 
 def _earlier(marked: Mask, first: Mask) -> Mask:
     """Whether an earlier row of the same group is marked."""
     before = marked.cumsum() - marked
-    earlier: Mask = before > before[first][first.cumsum() - 1]
+    earlier: Mask = before > np.maximum.accumulate(before * first)
     return earlier
 
 
@@ -216,18 +224,19 @@ def _open_reports(table: pa.Table) -> Reports:
     return reports
 
 
-def _outcomes(table: pa.Table, reports: Reports, output: Output) -> dict[str, NDArray[Any]]:
+def _outcomes(table: pa.Table, reports: Reports, known: Reports) -> dict[str, NDArray[Any]]:
     refused, waited = equals(table, "outcome", "refused"), reports["end"] - reports["arrival"]
     unanswered = equals(table, "outcome", "timeout", "client_left") & ~reports["shown"]
-    last, flowing = output.as_of(reports)
-    unanswered &= (
-        (waited >= _LEAST_PATIENCE_MS)
-        & (flowing == 0)
-        & (last < np.maximum(reports["arrival"], reports["end"] - LONGEST_MS))
-    )
+    if len(rows := np.flatnonzero(unanswered := unanswered & (waited >= _LEAST_PATIENCE_MS))):
+        last, flowing = output_as_of(known, own := reports.take(rows))
+        unanswered[rows] = (flowing == 0) & (last < np.maximum(own["arrival"], own["end"] - LONGEST_MS))
     stream = reports["shown"] & ~reports["whole"]
     work = np.fmax(floats(table, "wait_ms") - np.fmax(floats(table, "queue_ms"), 0), 0).clip(max=1e9).round()
+    # What cannot be told apart from an error is no whole answer.
+    good = equals(table, "outcome", "ok") | (equals(table, "outcome", "client_left", "unknown") & stream)
     return {
+        "good": good & reports["shown"],
+        "given_up": equals(table, "outcome", "timeout"),
         "streams": stream,
         "stream_ms": work * stream,
         "whole_ms": work * reports["whole"],
@@ -240,16 +249,21 @@ def _outcomes(table: pa.Table, reports: Reports, output: Output) -> dict[str, ND
 
 
 def _windows(
-    new: Reports, names: pa.Table, counts: dict[str, NDArray[Any]], current: Mask, output: Output
+    new: Reports,
+    names: pa.Table,
+    windows: Ints,
+    counts: dict[str, NDArray[Any]],
+    current: Mask,
+    known: Reports,
 ) -> pa.Table:
     overdue, starts = is_overdue(new) & current, integers(names, "at")
     wrong = counts["failed"] | counts["refused"] | counts["unanswered"] | overdue
-    order = np.lexsort((new["id"], starts, ~wrong, mix(new["replica"], new["step"])))
-    firsts = np.flatnonzero(heads(new["replica"][order], new["step"][order]))
+    order = order_by(windows, ~wrong, starts, new["id"])
+    firsts = np.flatnonzero(heads(windows[order]))
     rows = order[firsts]
     columns = {name: np.add.reduceat(own[order].astype(np.int64), firsts) for name, own in counts.items()}
-    columns |= output.silences(new[order], overdue[order], firsts)
+    columns |= silences(known, new.take(order), overdue[order], firsts)
     columns["last_wrong"] = np.maximum.reduceat((starts * wrong)[order], firsts)
-    table = names.take(rows)
-    named = dict(zip(table.column_names, table.columns, strict=True))
-    return REPLICA_WINDOWS.from_columns(named | columns | {"time": time_of(new["step"][rows])})
+    return REPLICA_WINDOWS.from_columns(
+        _by_name(names.take(rows)) | columns | {"time": time_of(new["step"][rows])}
+    )

@@ -37,7 +37,7 @@ def listen(beats: dict[str, Beat], heard: tuple[Samples, Labels] | None, step: i
 
 
 def _in_order(samples: Samples, labels: Labels) -> Iterator[tuple[Any, ...]]:
-    samples = samples[np.argsort(samples["step"], kind="stable")]
+    samples = samples.take(np.argsort(samples["step"], kind="stable"))
     names = (labels.texts(samples[name]).to_pylist() for name in ("signal", "subject", "node"))
     return zip(*names, samples["step"].tolist(), samples["at"].tolist(), strict=True)
 

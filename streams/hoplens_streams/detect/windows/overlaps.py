@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_streams.columns import ranges
-from hoplens_streams.detect.runs import heads, running_max
+from hoplens_streams.detect.runs import heads, order_by, running_max
 from hoplens_streams.detect.signals import MINUTE, STEP_S, Floats, Ints, Keys, Mask
 
 KEPT: Final = 2 * MINUTE
@@ -36,6 +36,7 @@ REPORT: Final = np.dtype(
 
 Reports = NDArray[Any]
 
+_PAIRED = ("id", "arrival", "first", "end", "bytes", "whole")
 _SAME_STEP_MS = 3
 """First tokens this close together came from one forward pass."""
 _UNSEEN_PREFILL_MS = 1000
@@ -46,7 +47,8 @@ _CLOCKS_MS = 30_000
 _BYTES_PER_SEQUENCE = 16_000
 """A context of this size adds about as much to a decode step as one more sequence does."""
 _MOST_STALLED = 0.6
-_PAIRS_AT_ONCE = 500_000
+_PAIRS_AT_ONCE = 30_000
+"""So that their columns stay in the CPU's cache."""
 
 
 class Pairs(NamedTuple):
@@ -62,22 +64,25 @@ class Pairs(NamedTuple):
 
     def most(self, values: Floats, where: Mask) -> Floats:
         greatest = np.zeros(self.queries.stop - self.queries.start)
-        np.maximum.at(greatest, self.query[where], values[where])
+        np.maximum.at(greatest, self.query.compress(where), values.compress(where))
         return greatest
 
 
 class Overlaps:
-    def __init__(self, reports: Reports) -> None:
+    def __init__(self, reports: Reports, earliest_ms: float) -> None:
+        """No attempt that is asked about arrived before `earliest_ms`."""
+        recent = reports["end"] >= earliest_ms - _UNSEEN_PREFILL_MS
+        reports = reports.compress(recent & (reports["step"] < reports["until"]))
         self._replicas, rank = np.unique(reports["replica"], return_inverse=True)
-        reports, rank = reports[valid := reports["step"] < reports["until"]], rank[valid]
-        order = np.lexsort((reports["id"], rank << 42 | reports["arrival"].astype(np.int64)))
-        self._columns = own = {name: reports[name][order] for name in REPORT.names or ()}
+        order = order_by(rank, reports["arrival"].astype(np.int64), reports["id"])
+        reports, rank = reports.take(order), rank[order]
+        self._columns = own = {name: reports[name].copy() for name in (*_PAIRED, "step", "until")}
         # Samples are taken seconds after their first token. What has none even then is hardly a stream.
         own["whole"] |= (own["first"] == NEVER) & (own["end"] == NEVER)
-        self._arrivals = rank[order] << 42 | own["arrival"].astype(np.int64)
+        self._arrivals = rank << 42 | own["arrival"].astype(np.int64)
         open_until = np.minimum(own["until"] * (1000.0 * STEP_S) + _CLOCKS_MS, NEVER)
         reach = np.where(own["end"] < NEVER, own["end"], open_until).astype(np.int64)
-        self._reaches = rank[order] << 42 | running_max(reach, rank[order])
+        self._reaches = rank << 42 | running_max(reach, rank)
 
     def queue(self, own: Reports, steps: Ints) -> Floats:
         """Each attempt's wait until the last of those that had come before it got its first token."""
@@ -136,7 +141,7 @@ class Overlaps:
         """Each stream's gap between chunks without the time in which prompts were computed, and the load."""
         since = np.minimum(np.maximum(own["first"], _oldest_ms(steps)), own["last"])
         stalled, load = np.zeros(len(own)), np.zeros(len(own))
-        for pairs in self._around(own["replica"], steps, since, own["last"]):
+        for pairs in self._around(own["replica"], steps, since, own["last"], decoding=True):
             other, span = pairs.other, pairs.queries
             begin, end = since[span][pairs.query], own["last"][span][pairs.query]
             content = np.where(other["whole"], other["arrival"], np.minimum(other["first"], other["end"]))
@@ -153,22 +158,32 @@ class Overlaps:
             "decode_shared": stalled > _MOST_STALLED * length,
         }
 
-    def _around(self, replicas: Keys, steps: Ints, since: Floats, until: Floats) -> Iterator[Pairs]:
-        """The latest reports, as of each step, of the replica's attempts that were open in each span."""
-        rank = np.searchsorted(self._replicas, replicas) << 42
-        ends = np.searchsorted(self._arrivals, rank | until.astype(np.int64), "right")
+    def _around(
+        self, replicas: Keys, steps: Ints, since: Floats, until: Floats, decoding: bool = False
+    ) -> Iterator[Pairs]:
+        """The latest reports, as of each step, of the replica's attempts that were open in each span.
+
+        Most only decode all through it, and those are left out unless asked for.
+        """
+        # A replica that has no reports here gets an empty span.
+        rank, upper = (np.searchsorted(self._replicas, replicas, side) << 42 for side in ("left", "right"))
+        ends = np.searchsorted(self._arrivals, upper - (1 << 42) | until.astype(np.int64), "right")
         begins = np.searchsorted(self._reaches, rank | since.clip(0).astype(np.int64))
         counts = (ends - begins).clip(0, MAX_NEIGHBOURS)
-        cuts = np.flatnonzero(heads(counts.cumsum() // _PAIRS_AT_ONCE)).tolist()
+        own, cuts = self._columns, np.flatnonzero(heads(counts.cumsum() // _PAIRS_AT_ONCE)).tolist()
         for span in map(slice, cuts, [*cuts[1:], len(counts)]):
-            query = np.repeat(np.arange(span.stop - span.start), counts[span])
-            rows, step = ranges((ends - counts)[span], counts[span]), steps[span][query]
-            known = (self._columns["step"][rows] <= step) & (step < self._columns["until"][rows])
-            known &= (self._columns["end"][rows] >= since[span][query]) & (
-                self._columns["arrival"][rows] <= until[span][query]
-            )
-            rows = rows[known]
-            yield Pairs(span, query[known], {name: column[rows] for name, column in self._columns.items()})
+            query = np.arange(span.stop - span.start).repeat(counts[span])
+            rows = ranges((ends - counts)[span], counts[span])
+            begin, end, last = since[span][query], until[span][query], own["end"][rows]
+            near = last >= begin
+            if not decoding:
+                near &= (own["first"][rows] >= begin) | own["whole"][rows] | (last <= end)
+            rows, query = rows.compress(near), query.compress(near)
+            step = steps[span][query]
+            known = (own["step"][rows] <= step) & (step < own["until"][rows])
+            known &= own["arrival"][rows] <= until[span][query]
+            rows = rows.compress(known)
+            yield Pairs(span, query.compress(known), {name: own[name][rows] for name in _PAIRED})
 
 
 def _oldest_ms(steps: Ints) -> Floats:

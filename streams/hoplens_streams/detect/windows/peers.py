@@ -35,8 +35,8 @@ def identities(attempts: pa.Table, memory: Memory, discovery: Discovery) -> pa.T
     if discovery:
         gpus = pc.coalesce(discovery.named(replicas, np.minimum(starts, times))["gpu_kind"], gpus)
     columns = {
-        "group": pc.coalesce(models, called(attempts)),
-        "called": called(attempts),
+        "group": pc.coalesce(models, names := called(attempts)),
+        "called": names,
         "model": models.fill_null(""),
         "version": versions,
     }

@@ -12,7 +12,7 @@ from hoplens_schemas.records.windows import OBJECTIVE_WINDOWS, REQUEST_WINDOWS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
 from hoplens_streams.columns import equals, flags, floats, has_column, integers, with_columns
-from hoplens_streams.detect.runs import heads, ranks
+from hoplens_streams.detect.runs import distinct, heads, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.hashing import hash_text, mix
 
@@ -28,8 +28,8 @@ def sample(table: pa.Table) -> tuple[pa.Table, Floats]:
     counts = integers(table, "requests") if merged else np.ones(len(table), np.int64)
     sizes, steps = integers(table, "prompt_bytes" if merged else "request_bytes"), _steps(table)
     names = (hash_text(table[name]) for name in ("service", "node", "replica"))
-    window = mix(steps, *names, equals(table, "kind", "stream"))
-    order = np.lexsort((integers(table, "start"), mix(table["id"].to_numpy()), window))
+    window = distinct(mix(steps, *names, equals(table, "kind", "stream")))[1]
+    order = order_by(window, mix(table["id"].to_numpy()), integers(table, "start"))
     first = heads(window[order])
     firsts, kept = np.flatnonzero(first), ranks(first) < MAX_SAMPLES
     own = (first.cumsum() - 1)[kept]
@@ -83,7 +83,7 @@ def _measures(table: pa.Table, objectives: Objectives) -> Iterator[tuple[str, Fl
 
 
 def _count(steps: Ints, bins: Ints, missed: Mask, unknown: Mask) -> dict[str, Ints]:
-    order = np.lexsort((bins, steps))
+    order = order_by(steps, bins)
     firsts = np.flatnonzero(heads(steps[order], bins[order]))
     counts = {"requests": ~unknown, "missed": missed, "unknown": unknown}
     sums = {name: np.add.reduceat(own[order].astype(np.int64), firsts) for name, own in counts.items()}

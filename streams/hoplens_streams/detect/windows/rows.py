@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.windows import ALARMS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers
-from hoplens_streams.detect.runs import heads, ranks
+from hoplens_streams.columns import floats, integers
+from hoplens_streams.detect.runs import heads, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Keys, Mask, Signal, step_of, time_of
 from hoplens_streams.detect.windows.memory import Memory
-from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.hashing import hash_text
 
 TEXTS: Final = ("signal", "group", "node", "subject", "kind", "workload", "note")
 SAMPLE: Final = np.dtype(
@@ -39,34 +40,32 @@ class Labels:
     """Codes for the texts of one step's tables. A signal's code is its rank, and `blank` is empty text."""
 
     def __init__(self, signals: Mapping[str, Signal]) -> None:
-        self.ranks = {name: rank for rank, name in enumerate(signals)}
+        self.ranks, self._texts, self._hashes = _first_labels(tuple(signals))
         self.blank = len(signals)
-        self._texts = [pa.array([*signals, ""], pa.string())]
-        self._hashes = hash_text(self._texts[0])
 
     def add(self, column: Column) -> Ints:
+        if column.null_count == len(column):
+            return np.full(len(column), self.blank)
         flat = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
         encoded, first = (
             (flat.fill_null("") if flat.null_count else flat).dictionary_encode(),
-            len(self._hashes),
+            len(self._texts),
         )
-        self._texts.append(encoded.dictionary)
-        self._hashes = np.concatenate([self._hashes, hash_text(encoded.dictionary)])
-        codes: Ints = encoded.indices.to_numpy().astype(np.int64) + first
+        self._texts = pa.concat_arrays([self._texts, encoded.dictionary])
+        codes: Ints = encoded.indices.to_numpy() + np.int64(first)
         return codes
 
     def hashes(self, codes: NDArray[np.integer]) -> Keys:
-        hashes: Keys = self._hashes[codes]
-        return hashes
+        if (known := len(self._hashes)) < len(self._texts):
+            self._hashes = np.concatenate([self._hashes, hash_text(self._texts[known:])])
+        return self._hashes.take(codes)
 
     def is_blank(self, codes: NDArray[np.integer]) -> Mask:
-        blank: Mask = self._hashes[codes] == self._hashes[self.blank]
+        blank: Mask = self.hashes(codes) == self._hashes[self.blank]
         return blank
 
     def texts(self, codes: NDArray[np.integer]) -> pa.Array:
-        if len(self._texts) > 1:
-            self._texts = [pa.concat_arrays(self._texts)]
-        return self._texts[0].take(np.ascontiguousarray(codes))
+        return self._texts.take(np.ascontiguousarray(codes))
 
     def table(self, record: Record, samples: Samples, **more: Any) -> pa.Table:
         """Samples as rows of a record. `more` has the columns that samples lack."""
@@ -83,6 +82,12 @@ class Labels:
         )
         no = np.zeros(len(samples), bool)
         return self.table(ALARMS, samples, abnormal=no, firing=no, **blank)
+
+
+@cache
+def _first_labels(signals: tuple[str, ...]) -> tuple[dict[str, int], pa.Array, Keys]:
+    texts = pa.array([*signals, ""], pa.string())
+    return {name: rank for rank, name in enumerate(signals)}, texts, hash_text(texts)
 
 
 @dataclass
@@ -104,9 +109,8 @@ class SignalTable:
         self.site, self.memory = context.site, context.memory
         self._times = {"time": integers(table, "time")}
         self.steps = step_of(self._times["time"])
-        self._codes = {"": np.full(len(table), context.labels.blank)}
-        self._windows: dict[tuple[str, ...], Keys] = {}
-        self._orders: dict[tuple[str, ...], Ints] = {}
+        self._codes: dict[str, Ints] = {}
+        self._windows: dict[tuple[str, ...], tuple[Ints, Ints]] = {}
 
     def name(self, name: str, column: Column) -> None:
         """Add a column of text that `read` can refer to."""
@@ -114,7 +118,9 @@ class SignalTable:
 
     def sum_by(self, counts: Floats, *columns: str) -> Floats:
         """For each row, the sum over the rows of its step that agree with it in these columns."""
-        window = pa.array(self._window(*columns)).dictionary_encode().indices.to_numpy()
+        order = order_by(*(keys := (self.steps, *map(self._code, columns))))
+        window = np.empty_like(order)
+        window[order] = heads(*(key[order] for key in keys)).cumsum()
         sums: Floats = np.bincount(window, counts).astype(np.float64)[window]
         return sums
 
@@ -142,23 +148,49 @@ class SignalTable:
         its rows are `sampled` already.
         """
         mode, values = self.context.signals[name].mode, values.astype(np.float64, copy=False)
-        wanted, place = np.isfinite(values) & where, (node if group is None else group, node, subject)
-        rows, sums = np.flatnonzero(wanted), dict[str, Floats]()
-        if len(rows) and not sampled and mode != "fact":
-            order = self._order(place, at, note)
-            rows = order[wanted[order]]
-            rows, sums = _reduce(mode, rows, heads(self._window(*place)[rows]), values, size)
-        samples = np.zeros(len(rows), SAMPLE)
-        if not len(rows):
-            return samples
+        wanted = np.isfinite(values) if where is True else np.isfinite(values) & where
+        if not wanted.any():
+            return np.zeros(0, SAMPLE)
+        texts = {"group": node if group is None else group, "node": node, "subject": subject}
+        numbers = {"value": values, "size": size, "count": count, "weight": weight}
+        if sampled or mode == "fact":
+            rows, sums = wanted.nonzero()[0], dict[str, Floats]()
+        else:
+            rows, sums = _reduce(mode, *self._by_window(wanted, at, note, *texts.values()), values, size)
+        samples = self._samples(rows, at, **texts, kind=kind, workload=workload, note=note)
+        samples["signal"] = self.context.labels.ranks[name]
+        for number, own in numbers.items():
+            if own is not None:
+                least, most = (0, 1e18) if number == "size" else (-np.inf, np.inf)
+                samples[number] = np.fmin(np.fmax(sums[number] if number in sums else own[rows], least), most)
+        return samples
+
+    def merge(self) -> Samples:
+        """The samples of `signal_windows` from several partitions, as one would have made them."""
+        signals, labels, coded = (
+            self.context.signals,
+            self.context.labels,
+            self.table["signal"].combine_chunks().dictionary_encode(),
+        )
+        names, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+        modes = [signals[name].mode if name in signals else "" for name in names]
+        values, sizes, parts = floats(self.table, "value"), floats(self.table, "size"), []
+        for mode in sorted({*modes} - {""}):
+            wanted = (np.array(modes) == mode)[codes] & np.isfinite(values)
+            windows = self._by_window(wanted, "at", "note", "signal", "group", "node", "subject")
+            rows, sums = _reduce(mode, *windows, values, sizes)
+            samples = self._samples(rows, "at", group="group", node="node", subject="subject", note="note")
+            samples["signal"] = np.array([labels.ranks.get(name, 0) for name in names])[codes[rows]]
+            samples["value"], samples["size"] = sums.get("value", values[rows]), sums.get("size", sizes[rows])
+            parts.append(samples)
+        return joined(parts)
+
+    def _samples(self, rows: Ints, at: str, **texts: str) -> Samples:
+        samples = _blank_sample(self.context.labels.blank).repeat(len(rows))
         samples["step"], samples["at"], samples["row"] = self.steps[rows], self._time(at)[rows], rows
-        samples["weight"], samples["signal"] = 1, self.context.labels.ranks[name]
-        for text, column in zip(TEXTS[1:], (*place, kind, workload, note), strict=True):
-            samples[text] = self._code(column)[rows]
-        for number, numbers in (("value", values), ("size", size), ("count", count), ("weight", weight)):
-            if numbers is not None:
-                samples[number] = sums[number] if number in sums else np.fmax(numbers[rows], -np.inf)
-        samples["size"] = samples["size"].clip(0, 1e18)
+        for text, column in texts.items():
+            if column:
+                samples[text] = self._code(column)[rows]
         return samples
 
     def _code(self, name: str) -> Ints:
@@ -171,32 +203,38 @@ class SignalTable:
             self._times[name] = integers(self.table, name)
         return self._times[name]
 
-    def _window(self, *columns: str) -> Keys:
-        named = tuple(dict.fromkeys(filter(None, columns)))
-        if named not in self._windows:
-            self._windows[named] = mix(self.steps, *map(self._code, named))
-        return self._windows[named]
+    def _by_window(self, wanted: Mask, at: str, note: str, *place: str) -> tuple[Ints, Mask]:
+        """The wanted rows by window, and within it by time, whichever way they came; and its first."""
+        place = tuple(dict.fromkeys(filter(None, place)))
+        if (key := (at, note, *place)) not in self._windows:
+            keys, times = (self.steps, *map(self._code, place)), self._time(at)
+            order = order_by(*keys, times)
+            window = heads(*(own[order] for own in keys)).cumsum()
+            if note and not heads(window, times[order]).all():
+                order = order_by(*keys, times, self.context.labels.hashes(self._code(note)))
+            self._windows[key] = order, window
+        order, window = self._windows[key]
+        return order[wanted := wanted[order]], heads(window[wanted])
 
-    def _order(self, place: tuple[str, ...], at: str, note: str) -> Ints:
-        """The rows by window, and within a window by time, whichever way they came."""
-        if (key := (at, note, *place)) not in self._orders:
-            ties = [self.context.labels.hashes(self._code(note))] if note else []
-            self._orders[key] = np.lexsort((*ties, self._time(at), self._window(*place)))
-        return self._orders[key]
+
+@cache
+def _blank_sample(blank: int) -> Samples:
+    sample = np.zeros(1, SAMPLE)
+    sample[list(TEXTS)], sample["weight"] = blank, 1
+    return sample
 
 
 def _reduce(
     mode: str, rows: Ints, first: Mask, values: Floats, size: NDArray[Any] | None
 ) -> tuple[Ints, dict[str, Floats]]:
     """The rows that stand for each window, and the window's sums if it has any."""
-    firsts, own = np.flatnonzero(first), values[rows]
-    window = first.cumsum() - 1
+    firsts, own = first.nonzero()[0], values[rows]
+    lengths = np.concatenate([firsts[1:], [len(rows)]]) - firsts
     if mode == "latency":
-        lengths, rank = np.diff(firsts, append=len(rows))[window], ranks(first)
-        return rows[rank * MAX_SAMPLES % lengths < MAX_SAMPLES], {}
+        return rows[ranks(first) * MAX_SAMPLES % lengths.repeat(lengths) < MAX_SAMPLES], {}
     notable = own if mode == "level" else own > 0
-    best = np.flatnonzero(notable == np.maximum.reduceat(notable, firsts)[window])
-    chosen = rows[best[np.searchsorted(best, firsts)]]
+    (best,) = (notable == np.maximum.reduceat(notable, firsts).repeat(lengths)).nonzero()
+    chosen = rows[best[best.searchsorted(firsts)]]
     if mode == "level":
         return chosen, {}
     sums = {"value": np.add.reduceat(own, firsts)}
@@ -205,7 +243,7 @@ def _reduce(
     return chosen, sums
 
 
-def joined(parts: list[Samples]) -> Samples:
-    """As bytes, since NumPy compares the fields of every part otherwise."""
-    raw = [np.ascontiguousarray(part).view(np.uint8) for part in parts if len(part)]
-    return np.concatenate(raw).view(SAMPLE) if raw else np.zeros(0, SAMPLE)
+def joined(parts: list[NDArray[Any]], dtype: np.dtype[Any] = SAMPLE) -> NDArray[Any]:
+    """As bytes, since NumPy copies field by field otherwise."""
+    raw = [np.frombuffer(part, np.uint8) for part in parts if len(part)]
+    return np.concatenate(raw).view(dtype) if raw else np.zeros(0, dtype)

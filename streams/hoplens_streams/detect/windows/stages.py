@@ -1,6 +1,7 @@
 """The two stages that make windows. Each runs where the stage before it leaves its rows."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
@@ -22,7 +23,7 @@ from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, has_column, integers, rows_where, with_columns
 from hoplens_streams.detect import saved
 from hoplens_streams.detect.alarm import CLOCK, told
-from hoplens_streams.detect.causes import READERS, SIGNALS, of_mode, read
+from hoplens_streams.detect.causes import COLUMNS, READERS, SIGNALS, of_mode, read
 from hoplens_streams.detect.held import Held
 from hoplens_streams.detect.signals import STEP_NS, step_of, time_of
 from hoplens_streams.detect.windows import beats, requests
@@ -35,6 +36,13 @@ from hoplens_streams.stage import Stage, State
 
 FROM_COLLECTORS: Final = (GPU_EVENTS, PCIE_LINKS, SWITCH_SAMPLES)
 """No earlier stage takes these, so `NodeWindows` passes them on to the store."""
+_USED = {
+    record: replace(record, fields=tuple(field for field in record.fields if field.name in COLUMNS))
+    for record in READERS
+    if record not in (REQUEST_TIMINGS, *WINDOW_RECORDS)
+}
+"""Arrow's fixed cost is by the column, and readers use about a third of them."""
+_TICK = ALARMS.from_rows([told(CLOCK, 0, 0, False)])
 
 
 class _Windows(Stage):
@@ -58,10 +66,10 @@ class _Windows(Stage):
         return self._held.save()
 
     def restore(self, state: State) -> None:
-        self._held.restore(state, self.inputs)
+        self._held.restore(state)
 
     def _start(self) -> None:
-        self._held = Held(self.counters)
+        self._held = Held(self.counters, {record: _USED.get(record, record) for record in self.inputs})
 
     @abstractmethod
     def _summarise(self, tables: dict[Record, pa.Table], step: int) -> list[Batch]:
@@ -72,7 +80,7 @@ class NodeWindows(_Windows):
     """Of attempts, telemetry and what taps count. It follows `enrich`, whose key is the node."""
 
     name = "node_windows"
-    inputs = (ATTEMPTS, OPEN_ATTEMPTS, *(r for r in READERS if r not in (REQUEST_TIMINGS, *WINDOW_RECORDS)))
+    inputs = (ATTEMPTS, OPEN_ATTEMPTS, *_USED)
     broadcast = (ENDPOINTS,)
     _unsent: list[Batch]
 
@@ -125,7 +133,7 @@ class NodeWindows(_Windows):
         if labels:
             samples = read(tables, Context(self.site, SIGNALS, labels, self.counters, self._memory))
             results = _signal_windows(samples, labels)
-            heard = samples[of_mode(samples, "told")], labels
+            heard = samples.compress(of_mode(samples, "told")), labels
         if heard or self._memory.beats:
             alarms = beats.listen(self._memory.beats, heard, step)
         ended, opened = (tables.get(record, record.empty()) for record in (ATTEMPTS, OPEN_ATTEMPTS))
@@ -133,8 +141,7 @@ class NodeWindows(_Windows):
         self._memory.trim(self.counters)
         if times := [integers(table, "time") for record, table in tables.items() if record in READERS]:
             ticks = time_of(np.unique(step_of(np.concatenate(times))))
-            blank = ALARMS.from_rows([told(CLOCK, 0, 0, False)]).take(np.zeros(len(ticks), int))
-            results.append(Batch(ALARMS, with_columns(blank, time=ticks)))
+            results.append(Batch(ALARMS, with_columns(_TICK.take(np.zeros(len(ticks), int)), time=ticks)))
         return [*results, Batch(ALARMS, ALARMS.from_rows(alarms))]
 
 
@@ -166,8 +173,8 @@ def unsent_in(state: State) -> list[Batch]:
 
 def _signal_windows(samples: Samples, labels: Labels) -> list[Batch]:
     """Facts need no judging, and go straight on to the incidents."""
-    facts, results = samples[of_mode(samples, "fact")], []
-    if len(judged := samples[~of_mode(samples, "fact", "told")]):
+    facts, results = samples.compress(of_mode(samples, "fact")), []
+    if len(judged := samples.compress(~of_mode(samples, "fact", "told"))):
         results.append(Batch(SIGNAL_WINDOWS, labels.table(SIGNAL_WINDOWS, judged)))
     if len(facts):
         results.append(Batch(ALARMS, labels.facts(facts)))
