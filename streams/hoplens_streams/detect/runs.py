@@ -28,7 +28,7 @@ def order_by(*columns: NDArray[Any]) -> Ints:
             column, bits = column >> over, room
         key, room = key << bits | column, room - bits
     key = np.sort(key << low | np.arange(count, dtype=np.uint64))
-    order = (key & (1 << low) - 1).view(np.int64)
+    order: Ints = (key & (1 << low) - 1).view(np.int64)
     if rest and not (first := heads(key >> low)).all():
         rows = order[tied := np.flatnonzero(~(first & np.roll(first, -1)))]
         order[tied] = rows[order_by(first[tied].cumsum(), *(column[rows] for column in rest))]
