@@ -41,9 +41,16 @@ def parse_duration(flag: str, text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(typed))
 
 
+def unquoted(text: str) -> str:
+    """An id may be pasted with the quotes that JSON and CSV put around it."""
+    return text.strip().strip("\"'")
+
+
+def as_id(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) and int(text) < 2**64 else None
+
+
 def parse_id(text: str, of: str) -> int:
-    """It may be pasted with the quotes that JSON and CSV put around it."""
-    digits = text.strip().strip("\"'")
-    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20 and int(digits) < 2**64):
+    if (number := as_id(unquoted(text))) is None:
         raise InputError(f"expected the id of {of}, which is a number, got {text!r}")
-    return int(digits)
+    return number

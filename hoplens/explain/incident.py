@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
-from hoplens.explain.peers import Peers, beside_peers
+from hoplens.explain.peers import Peers, Question
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, milliseconds, share
 from hoplens_schemas.clock import SECOND
@@ -24,7 +24,7 @@ INCIDENTS = """(
 BEFORE_NS = 900 * SECOND
 """How far back what is usual is looked for."""
 _MOST_CLIENTS = 1000
-"""An incident counts no more."""
+"""An incident stops counting its clients here."""
 _MOST_EVENTS, _MOST_READ = 10, 10_000
 _OF_WORKLOADS = ("rollout", "scaled_up", "scaled_down")
 # A whole answer's wait includes its generation, so a median over both kinds would follow their mix.
@@ -66,7 +66,7 @@ def figures(row: Row) -> Iterator[tuple[str, str]]:
         yield f"{len(row['nodes']):,} of {max(row['fleet_nodes'], len(row['nodes'])):,}", "nodes affected"
     if row["peers_load"] is not None:
         yield f"≈ {share(row['peers_load'])}", "load on the peers if they take over"
-    yield f"{row['confidence']:.2f}", "weight of evidence"
+    yield f"{row['confidence']:.2f}", "confidence (not a probability)"
 
 
 def _names_of(row: Row) -> Row:
@@ -98,16 +98,14 @@ def _concerned(row: Row) -> str:
     return " AND ".join(parts)
 
 
-def peers_of(store: Store, row: Row, span: str | None = None, step: str = "1") -> Peers | None:
-    """Its replicas beside their peers. `span` is the condition for the time whose steps are wanted too."""
-    if not row["replicas"]:
-        return None
-    where = f"({_during(row)} OR {span or 0}) AND {_same_work(row)}"
-    return beside_peers(store, row["replicas"], where, _names_of(row), step, _during(row))
+def peers_question(row: Row) -> Question:
+    """Its replicas beside their peers while it lasted, all in one step."""
+    during_ns = row["start_ns"], row["end_ns"] + 1
+    return Question(row["replicas"], _same_work(row), _names_of(row), during_ns, during_ns, 86_400)
 
 
 def comparison(store: Store, row: Row, peers: Peers | None) -> Table | None:
-    """Its `peers_of`, or else each hop before it and during it."""
+    """The answer to its `peers_question`, or else each hop before it and during it."""
     if peers:
         return peers.table("During the incident", at_fault=True)
     return _before_and_during(store, row) if row["scope"] == "cluster" and row["service"] else None

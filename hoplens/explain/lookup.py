@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from hoplens.arguments import as_id
 from hoplens.explain.incident import BEFORE_NS, INCIDENTS
 from hoplens.explain.request import Request
 from hoplens.explain.table import Row
 from hoplens_schemas.clock import MILLISECOND, SECOND
 from hoplens_schemas.request_ids import request_id_hash
 from hoplens_sql.store import Store
-from hoplens_sql.terms import ANSWERED, PARTS, between
+from hoplens_sql.terms import ANSWERED, PARTS, within
 
 _START_NS = "toUnixTimestamp64Nano(start) AS start_ns"
 _TRACE = re.compile(r"(?:[0-9a-f]{2}-)?([0-9a-f]{32})(?:-[0-9a-f]{16}-[0-9a-f]{2})?")
@@ -38,10 +39,6 @@ _COLUMNS = (
 )
 
 
-def as_id(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) and int(text) < 2**64 else None
-
-
 def find_requests(store: Store, text: str) -> list[Row]:
     """The `id` and `start_ns` of those with this id, X-Request-Id or trace id, the worst first."""
     tests = [f"x_request_id_hash = {request_id_hash(text.encode(errors='replace').decode()):d}"]
@@ -63,12 +60,14 @@ def load_requests(store: Store, keys: Sequence[Row], more_columns: Sequence[str]
     ids = ", ".join(f"{key['id']:d}" for key in keys)
     found = store.rows(
         f"SELECT {', '.join((*_COLUMNS, *more_columns))}, {_START_NS} FROM requests "
-        f"WHERE {_any_of([(key['start_ns'], key['start_ns'] + 1) for key in keys])} AND id IN ({ids})"
+        f"WHERE {within('start', [(key['start_ns'], key['start_ns'] + 1) for key in keys])} AND id IN ({ids})"
     )
     by_key = {(row["id"], row["start_ns"]): row for row in found}
     rows = [by_key[key["id"], key["start_ns"]] for key in keys]
     ends = [(row["start_ns"], row["start_ns"] + int(row["duration_ms"] * MILLISECOND)) for row in rows]
-    near = _any_of([(start_ns - _CLOCK_SKEW_NS, end_ns + _CLOCK_SKEW_NS) for start_ns, end_ns in ends])
+    near = within(
+        "start", [(start_ns - _CLOCK_SKEW_NS, end_ns + _CLOCK_SKEW_NS) for start_ns, end_ns in ends]
+    )
     tries = store.rows(
         f"SELECT request_id, replica, outcome, failed, wait_ms, queue_ms, duration_ms, estimated, "
         f"{_START_NS} FROM attempts WHERE (start, id) IN "
@@ -78,17 +77,6 @@ def load_requests(store: Store, keys: Sequence[Row], more_columns: Sequence[str]
     incidents = _incidents_around(store, rows, attempts)
     untils = [min(one["start_ns"] for one in (row, *own)) for row, own in zip(rows, incidents, strict=True)]
     return list(map(Request, rows, attempts, incidents, _usual(store, rows, untils)))
-
-
-def _any_of(spans: list[tuple[int, int]]) -> str:
-    """SQL for a `start` in one of these spans."""
-    merged: list[list[int]] = []
-    for start_ns, end_ns in sorted(spans):
-        if merged and start_ns <= merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], end_ns)
-        else:
-            merged.append([start_ns, end_ns])
-    return f"({' OR '.join(between('start', *span) for span in merged)})"
 
 
 def _incidents_around(store: Store, rows: list[Row], attempts: list[list[Row]]) -> list[list[Row]]:
@@ -127,7 +115,7 @@ def _usual(store: Store, rows: list[Row], untils_ns: list[int]) -> list[Row]:
             SELECT number + 1 AS at, {{untils:Array(Int64)}}[at] AS until_ns, {wanted}
             FROM numbers({len(rows)})
         ) AS wanted ON node = its_node AND service = its_service AND kind = its_kind
-        WHERE {_any_of([(until - BEFORE_NS, until) for until in untils_ns])}
+        WHERE {within("start", [(until - BEFORE_NS, until) for until in untils_ns])}
             AND node IN {{node:Array(String)}}
             AND toUnixTimestamp64Nano(start) BETWEEN until_ns - {BEFORE_NS} AND until_ns - 1
             AND (its_model = '' OR model = its_model) AND {ANSWERED}

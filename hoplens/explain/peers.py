@@ -5,42 +5,66 @@ Failures are those of attempts, so that a retry hides none. Times are the client
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, milliseconds, share
+from hoplens_schemas.clock import SECOND
 from hoplens_sql.store import Store
-from hoplens_sql.terms import ANSWERED
+from hoplens_sql.terms import ANSWERED, within
 
 PEERS = ""
 """The name that stands for all replicas that are not in focus."""
 MOST_IN_FOCUS = 5
-"""So many get their own rows."""
+"""The replicas in focus that get rows of their own."""
 
-_SHARED = "start, cityHash64(assumeNotNull(replica)) AS replica_key"
-_TIMES = ", ".join(
-    f"quantilesExactInclusive(0.5, 0.95)({name}) AS {name}_ms"
-    for name in ("first_token", "queue", "gap", "answer")
-)
-# ROLLUP adds rows with a step of 0 for a replica's totals, and with a place of 0 for a side's.
+_LEVELS = {"first_token": "0.5, 0.95", "queue": "0.5", "gap": "0.5", "answer": "0.5, 0.95"}
+_TIMES = ", ".join(f"quantilesExactInclusive({at})({name}) AS {name}_ms" for name, at in _LEVELS.items())
+# `questions` has a bit for each question that a row belongs to, and `at` is one of them, from 1.
+# ROLLUP adds a replica's totals as step 0, and a side's as place 0. It sorts all times again for each key,
+# so the three keys that need no totals are packed into `side`.
 _QUERY = f"""
-WITH indexOf(arrayMap(name -> cityHash64(name), {{{{focus:Array(String)}}}}), replica_key) AS at
-SELECT {{counted}} AS counted, at > 0 AS in_focus, least(at, {MOST_IN_FOCUS + 1}) + 1 AS place,
-    {{step}} AS step, uniqExact(replica_key) AS replicas, sum(attempt) AS n,
+WITH {{questions}} AS questions, cityHash64(assumeNotNull(replica)) AS key,
+    toUnixTimestamp64Nano(start) AS time_ns,
+    start_ns >= {{{{since:Array(Int64)}}}}[at] AND start_ns < {{{{until:Array(Int64)}}}}[at] AS in_totals,
+    arrayMap(names -> arrayMap(cityHash64, names), {{{{focus:Array(Array(String))}}}}) AS focus,
+    indexOf(focus[at], replica_key) AS rank, {{{{steps:Array(Int64)}}}}[at] AS step_s
+SELECT 4 * at + 2 * in_totals + (rank > 0) AS side,
+    intDiv(side, 4) AS question, bitTest(side, 1) AS counted, bitTest(side, 0) AS in_focus,
+    least(rank, {MOST_IN_FOCUS + 1}) + 1 AS place,
+    greatest(intDiv(start_ns, {SECOND} * step_s) * step_s, 1) AS step,
+    uniqExact(replica_key) AS replicas, sum(attempt) AS n,
     count(failed) AS known, countIf(ifNull(failed, false)) AS failures, count(first_token) AS streams,
     {_TIMES},
     avgIf(guessed, NOT attempt) > 0.5 AS inferred, avgIf(guessed, attempt) > 0.5 AS outcome_inferred
 FROM (
-    SELECT {_SHARED}, 1 AS attempt, failed, has(estimated, 'outcome') AS guessed,
+    SELECT arrayJoin(bitPositionsToArray(questions)) + 1 AS at, time_ns AS start_ns, key AS replica_key,
+        1 AS attempt, failed, has(estimated, 'outcome') AS guessed,
         NULL AS first_token, NULL AS queue, NULL AS gap, NULL AS answer
-    FROM attempts WHERE replica IS NOT NULL AND {{where}}
+    FROM attempts WHERE replica IS NOT NULL AND {{during}}
     UNION ALL
-    SELECT {_SHARED}, 0, NULL, has(estimated, 'wait_ms'), if(kind = 'stream', wait_ms, NULL),
-        if(kind = 'stream', queue_ms, NULL), inter_chunk_mean_ms, if(kind = 'stream', NULL, wait_ms)
-    FROM requests WHERE replica IS NOT NULL AND kind != 'probe' AND {ANSWERED} AND {{where}}
+    SELECT arrayJoin(bitPositionsToArray(questions)) + 1, time_ns, key, 0, NULL, has(estimated, 'wait_ms'),
+        if(kind = 'stream', wait_ms, NULL), if(kind = 'stream', queue_ms, NULL), inter_chunk_mean_ms,
+        if(kind = 'stream', NULL, wait_ms)
+    FROM requests WHERE replica IS NOT NULL AND kind != 'probe' AND {ANSWERED} AND {{during}}
 ) AS seen
-GROUP BY counted, in_focus, place, step WITH ROLLUP
-ORDER BY n
+GROUP BY side, place, step WITH ROLLUP
+ORDER BY n, side
 """
+
+
+class Question(NamedTuple):
+    """Which replicas to set beside which peers, and over what time."""
+
+    focus: Sequence[str]
+    where: str
+    """SQL for the attempts and requests of both."""
+    names: Row
+    """The parameters of `where`."""
+    totals_ns: tuple[int, int]
+    steps_ns: tuple[int, int]
+    """It overlaps `totals_ns`."""
+    step_s: int
 
 
 @dataclass(frozen=True)
@@ -72,17 +96,29 @@ class Peers:
         )
 
 
-def beside_peers(
-    store: Store, focus: Sequence[str], where: str, names: Row, step: str = "1", counted: str = "1"
-) -> Peers:
-    """Of the attempts and requests that meet the condition `where`, whose parameters are `names`.
+def beside_peers(store: Store, questions: Sequence[Question]) -> list[Peers]:
+    """The answer to each of up to 64 questions, from one scan."""
+    if not questions:
+        return []
+    spans = [(min(ends := (*one.totals_ns, *one.steps_ns)), max(ends)) for one in questions]
+    names: Row = {
+        "focus": [list(one.focus) for one in questions],
+        "since": [one.totals_ns[0] for one in questions],
+        "until": [one.totals_ns[1] for one in questions],
+        "steps": [one.step_s for one in questions],
+    }
+    bits = []
+    for at, (one, (since_ns, until_ns)) in enumerate(zip(questions, spans, strict=True)):
+        where = one.where.replace("{", f"{{q{at}_")
+        names |= {f"q{at}_{name}": value for name, value in one.names.items()}
+        bits.append(f"if(time_ns >= {since_ns:d} AND time_ns < {until_ns:d} AND {where}, {1 << at}, 0)")
+    rows = store.rows(_QUERY.format(questions=" + ".join(bits), during=within("start", spans)), names)
+    return [
+        _answer(one.focus, [r for r in rows if r["question"] == at]) for at, one in enumerate(questions, 1)
+    ]
 
-    `step` is SQL for a row's step in time, and `counted` the condition for it to count in the totals.
-    """
-    query = _QUERY.format(
-        where=where, step=f"materialize(toInt64({step}))", counted=f"materialize({counted})"
-    )
-    rows = store.rows(query, names | {"focus": list(focus)})
+
+def _answer(focus: Sequence[str], rows: list[Row]) -> Peers:
     places = dict(enumerate((PEERS, *focus[:MOST_IN_FOCUS]), 1))
     named = [row | {"name": places[row["place"]]} for row in rows if row["place"] in places]
     return Peers(

@@ -3,8 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
+from hoplens.arguments import as_id, unquoted
 from hoplens.explain import incident
-from hoplens.explain.lookup import as_id, find_requests, load_requests
+from hoplens.explain.lookup import find_requests, load_requests
+from hoplens.explain.peers import beside_peers
 from hoplens.explain.request import Request
 from hoplens.explain.table import Row
 from hoplens.prose import listed, spelt_out
@@ -49,8 +51,7 @@ def _story(store: Store, wanted: str | None, db_option: str) -> Iterator[str]:
         )
         yield from _incident(store, rows[0], db_option) if rows else ["There are no incidents."]
         return
-    # It may be pasted with the quotes that JSON and CSV put around it.
-    text = wanted.strip().strip("\"'")
+    text = unquoted(wanted)
     number = as_id(text)
     if number is not None and (
         rows := store.rows(f"SELECT * FROM {incident.INCIDENTS} WHERE id = {number:d}")
@@ -84,7 +85,8 @@ def _incident(store: Store, row: Row, db_option: str) -> Iterator[str]:
         yield from [f"{name.capitalize()}: {listed(row[name], 20)}"] * bool(row[name])
     yield f"Causes, the likeliest first: {', '.join(row['causes'])}"
     yield from ("", "Evidence", *(f"  {line}" for line in row["evidence"]))
-    if table := incident.comparison(store, row, incident.peers_of(store, row)):
+    peers = beside_peers(store, [incident.peers_question(row)])[0] if row["replicas"] else None
+    if table := incident.comparison(store, row, peers):
         yield from ("", *table.lines())
     if worst := incident.worst_requests(store, row, 3):
         yield from ("", "The requests that it hit hardest: " + ", ".join(str(one["id"]) for one in worst))

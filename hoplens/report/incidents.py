@@ -1,10 +1,10 @@
 """The incidents that touch a report's range."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hoplens.explain import incident as story
-from hoplens.explain.peers import Peers
+from hoplens.explain.peers import Peers, Question, beside_peers
 from hoplens.explain.table import Row, Table
 from hoplens.prose import counted, listed
 from hoplens.report import words
@@ -32,6 +32,8 @@ class Incident:
     row: Row
     extent: Extent
     happenings: list[str]
+    peers: Peers | None = None
+    """None if it names no replica."""
 
     @cached_property
     def period(self) -> Period | None:
@@ -47,10 +49,12 @@ class Incident:
         ends = max(start_ns - margin, period.start_ns), min(end_ns + margin, period.end_ns)
         return Period(*ends, period.simulated, STEPS_OF_A_REPLICA)
 
-    @cached_property
-    def peers(self) -> Peers | None:
-        drawn = (self.close_up.holds("start"), self.close_up.step_of("start")) if self.close_up else ()
-        return story.peers_of(self.extent.store, self.row, *drawn)
+    @property
+    def question(self) -> Question:
+        question = story.peers_question(self.row)
+        if self.close_up is None:
+            return question
+        return question._replace(steps_ns=self.close_up.times_ns, step_s=self.close_up.step_s)
 
     @cached_property
     def comparison(self) -> Table | None:
@@ -135,4 +139,6 @@ def find_incidents(extent: Extent) -> Incidents:
     )
     happened = story.happenings(extent.store, rows)
     found = [Incident(at + 1, row, extent, happened[at]) for at, row in enumerate(rows)]
+    answers = iter(beside_peers(extent.store, [one.question for one in found if one.row["replicas"]]))
+    found = [replace(one, peers=next(answers)) if one.row["replicas"] else one for one in found]
     return Incidents(found, rows[0]["total"], rows[0]["all_unsettled"]) if rows else Incidents([], 0, 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hoplens.explain.incident import packets_of
-from hoplens.explain.peers import MOST_IN_FOCUS, PEERS, Peers, beside_peers
+from hoplens.explain.peers import MOST_IN_FOCUS, PEERS, Peers, Question, beside_peers
 from hoplens.explain.table import Row
 from hoplens.prose import counted
 from hoplens.report import charts, words
@@ -42,8 +42,13 @@ def replicas(subject: Subject) -> Section:
         period: extent.answer("replica_health", period, "replica, service, model", _MOST_READ)
         for period in {model.whole for model in models}
     }
+    named = [(model, names) for model in models if (names := _replicas_of(model, ranked[model.whole]))]
+    answers = beside_peers(extent.store, [_question(model, names) for model, names in named])
     views = [_of_incident(subject, one) for one in subject.incidents.listed]
-    views += [_of_model(subject, model, ranked[model.whole]) for model in models]
+    views += [
+        _of_model(subject, model, len(names), peers)
+        for (model, names), peers in zip(named, answers, strict=True)
+    ]
     found = sorted(filter(None, views), key=lambda view: view.simulated)
     return Section("replicas", "Replicas beside their peers", found, _MISSING, [_NOTE] * bool(found))
 
@@ -81,22 +86,29 @@ def _levels(incident: Incident, period: Period) -> list[charts.Part]:
     ]
 
 
-def _of_model(subject: Subject, model: Model, ranked: list[Row]) -> View | None:
-    period = replace(model.period, steps=STEPS_OF_A_REPLICA)
-    own = [
+def _replicas_of(model: Model, ranked: list[Row]) -> list[str]:
+    return [
         row["replica"]
         for row in ranked
         if row["service"] in model.whole_services
         or (row["model"] == model.health["model"] and row["service"] in model.services)
     ]
-    if not own:
-        return None
-    focus, total = own[:MOST_IN_FOCUS], len(own)
-    overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])
+
+
+def _question(model: Model, names: list[str]) -> Question:
+    focus, during_ns = names[:MOST_IN_FOCUS], model.whole.times_ns
     # A failed attempt may show no model.
-    unnamed = f"{model.whole.holds('start')} AND model IS NULL AND replica IN {{focus:Array(String)}}"
-    where = f"(({model.own}) OR ({unnamed}))"
-    peers = beside_peers(subject.extent.store, focus, where, model.names, period.step_of("start"))
+    where = f"(({model.own}) OR (model IS NULL AND replica IN {{focus:Array(String)}}))"
+    return Question(focus, where, model.names | {"focus": focus}, during_ns, during_ns, _axis(model).step_s)
+
+
+def _axis(model: Model) -> Period:
+    return replace(model.period, steps=STEPS_OF_A_REPLICA)
+
+
+def _of_model(subject: Subject, model: Model, total: int, peers: Peers) -> View:
+    period, focus = _axis(model), peers.focus
+    overlay = subject.marks.on(period, [one for one in subject.incidents.listed if model.suffers(one)])
     figure, legend = _chart(period, peers, overlay.shapes)
     cut = f" The {len(focus)} that fail most or are slowest have their own lines." * (total > len(focus))
     return View(

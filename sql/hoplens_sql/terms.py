@@ -1,5 +1,6 @@
 """Pieces of SQL that the rollups, the dashboards, the report and the advice must agree on."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,6 +26,17 @@ def between(column: str, start_ns: int, end_ns: int) -> str:
     """SQL for a time from the start up to, but not including, the end."""
     start, end = (f"fromUnixTimestamp64Nano(toInt64({time:d}))" for time in (start_ns, end_ns))
     return f"{column} >= {start} AND {column} < {end}"
+
+
+def within(column: str, spans: Iterable[tuple[int, int]]) -> str:
+    """SQL for a time that is `between` the ends of any of these spans."""
+    merged: list[list[int]] = []
+    for start_ns, end_ns in sorted(spans):
+        if merged and start_ns <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], end_ns)
+        else:
+            merged.append([start_ns, end_ns])
+    return f"({' OR '.join(between(column, *span) for span in merged)})"
 
 
 def if_answered(column: str) -> str:

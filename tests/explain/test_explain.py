@@ -3,6 +3,8 @@ import re
 import pytest
 
 from hoplens.explain import explain
+from hoplens.explain.incident import INCIDENTS, peers_question
+from hoplens.explain.peers import beside_peers
 from hoplens_schemas.errors import InputError
 from hoplens_sql.store import Store
 from tests.support import story
@@ -62,6 +64,19 @@ def test_incident_gives_its_own_figures_and_its_table_agrees(told):
     assert "2 peers 199 0% 110 ms 110 ms ≈ 30 ms 25 ms" in text
     assert f"The requests that it hit hardest: {story.SLOWEST}, 1300, 1303" in text
     assert "08:04:50 rollout of atlas to v2" in text
+
+
+def test_questions_that_share_a_scan_get_their_own_answers(told):
+    rows = told.rows(f"SELECT * FROM {INCIDENTS} WHERE notEmpty(replicas)")
+    questions = [peers_question(row)._replace(step_s=10 * n) for n, row in enumerate(rows * 15, 1)]
+    assert len(rows) > 1
+
+    def figures(peers):
+        return sorted((r["name"], r["step"], r["n"], r["failures"]) for r in (*peers.totals, *peers.steps))
+
+    together = beside_peers(told, questions)
+    for at in (0, 1, -1):
+        assert figures(together[at]) == figures(beside_peers(told, [questions[at]])[0]) != []
 
 
 def test_failed_attempts_count_against_the_replica_though_retries_saved_half(told):
