@@ -35,7 +35,7 @@ def advise(
     """
     scope = scope or Scope()
     every = load_requests(store, scope)
-    pieces = [*objectives(every, site), *(capacity(every, site, ttft_ms) if forecast else ())]
+    pieces = [*objectives(store, every, site), *(capacity(every, site, ttft_ms) if forecast else ())]
     counts = every["service"].value_counts()
     for service in sorted(counts[counts >= LEAST_REQUESTS].index[:MOST_SERVICES]):
         requests = every[every["service"] == service]
@@ -51,7 +51,7 @@ def silence(pieces: list[Advice], *, compared: bool = False) -> str | None:
     """The sentence that names the topics on which nothing was said."""
     topics = ("comparison",) if compared else TOPICS
     silent = [topic for topic in topics if all(piece.topic != topic for piece in pieces)]
-    return f"Too little data, or nothing to mend: {', '.join(silent)}." if silent else None
+    return f"No advice, for lack of data or of a problem: {', '.join(silent)}." if silent else None
 
 
 def render(pieces: list[Advice], between: str = "\n\n") -> str:

@@ -64,9 +64,9 @@ def _advice(name: str, forecast: Forecast, objective_ms: float | None, target: f
     numbers["traffic_factor"] = _plain(traffic)
     if traffic.value:
         goal = "within the objective" if objective_ms else f"before {tail} doubles to {limit_ms:,.0f} ms"
-        sentences.append(f"Its {counted(count, 'replica')} can take {_times(traffic)} this traffic {goal}.")
+        sentences.append(f"Its {counted(count, 'replica')} can take {_times(traffic)} {goal}.")
     if sentences and forecast.requests["faulty"].any():
-        sentences.append("That is with the incident's replicas as fast as the others.")
+        sentences.append("This assumes that the replicas in an incident are as fast as the others again.")
     numbers["what_if"], lines = {}, []
     for what, result in _what_ifs(forecast):
         numbers["what_if"][what] = _plain(result)
@@ -79,7 +79,7 @@ def _advice(name: str, forecast: Forecast, objective_ms: float | None, target: f
     return Advice(
         "capacity",
         name,
-        " ".join(sentences) or f"No traffic keeps {tail} that low.",
+        " ".join(sentences) or f"Even with less traffic, {tail} would not be that low.",
         lines + evidence,
         numbers,
     )
@@ -125,9 +125,9 @@ def _needed(needed: Range, count: int, goal: str) -> str:
 
 def _times(traffic: Range) -> str:
     if traffic.low >= MOST_TRAFFIC:
-        return f"over {MOST_TRAFFIC:g} times"
+        return f"over {MOST_TRAFFIC:g} times this traffic"
     high = f"{traffic.high:g}" if traffic.high < MOST_TRAFFIC else f"over {MOST_TRAFFIC:g}"
-    return f"{traffic.value:g} times ({traffic.low:g} to {high})"
+    return f"{traffic.value:g} times this traffic ({traffic.low:g} to {high})"
 
 
 def _verdict(tail: Range, limit_ms: float) -> str:

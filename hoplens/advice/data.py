@@ -24,7 +24,10 @@ _IN_SCOPE = (
     "AND ({model:String} = '' OR model = {model:String})"
 )
 _TIMES = ("wait_ms", "ttft_ms", "cluster_ms", "storage_ms", "inter_chunk_mean_ms", "inter_chunk_max_ms")
-"""NULL for a request that failed, since an error's time is no latency."""
+"""NULL for a request that failed, since an error's time is no latency.
+
+Objectives judge a stream that broke off too, and read the columns `raw_*`.
+"""
 
 _REQUESTS = f"""
 SELECT
@@ -35,7 +38,7 @@ SELECT
     toFloat64(request_bytes) AS size,
     upload_ms, {", ".join(_TIMES)}, {ANSWERED} AS answered,
     gpu_utilization, prompt_tokens, chunks, has(estimated, 'ttft_ms') AS inferred,
-    toFloat32(failed) AS failed
+    ttft_ms AS raw_ttft_ms, inter_chunk_max_ms AS raw_gap_ms, toFloat32(failed) AS failed
 FROM request_workloads
 WHERE {_IN_SCOPE}
 ORDER BY start DESC, id

@@ -19,7 +19,7 @@ MOST_TRAFFIC = 4.0
 MOST_MISFIT = 1.3
 """If the replay of the present is further than this factor from what was seen, nothing is predicted."""
 _MOST_REPLICAS = 8
-"""Of a larger fleet, so many replicas' requests are replayed, and stand for the rest."""
+"""Of a larger fleet, only this many replicas' requests are replayed, and stand for the rest."""
 _SLICES = 6
 _CLEARLY_BETTER = 0.8
 
@@ -29,7 +29,7 @@ class _Assumptions(NamedTuple):
     doubt: int
     """Which end of the quantile's own 95% interval is taken."""
     room: float
-    """Unless a limit on the batch or KV cache shows, it is so many times the most that a replica held."""
+    """Unless a limit on the batch or KV cache shows, it is this factor times the most that a replica held."""
 
 
 _LIKELY = _Assumptions(1, 0, math.inf)

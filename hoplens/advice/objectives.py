@@ -1,80 +1,80 @@
-"""Whether each service, model and tenant gets what is promised."""
+"""Whether each service, model and tenant gets what is promised.
 
-from collections.abc import Iterator, Mapping
+Requests are judged by the code of the workers' burn rates, so both give one verdict for the same rows.
+"""
+
+from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from hoplens.advice.data import LEAST_REQUESTS, Advice
 from hoplens.advice.statistics import Share
+from hoplens.prose import objective_sentence
 from hoplens_schemas.site import Site
-from hoplens_schemas.site.model import Model, Service, Tenant
 from hoplens_schemas.site.workloads import Objectives
+from hoplens_sql.store import Store
+from hoplens_streams.detect.objectives import Minute, _verdict
+from hoplens_streams.detect.windows.requests import OBJECTIVES, _measures, promises
+
+_UNWATCHED = """
+SELECT intervalLengthSum(
+    greatest(toFloat64(start), {first:Float64}) AS since, least(toFloat64(end), {last:Float64}) AS until
+) AS seconds
+FROM gaps WHERE tap IS NOT NULL AND since < until
+"""
 
 
-def objectives(requests: pd.DataFrame, site: Site) -> Iterator[Advice]:
-    promises: dict[str, Mapping[str, Service | Model | Tenant]]
-    promises = {"service": site.services, "model": site.models, "tenant": site.tenants}
-    for kind, sections in promises.items():
-        for name, own in requests[requests[kind].isin(list(sections))].groupby(kind):
-            subject = str(name) if kind == "service" else f"{kind} {name}"
-            yield from _judged(subject, own, sections[str(name)].objectives)
-
-
-def _judged(subject: str, requests: pd.DataFrame, promised: Objectives) -> Iterator[Advice]:
-    # A stream that never gave output has missed any limit on its TTFT.
-    timed_out = (requests["outcome"] == "timeout").fillna(False)
-    answered = requests["failed"].ne(1) & requests["outcome"].isin(["ok", "unknown", None])
-    untimed = requests["kind"].ne("unary") & answered & requests["ttft_ms"].isna()
-    if (limit := promised.ttft_ms) is not None:
-        missed = (requests["ttft_ms"].gt(limit) | timed_out)[requests["ttft_ms"].notna() | timed_out]
-        what = f"streams had TTFT over {limit:g} ms"
-        yield from _advice(subject, "ttft_ms", what, requests, missed, untimed.sum(), 1 - promised.target)
-    if (limit := promised.chunk_gap_ms) is not None:
-        missed = requests["inter_chunk_max_ms"].dropna() > limit
-        unknown = (untimed & requests["inter_chunk_max_ms"].isna()).sum()
-        what = f"streams had a gap between chunks over {limit:g} ms"
-        yield from _advice(subject, "chunk_gap_ms", what, requests, missed, unknown, 1 - promised.target)
-    if promised.error_ratio is not None:
-        missed, unknown = requests["failed"].dropna() > 0, requests["failed"].isna().sum()
-        yield from _advice(
-            subject, "error_ratio", "requests failed", requests, missed, unknown, promised.error_ratio
-        )
-
-
-def _advice(
-    subject: str,
-    name: str,
-    what: str,
-    requests: pd.DataFrame,
-    missed: "pd.Series[bool]",
-    unknown: int,
-    allowed: float,
-) -> Iterator[Advice]:
-    total = len(missed) + unknown
-    if total < LEAST_REQUESTS:
+def objectives(store: Store, requests: pd.DataFrame, site: Site) -> Iterator[Advice]:
+    if requests.empty or not (promised := promises(site)):
         return
-    share = Share.of(missed) if len(missed) else Share(0, 0, 1, 0)
-    if share.low * len(missed) / total > allowed:
-        verdict = "missed"
-    elif unknown and (missed.sum() + unknown) / total > allowed:
-        verdict = "unknown"
-    else:
-        verdict = "met" if share.high <= allowed else "too close to call"
-    evidence = [f"{missed.sum()} of {share.total}: {share}"]
+    first_s, last_s = requests["start_s"].iloc[[0, -1]]
+    (row,) = store.rows(_UNWATCHED, {"first": first_s, "last": last_s})
+    unwatched = (row["seconds"] or 0) / max(last_s - first_s, 1)
+    for kind in ("service", "model", "tenant"):
+        for name, own in requests.groupby(kind):
+            if own_objectives := promised.get((kind, str(name))):
+                subject = str(name) if kind == "service" else f"{kind} {name}"
+                yield from _judged(subject, own, own_objectives, unwatched)
+
+
+def _judged(subject: str, requests: pd.DataFrame, promised: Objectives, unwatched: float) -> Iterator[Advice]:
+    """`unwatched` is the share of their time in which a tap was not watched."""
+    columns = requests[["kind", "outcome"]].assign(
+        failed=requests["failed"].astype("boolean"),
+        ttft_ms=requests["raw_ttft_ms"],
+        inter_chunk_max_ms=requests["raw_gap_ms"],
+    )
+    table = pa.Table.from_pandas(columns.astype({"outcome": "string"}))
+    measures = sorted(_measures(table, promised), key=lambda measure: OBJECTIVES.index(measure[0]))
+    for name, times, missed, unknown in measures:
+        judged = pd.Series(missed)[pd.notna(times) | missed]
+        if len(judged) + unknown.sum() < LEAST_REQUESTS:
+            continue
+        limit = getattr(promised, name)
+        allowed = limit if name == "error_ratio" else 1 - promised.target
+        counts = Minute(0, len(judged), int(missed.sum()), int(unknown.sum()))
+        verdict = _verdict([counts], allowed, 60 * unwatched)
+        share = Share.of(judged) if len(judged) else Share(0, 0, 1, 0)
+        numbers: dict[str, Any] = {"objective": name, "verdict": verdict}
+        numbers |= {"missed_share": share.value if len(judged) else None}
+        numbers |= {"allowed_share": allowed, "unknown": counts.unknown}
+        facts = objective_sentence(numbers | {"limit_ms": limit, "requests": len(judged)})
+        if verdict == "unknown":
+            text = f"The data cannot tell whether the {name} objective is met: {facts}."
+        else:
+            text = f"The {name} objective is {verdict}: {facts}."
+            text += " It is so close that chance could decide it." * (share.low < allowed < share.high)
+        if unwatched:
+            text += f" A tap was not watched for {unwatched:.1%} of the time."
+        evidence = [f"{counts.missed} of {share.total}: {share}", *_where(requests[missed])]
+        if name == "ttft_ms" and requests["inferred"].any():
+            evidence.append(f"{int(requests['inferred'].sum()):,} of those times are estimates, as under TLS")
+        yield Advice("objectives", subject, text, evidence, numbers)
+
+
+def _where(misses: pd.DataFrame) -> Iterator[str]:
     for column in ("replica", "node", "workload"):
-        if len(counts := requests.loc[missed.index[missed], column].value_counts().head(4)):
-            evidence.append(f"by {column}: " + ", ".join(f"{key} {count}" for key, count in counts.items()))
-    if name == "ttft_ms" and requests["inferred"].any():
-        evidence.append(f"{int(requests['inferred'].sum()):,} of those times are estimates, as under TLS")
-    text = (
-        f"The {name} objective is {verdict}"
-        if verdict != "unknown"
-        else f"The data cannot tell whether the {name} objective is met"
-    )
-    text += f": {share.value:.1%} of {what}" if len(missed) else ""
-    text += f", and {unknown:,} requests could not be judged" if unknown else ""
-    numbers = {"objective": name, "verdict": verdict, "missed_share": share.value if len(missed) else None}
-    numbers |= {"allowed_share": allowed, "unknown": int(unknown)}
-    yield Advice(
-        "objectives", subject, f"{text}; the objective allows {100 * allowed:.3g}%.", evidence, numbers
-    )
+        if len(counts := misses[column].value_counts().head(4)):
+            yield f"by {column}: " + ", ".join(f"{key} {count}" for key, count in counts.items())

@@ -94,7 +94,7 @@ class _Replica:
 
 
 def replay(engine: Engine, load: Load, count: int, routing: Routing | NDArray[np.intp]) -> Floats:
-    """Each request's TTFT, with so many replicas. `routing` is a rule, or each request's replica."""
+    """Each request's TTFT, with `count` replicas. `routing` is a rule, or each request's replica."""
     columns, first_ms = [column.tolist() for column in load], [0.0] * len(load.size)
     replicas = [_Replica(engine, columns, first_ms) for _ in range(count)]
     rule, turns = (routing, np.arange(len(first_ms)) % count) if isinstance(routing, str) else (None, routing)
@@ -114,7 +114,7 @@ def replay(engine: Engine, load: Load, count: int, routing: Routing | NDArray[np
 
 
 def scaled(load: Load, factors: Floats) -> Load:
-    """The load with each request so many times as frequent. Its bursts and lulls stay where they are."""
+    """The load with each request's frequency times its factor. Its bursts and lulls stay where they are."""
     rng = np.random.default_rng(0)
     copies = np.floor(factors + rng.random(len(factors))).astype(int)
     kept, extra = np.flatnonzero(copies), np.repeat(np.arange(len(copies)), np.maximum(copies - 1, 0))

@@ -10,8 +10,10 @@ from rich.text import Text
 
 from hoplens.analysis.run import Outcome
 from hoplens.prose import budget, model_name, objective_sentence, objective_subject, share, spelt_out
+from hoplens_schemas.clock import SECOND
 from hoplens_schemas.records.bursts import MICROBURSTS
 from hoplens_schemas.records.connections import CAPTURES
+from hoplens_schemas.records.incidents import BURN_RATES
 from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.storage_ops import STORAGE_OPS
 from hoplens_sql.answers import rows_of
@@ -45,7 +47,9 @@ def _parts(outcome: Outcome, store: Store) -> Iterator[RenderableType]:
     served = f"{where} AND kind != 'probe' AND {ANSWERED}"
     if any(kind["kind"] != "probe" for kind in kinds):
         first_ns, last_ns = outcome.spans[REQUESTS.name]
-        yield from _health(store, first_ns, last_ns + 1)
+        yield from _models(store, first_ns, last_ns + 1)
+        yield from _objectives(outcome, store)
+        yield from _replicas(store, first_ns, last_ns + 1)
     if store.rows(f"SELECT 1 FROM requests WHERE {served} LIMIT 1"):
         yield from (_hops(store, served), _slowest(store, served))
     others = [
@@ -100,18 +104,9 @@ def _cell(value: Any) -> str:
     return "-" if value is None else spelt_out(str(value))
 
 
-def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
+def _models(store: Store, *span_ns: int) -> Iterator[RenderableType]:
     models = rows_of(store, "model_health", *span_ns)
-    figures = (
-        "requests",
-        "streams",
-        "ttft_p50_ms",
-        "ttft_p95_ms",
-        "ttft_p99_ms",
-        "failed",
-        "unknown",
-        "verdict",
-    )
+    figures = "requests", "streams", *(f"ttft_p{p}_ms" for p in (50, 95, 99)), "failed", "unknown", "verdict"
     yield _table(
         f"Are users being served? (ms){_cut(models)}",
         ("model", "requests", "streams", "TTFT p50", "p95", "p99", "failed", "unknown", "verdict"),
@@ -119,21 +114,25 @@ def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
     )
     for row in models[:_ROWS_SHOWN]:
         shares = {what: row[f"share_of_{what}_inferred"] for what in ("waits", "outcomes")}
-        yield from _inferred(model_name(row), "its", shares)
-    for row in rows_of(store, "objectives", *span_ns, top=_ROWS_SHOWN):
+        yield from _inferred(model_name(row), shares)
+
+
+def _objectives(outcome: Outcome, store: Store) -> Iterator[Text]:
+    """A request counts in the minute in which it was reported, which may be well after it began."""
+    if not outcome.rows[BURN_RATES.name]:
+        return
+    first_ns, last_ns = outcome.spans[BURN_RATES.name]
+    when = " in the last hour" * (last_ns - first_ns >= 3600 * SECOND)
+    for row in rows_of(store, "objectives", first_ns, last_ns, top=_ROWS_SHOWN):
         left = f" Budget left: {budget(row['budget_left'])}." * (row["verdict"] != "cannot tell")
-        text = f"Objective of {objective_subject(row)}, {row['verdict']}: {objective_sentence(row)}.{left}"
-        yield Text(spelt_out(text))
+        text = f"Objective of {objective_subject(row)}, {row['verdict']}{when}: {objective_sentence(row)}."
+        yield Text(spelt_out(text + left))
+
+
+def _replicas(store: Store, *span_ns: int) -> Iterator[RenderableType]:
     if len(replicas := rows_of(store, "replica_health", *span_ns, top=_ROWS_SHOWN + 1)) > 1:
-        columns = (
-            "attempts",
-            "failed",
-            "unknown",
-            "ttft_p50_ms",
-            "ttft_p95_ms",
-            "queue_p50_ms",
-            "chunk_gap_p50_ms",
-        )
+        times = "ttft_p50_ms", "ttft_p95_ms", "queue_p50_ms", "chunk_gap_p50_ms"
+        columns = "attempts", "failed", "unknown", *times
         yield _table(
             f"Replicas (ms){_cut(replicas)}",
             ("replica", "attempts", "failed", "unknown", "TTFT p50", "p95", "queue (est.)", "chunk gap"),
@@ -144,12 +143,12 @@ def _health(store: Store, *span_ns: int) -> Iterator[RenderableType]:
             "avg(has(estimated, 'outcome')) AS outcomes "
             f"FROM attempts WHERE replica IS NOT NULL AND {between('start', *span_ns)}"
         )
-        yield from _inferred("these replicas", "their", row)
+        yield from _inferred("these replicas", row)
 
 
-def _inferred(subject: str, whose: str, shares: dict[str, Any]) -> Iterator[Text]:
-    if parts := [f"{share(part)} of {whose} {what}" for what, part in shares.items() if (part or 0) > 0]:
-        yield Text(spelt_out(f"Inferred, not read, for {subject}: {' and '.join(parts)}."))
+def _inferred(subject: str, shares: dict[str, Any]) -> Iterator[Text]:
+    if parts := [f"{share(part)} of {what}" for what, part in shares.items() if (part or 0) > 0]:
+        yield Text(spelt_out(f"For {subject}, {' and '.join(parts)} are inferred, as under TLS."))
 
 
 def _cut(rows: Sequence[object]) -> str:

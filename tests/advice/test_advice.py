@@ -124,9 +124,10 @@ def test_objectives_are_judged_with_their_uncertainty(ask):
         failed=count % 40 < 2,
     )
     promises = PROMISES | {"objectives": PROMISES["objectives"] | {"chunk_gap_ms": 100}}
-    found = [tuple(piece.numbers.values())[:3] for piece in ask("objectives", table, promises=promises)]
-    assert found == [
-        ("ttft_ms", "too close to call", 28 / 570),
+    pieces = ask("objectives", table, promises=promises)
+    assert ["chance" in piece.text for piece in pieces] == [True, False, False]
+    assert [tuple(piece.numbers.values())[:3] for piece in pieces] == [
+        ("ttft_ms", "met", 28 / 570),
         ("chunk_gap_ms", "met", 0),
         ("error_ratio", "missed", 0.05),
     ]
