@@ -55,7 +55,7 @@ class Opening(NamedTuple):
         return self.starts[here] - other.starts[there] if len(here) else self._lags_across_proxy(other)
 
     def _lags_across_proxy(self, other: "Opening") -> Times:
-        """Each two streams of one length vote for their lag. Many are alike by chance, but at any lag."""
+        """Two streams of equal length vote for the lag between them. Chance matches scatter their votes."""
         alike = abs(self.stream_lengths[:, None] - other.stream_lengths) < _SAME_LENGTH_NS
         lags = np.sort((self.stream_ends[:, None] - other.stream_ends)[alike])
         votes = np.searchsorted(lags, lags + _SAME_LAG_NS) - np.arange(len(lags))

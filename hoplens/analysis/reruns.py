@@ -25,7 +25,7 @@ from hoplens_schemas.records import all_records
 from hoplens_schemas.records.captures import ANALYZED_FILES, PACKET_SLICES
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_sql import ddl
-from hoplens_sql.analyses import Analyses, Span, between
+from hoplens_sql.analyses import Analyses, Span, from_to
 from hoplens_sql.store import Store
 from hoplens_streams.columns import integers, with_columns
 
@@ -50,7 +50,7 @@ class _Earlier:
 
 
 class Rerun:
-    """Making one deletes what this run replaces. `said` then tells the user."""
+    """The constructor deletes the rows that this run replaces, and describes that in `said`."""
 
     def __init__(self, store: Store, captures: Mapping[str, Capture], telemetry: Sequence[str]) -> None:
         self._store, self._analyses, self._captures = store, Analyses(store), captures
@@ -74,7 +74,7 @@ class Rerun:
         records = [record for record in all_records().values() if record.stored and is_telemetry(record)]
         self._kept_records = set(self._analyses.count(records, self._kept))
         if self._kept_records:
-            self.said.append("No --telemetry was given, so that which was stored with it is joined again.")
+            self.said.append("No --telemetry was given, so the earlier run's telemetry is joined again.")
         return [self._read(record) for record in records if record in self._kept_records]
 
     def insert(self, batch: Batch) -> None:
@@ -134,7 +134,7 @@ class Rerun:
         for margin in _MARGINS_NS:
             rows = Span(_UNMARKED, min(starts) - margin, end + margin)
             # It may have been analyzed twice, under two names.
-            if self._unmarked_frames(between("time", rows.since_ns, rows.until_ns)) <= frames:
+            if self._unmarked_frames(from_to("time", rows.since_ns, rows.until_ns)) <= frames:
                 return [_Earlier(rows, rows)]
         self.said.append(
             "An earlier release stored these captures together with others of the same time, and its rows "
@@ -183,7 +183,7 @@ class Rerun:
         cuts = self._store.arrow(f"SELECT DISTINCT t FROM ({numbered}) WHERE n % {_READ_ROWS} = 0 ORDER BY t")
         for since, until in pairwise([BEGINNING, *integers(cuts, "t").tolist(), END]):
             table: pa.Table = self._store.arrow(
-                f"SELECT * FROM {source} AND {between(key, since, until - 1)} ORDER BY `{key}`"
+                f"SELECT * FROM {source} AND {from_to(key, since, until - 1)} ORDER BY `{key}`"
             )
             yield Report(
                 [Batch(record, with_columns(record.conform(table), time=integers(table, key)))], until

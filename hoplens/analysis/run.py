@@ -20,7 +20,7 @@ from hoplens_schemas.records.captures import PACKET_SLICES
 from hoplens_schemas.records.incidents import INCIDENTS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.model import Tap
-from hoplens_sql.analyses import between
+from hoplens_sql.analyses import from_to
 from hoplens_sql.rollup import Rollup
 from hoplens_sql.store import Store
 from hoplens_streams.columns import integers
@@ -30,7 +30,7 @@ from hoplens_streams.pipeline import Pipeline
 _INSERT_ROWS = 20_000
 _INSERT_TABLES = 256
 _INSERT_BYTES = 16 << 20
-# So does a step of the stages.
+# Each step of the stages has a fixed cost too.
 _STEP_ROWS = 10_000
 _STEP_REPORTS = 32
 
@@ -50,11 +50,11 @@ class Outcome:
 
     def where(self, record: Record) -> str:
         """An SQL condition for the time that this run's rows of a record cover."""
-        return between(record.key[0], *self.spans.get(record.name, (1, 0)))
+        return from_to(record.key[0], *self.spans.get(record.name, (1, 0)))
 
 
 class Run:
-    """Making one checks the inputs, so that bad input is refused before a database is touched."""
+    """The constructor checks the inputs, so that bad input is refused before a database is touched."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.site import Site
 
-# The ring holds so many frames' headers however long they are.
+# A ring of this size holds one step's headers, however long they are.
 _STEP_FRAMES, _RING_MB = 1 << 15, 16
 # The engine needs a connection's earlier packets to know a retransmission.
 _WARM_UP_NS = 5 * SECOND

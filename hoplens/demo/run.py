@@ -45,7 +45,7 @@ def run_demo(db: str) -> None:
         config = Path(db).expanduser() / "simulated-site.toml"
         config.write_text(site_text)
         command = shlex.join(["hoplens", "advise", "--db", db, "--config", str(config)])
-        print(f"\nWith its evidence: {command}")
+        print(f"\nThe simulated advice with its evidence: {command}")
     print_next_step(db)
     print(f"Open the report: {report}")
 

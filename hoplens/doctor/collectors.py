@@ -42,7 +42,7 @@ def heard_collectors(logs: Logs) -> list[Collector]:
             waited_s = int(header(letter, topics.AGE_HEADER) or 0) / 1000
             taps = [str(tap) for tap in json.loads(message.labels.get("taps", "[]"))]
         except (ValueError, TypeError):
-            # The workers set it aside, and their check reports that.
+            # The workers make it a dead letter, which their check reports.
             continue
         run = runs.setdefault(message.source, Collector(message.source.partition("@")[0]))
         run.heard_s = max(run.heard_s, appended_s(letter))

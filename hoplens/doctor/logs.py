@@ -10,7 +10,7 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 from hoplens_schemas.kafka import Kafka
 
 PATIENCE_S = 20
-Place = tuple[str, int]
+Partition = tuple[str, int]
 _SPEC: Any = OffsetSpec
 
 
@@ -20,7 +20,7 @@ class Logs:
         self.admin = kafka.reach()
         self.cluster = self.admin.list_topics(timeout=PATIENCE_S)
 
-    def places(self, names: Iterable[str]) -> list[Place]:
+    def partitions(self, names: Iterable[str]) -> list[Partition]:
         """The partitions of those topics that exist, if they have a leader."""
         found = self.cluster.topics
         return [
@@ -31,14 +31,14 @@ class Logs:
             if partition.leader >= 0
         ]
 
-    def extents(self, places: list[Place]) -> dict[Place, range]:
+    def extents(self, partitions: list[Partition]) -> dict[Partition, range]:
         """The offsets that each partition holds."""
-        firsts, ends = (self._offsets(places, spec) for spec in (_SPEC.earliest(), _SPEC.latest()))
-        return {place: range(firsts[place], ends[place]) for place in places}
+        firsts, ends = (self._offsets(partitions, spec) for spec in (_SPEC.earliest(), _SPEC.latest()))
+        return {part: range(firsts[part], ends[part]) for part in partitions}
 
-    def read(self, spans: Mapping[Place, range]) -> Iterator[Message]:
+    def read(self, spans: Mapping[Partition, range]) -> Iterator[Message]:
         """The messages at these offsets, as far as they come in time."""
-        ends = {place: span.stop for place, span in spans.items() if span}
+        ends = {part: span.stop for part, span in spans.items() if span}
         if not ends:
             return
         settings = {
@@ -51,32 +51,32 @@ class Logs:
         }
         consumer = Consumer(self.kafka.settings() | settings)
         try:
-            consumer.assign([TopicPartition(*place, spans[place].start) for place in ends])
+            consumer.assign([TopicPartition(*part, spans[part].start) for part in ends])
             deadline = time.monotonic() + PATIENCE_S
             while ends and time.monotonic() < deadline:
                 message = consumer.poll(0.2)
                 if message is None or message.error():
                     continue
-                place, offset = place_of(message), message.offset() or 0
-                if offset < ends.get(place, 0):
+                part, offset = partition_of(message), message.offset() or 0
+                if offset < ends.get(part, 0):
                     yield message
-                if place in ends and offset + 1 >= ends[place]:
-                    del ends[place]
-                    consumer.pause([TopicPartition(*place)])
+                if part in ends and offset + 1 >= ends[part]:
+                    del ends[part]
+                    consumer.pause([TopicPartition(*part)])
         finally:
             consumer.close()
 
     def tails(self, names: Iterable[str], count: int) -> Iterator[Message]:
         """The last `count` messages of each partition."""
-        return self.read({place: span[-count:] for place, span in self.extents(self.places(names)).items()})
+        return self.read({part: span[-count:] for part, span in self.extents(self.partitions(names)).items()})
 
-    def _offsets(self, places: list[Place], spec: object) -> dict[Place, int]:
-        asked: dict[TopicPartition, Any] = {TopicPartition(*place): spec for place in places}
+    def _offsets(self, partitions: list[Partition], spec: object) -> dict[Partition, int]:
+        asked: dict[TopicPartition, Any] = {TopicPartition(*part): spec for part in partitions}
         answers = self.admin.list_offsets(asked, request_timeout=PATIENCE_S) if asked else {}
         return {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
 
 
-def place_of(message: Message) -> Place:
+def partition_of(message: Message) -> Partition:
     return message.topic() or "", message.partition() or 0
 
 

@@ -40,7 +40,7 @@ def check_topics(logs: Logs) -> Iterator[Finding]:
     if thin := [
         name for name, partition in partitions.items() if len(partition.isrs) < len(partition.replicas)
     ]:
-        yield _found("warn", f"copies of {listed(thin)} are out of step", "Check the brokers.")
+        yield _found("warn", f"{listed(thin)}: not all replicas are in sync", "Check the brokers.")
     yield from _settings(logs, list(ours))
 
 

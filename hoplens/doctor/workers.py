@@ -1,4 +1,4 @@
-"""Whether workers run and keep up, and what they set aside."""
+"""Whether workers run and keep up, and their dead letters."""
 
 import time
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import partial
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 
 from hoplens.doctor.findings import Finding, span
-from hoplens.doctor.logs import PATIENCE_S, Logs, appended_s, header, place_of
+from hoplens.doctor.logs import PATIENCE_S, Logs, appended_s, header, partition_of
 from hoplens.prose import counted
 from hoplens_schemas import topics
 from hoplens_schemas.site import Site
@@ -62,11 +62,13 @@ def _backlog(logs: Logs) -> tuple[int, tuple[float, str] | None]:
     answer = logs.admin.list_consumer_group_offsets(request, request_timeout=PATIENCE_S)[GROUP].result()
     committed = {(at.topic, at.partition): at.offset for at in answer.topic_partitions}
     unread = {
-        place: range(max(committed.get(place, 0), held.start), held.stop)
-        for place, held in logs.extents(logs.places(internal_topics())).items()
+        part: range(max(committed.get(part, 0), held.start), held.stop)
+        for part, held in logs.extents(logs.partitions(internal_topics())).items()
     }
-    firsts = logs.read({place: offsets[:1] for place, offsets in unread.items()})
-    ages = [(time.time() - appended_s(first), place_of(first)[0].removeprefix(INTERNAL)) for first in firsts]
+    firsts = logs.read({part: offsets[:1] for part, offsets in unread.items()})
+    ages = [
+        (time.time() - appended_s(first), partition_of(first)[0].removeprefix(INTERNAL)) for first in firsts
+    ]
     return sum(map(len, unread.values())), max(ages, default=None)
 
 

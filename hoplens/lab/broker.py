@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hoplens.lab.process import LOOPBACK, Child, is_listening, ports
+from hoplens.lab.process import LOOPBACK, Server, ports
 from hoplens_schemas.errors import InputError
 
 KAFKA_VERSION = "4.1.0"
@@ -51,7 +51,7 @@ _SETTINGS = {
 log = logging.getLogger(__name__)
 
 
-class Broker(Child):
+class Broker(Server):
     """Keeps its data in FOLDER/kafka. It also listens on `secure_port` if `secure` has those settings.
 
     It is its own controller, unless it `joins` another. It then needs its own `node.id` in `overrides`.
@@ -93,9 +93,6 @@ class Broker(Child):
             tool = ["kafka.tools.StorageTool", "format", "-t", self._cluster, "-c", str(properties)]
             _run([*java, *tool, *format_args], f"Kafka could not format {data}")
         super().__init__("kafka", folder, [*java, "kafka.Kafka", str(properties)])
-
-    def wait_ready(self) -> None:
-        self.wait_until(lambda: is_listening(self.port))
 
 
 def _java() -> str:

@@ -4,12 +4,12 @@ import secrets
 import sys
 from pathlib import Path
 
-from hoplens.lab.process import LOOPBACK, Child, is_listening, ports, write_private
+from hoplens.lab.process import LOOPBACK, Server, ports, write_private
 
 USER = "hoplens"
 
 
-class Database(Child):
+class Database(Server):
     """Keeps its data in FOLDER/clickhouse. With `pem`, a key and its certificate, it speaks HTTPS."""
 
     def __init__(self, folder: Path, pem: Path | None = None) -> None:
@@ -22,6 +22,3 @@ class Database(Child):
         arguments = [folder.resolve() / "clickhouse", self.port, *([pem] if pem else [])]
         command = [sys.executable, "-P", "-m", "hoplens.lab.front", *map(str, arguments)]
         super().__init__("clickhouse", folder, command, {"HOPLENS_DB_PASSWORD": self.password})
-
-    def wait_ready(self) -> None:
-        self.wait_until(lambda: is_listening(self.port))

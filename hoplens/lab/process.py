@@ -81,6 +81,13 @@ class Child:
         self.log.with_suffix(".pid").unlink(missing_ok=True)
 
 
+class Server(Child):
+    port: int
+
+    def wait_ready(self) -> None:
+        self.wait_until(lambda: is_listening(self.port))
+
+
 def ports(record: Path, count: int) -> list[int]:
     """The loopback ports in `record` if they are free, else new ones, so clients outlive a lab's restart."""
     chosen = [int(text) for text in re.findall(r"[0-9]+", record.read_text())] if record.exists() else []

@@ -10,7 +10,7 @@ from hoplens.packets.find import Slice
 from hoplens_collectors.packets.state.packet import ACK, RST, SYN
 from hoplens_collectors.packets.wire.summary import Headers, headers_of
 from hoplens_schemas.clock import MILLISECOND
-from hoplens_sql.analyses import between
+from hoplens_sql.analyses import from_to
 from hoplens_sql.store import Store
 
 # A row's durations are 32-bit floats, and were perhaps adjusted for loss.
@@ -30,7 +30,7 @@ def comments_on(store: Store, slices: Mapping[str, Slice]) -> dict[str, Comments
     """For each tap, by the packet's number in its slice."""
     headers = {tap: headers_of(each.frames) for tap, each in slices.items()}
     times = np.concatenate([each.frames.index["time"] for each in slices.values()])
-    legs = store.rows(_LEGS.format(during=between("start", times.min(), times.max()))) if len(times) else []
+    legs = store.rows(_LEGS.format(during=from_to("start", times.min(), times.max()))) if len(times) else []
     # A leg's times are one tap's. The other taps' copies of its packets are known by their TCP headers.
     by_content: defaultdict[int, dict[str, None]] = defaultdict(dict)
     for tap, each in slices.items():

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from hoplens.advice import Scope
 from hoplens.advice.data import check_name
+from hoplens.arguments import unquoted
 from hoplens.report.build import build_report
 from hoplens.report.output import check_output, write_output
 from hoplens_schemas.errors import InputError
@@ -26,7 +27,7 @@ def write_report(
     start, end = (time.replace(tzinfo=time.tzinfo or UTC) if time else None for time in (start, end))
     if start and end and start >= end:
         raise InputError(f"the range ends before it begins: {start.isoformat()} to {end.isoformat()}")
-    wanted = None if request is None else str(request).strip().strip("\"'")
+    wanted = None if request is None else unquoted(str(request))
     site, place = load_site(os.fspath(config) if config else None), os.fspath(out)
     check_output(place)
     with query_errors(), Store(os.fspath(db), create=False) as store:

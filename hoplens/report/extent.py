@@ -9,7 +9,7 @@ from hoplens.advice import Scope
 from hoplens.explain.table import Row
 from hoplens.report import words
 from hoplens_schemas.clock import SECOND
-from hoplens_sql.library import named
+from hoplens_sql.answers import rows_of
 from hoplens_sql.store import Store
 from hoplens_sql.terms import between
 
@@ -63,13 +63,7 @@ class Extent:
         return self.store.rows(query, {"service": self.service or ""} | parameters)
 
     def answer(self, name: str, period: Period, columns: str, top: int) -> list[Row]:
-        """These columns of a named query. ClickHouse does not compute the others."""
-        since, until = (
-            f"fromUnixTimestamp64Nano(toInt64({time:d}), 'UTC')"
-            for time in (period.start_ns, period.end_ns - 1)
-        )
-        query = named(name).sql({"service": self.service, "top": top}, since=since, until=until)
-        return self.store.rows(f"SELECT {columns} FROM (\n{query}\n) AS answer")
+        return rows_of(self.store, name, *period.times_ns, columns=columns, service=self.service, top=top)
 
     def holds(self, column: str) -> str:
         return between(column, self.start_ns, self.end_ns)

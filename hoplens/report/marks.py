@@ -70,7 +70,7 @@ def rule(time_ns: int, colour: str, label: str = "") -> charts.Part:
 def _band(
     period: Period, start_ns: int, end_ns: int, label: str, colour: str, *, above: bool = False
 ) -> charts.Part:
-    """The label stands above the chart, or inside it."""
+    """The label is drawn above the chart, or inside it."""
     red, green, blue = bytes.fromhex(colour[1:])
     text = {"text": label, "textposition": "top left", "yanchor": "bottom" if above else "top", "padding": 1}
     return {

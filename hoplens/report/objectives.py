@@ -26,7 +26,7 @@ def _view(subject: Subject, period: Period, rows: list[Row]) -> View:
     cells = [(name, *_cells(row)) for name, row in zip([*drawn, *names[len(drawn) :]], rows, strict=False)]
     headings = ("Objective", "Last hour", "Budget left", "Missed", "Allowed", "Not judged")
     overlay = subject.marks.on(period, subject.incidents.listed)
-    notes = ["At a burn rate of 1 the budget just lasts. Missed is over the whole period."]
+    notes = ["A burn rate of 1 uses up the budget exactly. The column Missed covers the whole period."]
     notes += [f"These are the worst {_MOST_ROWS}. For all: hoplens sql objectives"] * (len(rows) > _MOST_ROWS)
     return View(
         "Simulated objectives" if period.simulated else "Objectives",

@@ -63,7 +63,10 @@ def verdict(subject: Subject, advice: list[Advice]) -> Verdict:
 def _failures(model: Model) -> Verdict:
     text = f"Of its {counted(model.health['requests'], 'request')}, {model.health['failed']:,} failed."
     if model.health["verdict"] == "not served":
-        headline, text = f"{model.name} is not being served", f"{text} So did half or more of its latest."
+        headline, text = (
+            f"{model.name} is not being served",
+            f"{text} At least half of its latest requests failed.",
+        )
     else:
         headline = f"Requests to {model.name}: {model.outcomes}"
     step = "hoplens sql failed_requests says how and where."

@@ -23,7 +23,8 @@ class Span(NamedTuple):
     until_ns: int = END
 
 
-def between(column: str, since_ns: int, until_ns: int) -> str:
+def from_to(column: str, since_ns: int, until_ns: int) -> str:
+    """SQL for a time in this span, with both of its ends."""
     since, until = (f"fromUnixTimestamp64Nano(toInt64({time:d}))" for time in (since_ns, until_ns))
     return f"`{column}` BETWEEN {since} AND {until}"
 
@@ -53,7 +54,7 @@ class Analyses:
     def condition(self, record: Record, runs: Iterable[Span]) -> str:
         mark = "analysis" if table_of(record) in self._marked else "0"
         time = "start" if "start" in record.key else record.key[0]
-        each = (f"({mark} = {run.analysis:d} AND {between(time, *run[1:])})" for run in runs)
+        each = (f"({mark} = {run.analysis:d} AND {from_to(time, *run[1:])})" for run in runs)
         return f"({' OR '.join(each) or '0'})"
 
     def count(self, records: Iterable[Record], runs: Sequence[Span]) -> Counter[Record]:
@@ -96,7 +97,7 @@ class Analyses:
             step_ns = (60 if table["step"] == "minute" else 3600) * 10**9
             self._delete(
                 f"{DATABASE}.`{table['name']}`",
-                between(table["step"], first_ns - first_ns % step_ns, last_ns),
+                from_to(table["step"], first_ns - first_ns % step_ns, last_ns),
             )
 
     def _delete(self, table: str, condition: str) -> None:

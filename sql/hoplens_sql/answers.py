@@ -55,10 +55,16 @@ def ask(store: Store, name: str, values: Mapping[str, object] | None = None, max
     return Answer(rows[:max_rows], len(rows) > max_rows, since, until, note)
 
 
-def rows_of(store: Store, name: str, start_ns: int, end_ns: int, **values: object) -> list[dict[str, Any]]:
-    """A named query's rows alone, for a range up to but not including its end."""
+def rows_of(
+    store: Store, name: str, start_ns: int, end_ns: int, *, columns: str = "*", **values: object
+) -> list[dict[str, Any]]:
+    """A named query's rows alone, for a range up to but not including its end.
+
+    ClickHouse computes only the `columns` that are asked for.
+    """
     since, until = (f"fromUnixTimestamp64Nano(toInt64({time:d}), 'UTC')" for time in (start_ns, end_ns - 1))
-    return store.rows(named(name).sql(values, since=since, until=until))
+    query = named(name).sql(values, since=since, until=until)
+    return store.rows(f"SELECT {columns} FROM (\n{query}\n) AS answer")
 
 
 def has_rows(store: Store, statement: str, output_format: str, output: bytes) -> bool:
@@ -107,7 +113,7 @@ def _lack(store: Store, query: Query, values: Mapping[str, object], view: str) -
     (whole,) = store.rows(f"SELECT count() AS n, min({time}) AS first, max({time}) AS last FROM {table}")
     if not whole["n"]:
         return f"No {view} have ever been stored.", False
-    # These last, so one that began before the range may be in it.
+    # These span time, so one that began before the range may be in it.
     inside = (
         f"{time} <= _until AND ifNull(end, _until) >= _since"
         if view in ("sessions", "jobs", "incidents")

@@ -1,5 +1,8 @@
 """The target of each rule."""
 
+from collections.abc import Callable
+from typing import Any
+
 from hoplens.mitigate import policy
 from hoplens.mitigate.targets.alertmanager import Alertmanager
 from hoplens.mitigate.targets.base import Job, Target
@@ -9,6 +12,16 @@ from hoplens.mitigate.targets.kubernetes import Cordon, Isolate
 from hoplens.mitigate.targets.slurm import Slurm
 from hoplens.mitigate.targets.webhook import Webhook
 from hoplens_schemas.errors import InputError
+
+_TARGETS: dict[str, Callable[[Any], Target]] = {
+    "webhook": Webhook,
+    "alertmanager": Alertmanager,
+    "cordon": Cordon,
+    "isolate": Isolate,
+    "haproxy": Haproxy,
+    "drain": Slurm,
+    "command": Command,
+}
 
 
 class DryRun(Target):
@@ -28,27 +41,8 @@ def build_targets(settings: policy.Policy) -> dict[str, Target]:
     targets = {}
     for name, rule in settings.rules.items():
         try:
-            target = _target(rule)
+            target = _TARGETS[rule.kind](rule)
         except InputError as error:
             raise InputError(f"{name}.{error}") from error
         targets[name] = DryRun(target) if settings.dry_run else target
     return targets
-
-
-def _target(rule: policy.Rule) -> Target:
-    match rule:
-        case policy.Webhook():
-            return Webhook(rule)
-        case policy.Alertmanager():
-            return Alertmanager(rule)
-        case policy.Cordon():
-            return Cordon(rule)
-        case policy.Isolate():
-            return Isolate(rule)
-        case policy.Haproxy():
-            return Haproxy(rule)
-        case policy.Drain():
-            return Slurm(rule)
-        case policy.Command():
-            return Command(rule)
-    raise TypeError(rule)

@@ -6,7 +6,7 @@ from hoplens.mitigate.policy import Remote
 from hoplens.mitigate.targets.base import TargetError
 from hoplens_collectors import http_client
 
-_PASSING = (408, 409, 425, 429)
+_TRANSIENT = (408, 409, 425, 429)
 
 
 def request(
@@ -22,7 +22,7 @@ def request(
     try:
         return http_client.request(server, timeout_s, method, path, body, headers)
     except http_client.StatusError as error:
-        retry = error.status >= 500 or error.status in _PASSING
+        retry = error.status >= 500 or error.status in _TRANSIENT
         in_doubt = writes and error.status == 504
         raise TargetError(str(error), retry=retry, in_doubt=in_doubt, status=error.status) from error
     except OSError as error:
