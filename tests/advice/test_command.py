@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 def test_advice_goes_to_standard_output_and_silent_topics_to_standard_error(folder):
     done = hoplens("advise", "--db", folder / "db", "--config", folder / "site.toml", "--range", FIRST)
-    assert done.stdout.startswith("[objectives] chat\n  The ttft_ms objective is missed: 100.0% of streams")
+    assert done.stdout.startswith("[objectives] chat\n  The ttft_ms objective is missed: 100% of streams")
     assert "kv_cache, capacity, priority, replicas, buffers, placement" in done.stderr
 
 
