@@ -12,11 +12,12 @@ from benchmarks.support.fleet.engines import Model
 from benchmarks.support.fleet.traffic import Request
 from benchmarks.support.incident_cases import revisions
 from hoplens_schemas.record import Batch
+from hoplens_schemas.records.host import HOST_SAMPLES
 from hoplens_schemas.records.probes import PROBE_FINDINGS
 from hoplens_schemas.site import Site, load_site
 from hoplens_streams.columns import with_columns
 from tests.support.corpus import run_stages
-from tests.support.detect import at, batch
+from tests.support.detect import at, batch, samples
 
 MODELS = [*["atlas"] * 4, *["birch"] * 4, *["cedar"] * 3, *["delta"] * 2]
 ATLAS = range(4)
@@ -202,3 +203,22 @@ def test_a_probe_s_finding_is_evidence_only_on_its_own_replica_or_node_and_opens
         "n0: a probe found: 2% of probes were lost",
         "r1: a probe found: one token took 400 ms",
     ]
+
+
+@pytest.mark.parametrize(
+    ("starved_s", "expected"),
+    [
+        pytest.param({"n0": 0, "n1": 15}, [("cpu_starvation", ["n0", "n1"])], id="later on the second"),
+        pytest.param({"n0": 10, "n1": 0}, [("cpu_starvation", ["n0", "n1"])], id="later on the first"),
+        pytest.param(
+            {"n0": 10, "n1": 15}, [("cpu_starvation", ["n0", "n1"])], id="after slowness has opened it"
+        ),
+        pytest.param({"n0": 0}, [("cpu_starvation", ["n0"]), ("slow_replica", ["n1"])], id="only on one"),
+    ],
+)
+def test_a_cause_that_is_certain_on_one_node_and_suspected_on_another_is_one_incident(starved_s, expected):
+    def host(t, node):
+        return {"cpu_pressure": 0.7 * (START + starved_s.get(node, END) <= t < END)}
+
+    found = last(run(on(range(8), slower(4, 1)), samples(HOST_SAMPLES, UNTIL, host, ["n0", "n1"])))
+    assert sorted((row["cause"], row["nodes"]) for row in found) == expected

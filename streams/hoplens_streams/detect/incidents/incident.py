@@ -49,6 +49,12 @@ def ranked(evidence: Iterable[Evidence], steps: dict[str, int]) -> list[str]:
     return causes if causes[0] == "unknown" else [cause for cause in causes if cause != "unknown"]
 
 
+def _suspected(cause: str, nodes: list[str], scene: Scene) -> bool:
+    """Whether all these nodes have a sign of the cause that is the node's own, and no replica's."""
+    names = [name for name, signal in SIGNALS.items() if (signal.cause, signal.place) == (cause, "node")]
+    return all(any(own.signs and not own.muted for own in scene.on(node, *names)) for node in nodes)
+
+
 def services_of(finding: Finding, scene: Scene) -> set[str]:
     if finding.replicas:
         return {scene.replica(name).service for name in finding.replicas}
@@ -145,15 +151,14 @@ class Incident:
         mine, its = self.causes[0], ranked(finding.evidence.values(), {})[0]
         if self.version and any(scene.replica(name).version == self.version for name in finding.replicas):
             return True
-        vague = [CAUSES[cause].load or cause == "unknown" for cause in (mine, its)]
-        if (
-            self.hop == "cluster"
-            and mine != its
-            and not all(vague)
-            and {mine, its} != {"unknown", "slow_replica"}
-        ):
+        # A node's telemetry can take a few steps longer than another's to be sure of the same cause.
+        deeper = min(mine, its, key=lambda cause: CAUSES[cause].rank)
+        lags = mine != its and _suspected(deeper, [finding.node] if deeper == mine else self.nodes, scene)
+        vague = all(CAUSES[cause].load or cause == "unknown" for cause in (mine, its))
+        alike = lags or mine == its or vague or {mine, its} == {"unknown", "slow_replica"}
+        if self.hop == "cluster" and not alike:
             return False
-        if self.hop != "cluster" or finding.whole_node or not finding.replicas:
+        if self.hop != "cluster" or lags or finding.whole_node or not finding.replicas:
             return abs(after_ns) <= _SAME_ONSET_NS or len(self.nodes) > 1 or self.hop == "client_network"
         near = _has(self.groups, finding.group) or _has(self.nodes, finding.node) or len(self.replicas) > 2
         # Slowness that began on all at once shows sooner in some replicas' requests than in others'.

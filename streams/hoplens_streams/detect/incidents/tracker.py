@@ -115,7 +115,8 @@ class Tracker:
             return
         if incident is None and not self._is_news(finding, scene):
             return
-        incident = incident or next((own for own in incidents if own.spreads_to(finding, scene)), None)
+        near = (own for own in incidents if own.spreads_to(finding, scene))
+        incident = incident or min(near, key=lambda own: finding.node not in own.nodes, default=None)
         if incident is None:
             if len(incidents) >= MAX_OPEN:
                 self._counters["findings_dropped"] += 1
