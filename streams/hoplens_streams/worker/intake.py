@@ -1,9 +1,8 @@
 """Decoding and checking what collectors send, before any stage sees it."""
 
-import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.wire import WireError
 from hoplens_streams.columns import integers
 from hoplens_streams.pipeline import next_stage
+from hoplens_streams.values import check_values
 from hoplens_streams.worker import bulk
 from hoplens_streams.worker.messages import Message
 from hoplens_streams.worker.timelines import Labels
@@ -38,23 +38,32 @@ class RowRange(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    source: str
-    labels: Labels
-    sequence: int
-    watermark_ns: int
-    time_ns: int | None
+    message: Message
+    """Its value is kept only if it is refused."""
+    size: int
+    refusal: Exception | None
+    source: str = ""
+    """Empty if the header cannot be read."""
+    labels: Labels = Labels()
+    sequence: int = 0
+    watermark_ns: int = 0
+    time_ns: int | None = None
     """Of its latest row or its watermark, if it has either."""
-    rows: RowRange | None
+    rows: RowRange | None = None
 
 
-def decode_all(messages: Sequence[Message]) -> Iterator[Decoded | Exception]:
-    """In place of a message that cannot be used comes the reason."""
-    together = _decode_together(messages)
+def decode_all(messages: Sequence[Message]) -> Iterator[Decoded]:
+    groups: dict[tuple[Record, int], dict[int, bulk.Peeked]] = defaultdict(dict)
+    for at, message in enumerate(messages):
+        if peeked := bulk.peek(message.value):
+            # A compressed batch has a longer head, and must not send the others the slow way.
+            groups[peeked.record, ipc.head_bytes(peeked.batch)][at] = peeked
+    together = {at: found for group in groups.values() for at, found in _decode_together(group)}
     for at, message in enumerate(messages):
         try:
-            yield _checked(message, *(together.get(at) or _decode(message)))
+            yield _checked(message, *together[at]) if at in together else _decode_alone(message)
         except Exception as error:  # Anyone may write to a public topic, and no message may stop the log.
-            yield error
+            yield Decoded(message, len(message.value), error)
 
 
 def joined(parts: Sequence[RowRange]) -> Batch:
@@ -66,39 +75,40 @@ def joined(parts: Sequence[RowRange]) -> Batch:
     return Batch(parts[0].record, pa.concat_tables(tables).combine_chunks() if tables[1:] else tables[0])
 
 
-def _decode_together(messages: Sequence[Message]) -> dict[int, tuple[bulk.Peeked, RowRange]]:
-    """By index, the messages that are laid out as this release's collectors write them."""
-    groups: dict[tuple[Record, int], dict[int, bulk.Peeked]] = defaultdict(dict)
-    for at, message in enumerate(messages):
-        if peeked := bulk.peek(message.value):
-            # A compressed batch has a longer head, and must not send the others the slow way.
-            groups[peeked.record, ipc.head_bytes(peeked.batch)][at] = peeked
-    found = {}
-    for (record, _), group in groups.items():
-        # If one is unsound, all are decoded singly.
-        with contextlib.suppress(ValueError):
-            table, counts = bulk.read(list(group.values()))
-            firsts = counts.cumsum() - counts
-            spans = firsts, firsts + counts, np.maximum.reduceat(integers(table, "time"), firsts)
-            for (at, peeked), span in zip(group.items(), np.column_stack(spans).tolist(), strict=True):
-                found[at] = peeked, RowRange(record, table, *span)
-    return found
+def _decode_together(group: Mapping[int, bulk.Peeked]) -> list[tuple[int, tuple[bulk.Peeked, RowRange]]]:
+    """Messages of one record, by index. Those that are unsound are found by halving, and left out."""
+    messages = list(group.values())
+    try:
+        table, counts = bulk.read(messages)
+        check_values(Batch(record := messages[0].record, table))
+    except ValueError:
+        items, half = list(group.items()), len(group) // 2
+        return _decode_together(dict(items[:half])) + _decode_together(dict(items[half:])) if half else []
+    firsts = counts.cumsum() - counts
+    spans = np.column_stack([firsts, firsts + counts, np.maximum.reduceat(integers(table, "time"), firsts)])
+    rows = (RowRange(record, table, *span) for span in spans.tolist())
+    return list(zip(group, zip(messages, rows, strict=True), strict=True))
 
 
-def _decode(message: Message) -> tuple[wire.Message, RowRange | None]:
+def _decode_alone(message: Message) -> Decoded:
     if message.problem:
         raise WireError(message.problem)
     if len(message.value) > topics.MAX_MESSAGE_BYTES:
         raise WireError(f"oversized: {len(message.value)} bytes, and the limit is {topics.MAX_MESSAGE_BYTES}")
     content = wire.decode(message.value)
     if content.batch is None:
-        return content, None
+        return _checked(message, content, None)
     record, table = content.batch.record, content.batch.table
     # The columns that it lacked have been added since `wire` weighed it.
     if table.get_total_buffer_size() > wire.MAX_UNPACKED_BYTES:
         raise WireError(f"oversized: its rows take {table.get_total_buffer_size()} bytes when unpacked")
     latest_ns = int(integers(table, "time").max(initial=0)) if record.topic else 0
-    return content, RowRange(record, table, 0, len(table), latest_ns)
+    decoded = _checked(message, content, RowRange(record, table, 0, len(table), latest_ns))
+    try:
+        check_values(content.batch)
+    except WireError as error:  # Its sequence number and watermark still count.
+        return decoded._replace(message=message, refusal=error, rows=None)
+    return decoded
 
 
 def _checked(message: Message, header: wire.Message | bulk.Peeked, rows: RowRange | None) -> Decoded:
@@ -117,7 +127,8 @@ def _checked(message: Message, header: wire.Message | bulk.Peeked, rows: RowRang
     labels = _labels(*map(header.labels.get, _LABELS))
     if labels.command and rows and next_stage(rows.record) is not None:
         raise WireError(f"a command cannot send {rows.record.name}")
-    return Decoded(source, labels, sequence, watermark_ns, time_ns, rows)
+    emptied = Message(message.partition, message.offset, message.appended_ns, b"", message.age_ms)
+    return Decoded(emptied, len(message.value), None, source, labels, sequence, watermark_ns, time_ns, rows)
 
 
 @lru_cache(maxsize=4096)

@@ -51,9 +51,14 @@ class _Buffer:
     fetching: bool = False
     ahead_bytes: int = 0
 
+    def drop_before(self, offset: int) -> None:
+        while self.messages and self.messages[0].next_offset <= offset:
+            self.messages.popleft()
+        self.start = offset
+
 
 class Reader:
-    """Keeps each message until a later call starts beyond it, so a range can be read again at no cost."""
+    """Fetches ahead, so a call that starts where the last one stopped need not wait."""
 
     def __init__(self, kafka: Kafka) -> None:
         self._consumer = Consumer(kafka.settings() | _SETTINGS)
@@ -74,9 +79,7 @@ class Reader:
     def _seek(self, partition: Partition, offsets: range) -> _Buffer:
         buffer = self._buffers.get(partition)
         if buffer and buffer.start <= offsets.start <= buffer.end:
-            while buffer.messages and buffer.messages[0].next_offset <= offsets.start:
-                buffer.messages.popleft()
-            buffer.start = offsets.start
+            buffer.drop_before(offsets.start)
         else:
             self.forget(partition)
             buffer = self._buffers[partition] = _Buffer(partition, offsets.start, offsets.start)
@@ -86,20 +89,17 @@ class Reader:
         return buffer
 
     def _messages(self, buffer: _Buffer, stop: int) -> Iterator[Message]:
-        taken = 0
-        while True:
-            for message in list(buffer.messages)[taken:]:
-                if message.offset >= stop:
-                    return
-                if message.expired:
-                    first = max(message.offset, buffer.start)
-                    message = message._replace(offset=first, expired=min(message.next_offset, stop) - first)
-                taken += 1
-                yield message
-            if taken == len(buffer.messages):
-                if buffer.end >= stop:
-                    return
+        while buffer.start < stop:
+            while not buffer.messages and buffer.end < stop:
                 self._wait_for(buffer)
+            if not buffer.messages or (message := buffer.messages[0]).offset >= stop:
+                return
+            if message.expired:
+                first = max(message.offset, buffer.start)
+                message = message._replace(offset=first, expired=min(message.next_offset, stop) - first)
+            yield message
+            # Only now, since the merge looks at a message that its caller may never take.
+            buffer.drop_before(message.next_offset)
 
     def _wait_for(self, buffer: _Buffer) -> None:
         end, began = buffer.end, time.monotonic()

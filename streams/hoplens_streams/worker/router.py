@@ -6,13 +6,13 @@ is a function of that log, however far it had read ahead.
 
 import json
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hoplens_schemas.record import Record
 from hoplens_schemas.site import Site
 from hoplens_streams import pipeline
-from hoplens_streams.values import check_values
 from hoplens_streams.worker import intake, metrics, protocol, snapshot
 from hoplens_streams.worker.intake import Decoded, RowRange
 from hoplens_streams.worker.messages import COORDINATOR, FATAL, Message, Outgoing, Output, Partition
@@ -42,7 +42,9 @@ class Router:
         self.number, self._partitions, self._read = number, partitions, read
         self._step_bytes = site.worker.step_mb * 1_000_000 // partitions
         self._shuffle = Shuffle(site, f"{self.name}/{number}@{pipeline_id}", number, partitions)
-        self._decoded: dict[Partition, dict[int, Decoded | Exception]] = defaultdict(dict)
+        self._held: list[Decoded] = []
+        """Read and not yet routed, in order of append time."""
+        self._held_until: dict[Partition, int] = {}
 
     def unread(self, ends: Mapping[Partition, int]) -> dict[Partition, range]:
         """Its share of the public partitions, which reach to `ends`."""
@@ -51,16 +53,16 @@ class Router:
 
     def offer(self, ends: Mapping[Partition, int], asked_at: float, output: Output) -> None:
         """`asked_at` is the monotonic time before `ends` were asked for."""
-        unread, messages, size = self.unread(ends), list[Message](), 0
-        stream = self._read(unread)
-        for message in stream:
-            messages.append(message)
-            size += len(message.value)
-            if size >= self._step_bytes or len(messages) * _HEADER_BYTES >= _OFFER_BYTES:
+        unread, messages, more = self.unread(ends), list[Message](), False
+        room = self._step_bytes - sum(one.size for one in self._held)
+        for message in self._read_new(unread):
+            if more := room <= 0 or (len(self._held) + len(messages)) * _HEADER_BYTES >= _OFFER_BYTES:
                 break
-        self._decode(messages)
-        sources, headers = self._headers(messages, {partition: at for at, partition in enumerate(unread)})
-        more = len(headers) < len(messages) or next(stream, None) is not None
+            messages.append(message)
+            room -= len(message.value)
+        self._hold(messages)
+        sources, headers = self._headers({partition: at for at, partition in enumerate(unread)})
+        more |= len(headers) < len(self._held)
         offer = Offer(
             self.number, list(unread), sources, headers, more, round((time.monotonic() - asked_at) * 1000)
         )
@@ -73,22 +75,19 @@ class Router:
         if plan.step <= self._step:
             return  # The coordinator is replaying its log.
         self._step = plan.step
-        rows: dict[tuple[str, Record], list[tuple[Message, RowRange]]] = defaultdict(list)
-        for timeline, planned in self._planned(plan):
-            decoded = self._decoded[planned.partition].pop(planned.offset, None)
-            if planned.expired:
-                output.expired(message.appended_ns, planned)
-            elif isinstance(decoded, Exception):
-                output.dead_letter(self.name, planned.origin, planned.value, decoded)
-            elif timeline is not None and decoded and decoded.rows:
-                rows[timeline, decoded.rows.record].append((planned, decoded.rows))
+        self._hold(list(self._read_new({at: range(runs[0].first, runs[-1].end) for at, runs in plan.runs})))
+        self.offsets, self.offered, self.has_backlog = dict(plan.offsets), False, plan.more
+        rows: dict[tuple[str, Record], list[RowRange]] = defaultdict(list)
+        for timeline, one in self._take(plan):
+            if one.message.expired:
+                output.expired(message.appended_ns, one.message)
+            elif one.refusal and (timeline is not None or not one.source):
+                output.dead_letter(self.name, one.message.origin, one.message.value, one.refusal)
+            elif timeline is not None and one.rows:
+                rows[timeline, one.rows.record].append(one.rows)
         for (timeline, _), parts in rows.items():
             self._route(timeline, parts, output)
         self._shuffle.send(output, message.offset, plan.watermarks)
-        self.offsets, self.offered, self.has_backlog = dict(plan.offsets), False, plan.more
-        for partition, cached in self._decoded.items():
-            start = self.offsets.get(partition, 0)
-            self._decoded[partition] = {offset: one for offset, one in cached.items() if offset >= start}
 
     def save(self) -> bytes:
         return snapshot.pack({"offset": self.offset, "step": self._step, "offsets": [*self.offsets.items()]})
@@ -100,55 +99,52 @@ class Router:
             Partition(str(topic), int(number)): int(at) for (topic, number), at in saved["offsets"]
         }
 
-    def _decode(self, messages: Sequence[Message]) -> None:
-        # In this order the rows of one partition lie side by side, as they are routed.
-        new = sorted(one for one in messages if one.offset not in self._decoded[one.partition])
-        for message, decoded in zip(new, intake.decode_all(new), strict=True):
-            self._decoded[message.partition][message.offset] = decoded
+    def _read_new(self, ranges: Mapping[Partition, range]) -> Iterator[Message]:
+        until = self._held_until
+        return self._read({at: range(max(r.start, until.get(at, 0)), r.stop) for at, r in ranges.items()})
 
-    def _headers(
-        self, messages: Sequence[Message], indexes: Mapping[Partition, int]
-    ) -> tuple[list[tuple[str, Labels]], list[Header]]:
-        """Of as many of the messages as fit an offer."""
+    def _hold(self, messages: Sequence[Message]) -> None:
+        # In this order the rows of one partition lie side by side, as they are routed.
+        order = sorted(range(len(messages)), key=lambda at: messages[at].partition)
+        decoded = dict(zip(order, intake.decode_all([messages[at] for at in order]), strict=True))
+        self._held += map(decoded.__getitem__, range(len(messages)))
+        self._held_until |= {message.partition: message.next_offset for message in messages}
+
+    def _headers(self, indexes: Mapping[Partition, int]) -> tuple[list[tuple[str, Labels]], list[Header]]:
+        """Of as many of the held messages as fit an offer."""
         sources: dict[tuple[str, Labels], int] = {}
         headers: list[Header] = []
         size, keyed = 0, {record for stage in pipeline.STAGES for record in stage.inputs}
-        for message in messages:
-            if (size := size + _HEADER_BYTES) > _OFFER_BYTES:
+        for message, _, _, name, labels, sequence, watermark_ns, time_ns, rows in self._held:
+            is_new = name and (name, labels) not in sources
+            size += _HEADER_BYTES + (len(json.dumps((name, labels))) if is_new else 0)
+            if size > _OFFER_BYTES:
                 break
-            decoded, index = self._decoded[message.partition][message.offset], indexes[message.partition]
-            where = message.offset, message.next_offset, message.appended_ns
-            if isinstance(decoded, Exception):
-                headers.append((index, protocol.UNREADABLE, *where, 0, 0, None, 0, 0))
-                continue
-            name, labels, sequence, watermark_ns, time_ns, rows = decoded
-            if (name, labels) not in sources:
-                if (size := size + len(json.dumps((name, labels)))) > _OFFER_BYTES:
-                    break
-                sources[name, labels] = len(sources)
+            source = sources.setdefault((name, labels), len(sources)) if name else protocol.UNREADABLE
             count = rows.end - rows.first if rows and rows.record in keyed else 0
-            source = sources[name, labels]
-            headers.append((index, source, *where, sequence, watermark_ns, time_ns, message.age_ms, count))
+            where = indexes[message.partition], source, message.offset, message.next_offset
+            headers.append(
+                (*where, message.appended_ns, sequence, watermark_ns, time_ns, message.age_ms, count)
+            )
         return list(sources), headers
 
-    def _planned(self, plan: Plan) -> Iterator[tuple[str | None, Message]]:
+    def _take(self, plan: Plan) -> Iterator[tuple[str | None, Decoded]]:
         """Each message that the plan names, with its timeline."""
-        found: dict[Partition, list[Message]] = defaultdict(list)
-        for message in self._read({at: range(runs[0].first, runs[-1].end) for at, runs in plan.runs}):
-            found[message.partition].append(message)
-        self._decode([message for messages in found.values() for message in messages])
+        due: dict[Partition, list[Decoded]] = defaultdict(list)
+        held, self._held = self._held, []
+        for one in held:
+            is_due = one.message.offset < self.offsets.get(partition := one.message.partition, 0)
+            (due[partition] if is_due else self._held).append(one)
         for partition, runs in plan.runs:
-            at = 0
-            for message in found[partition]:
-                while runs[at].end <= message.offset:
-                    at += 1
-                yield runs[at].timeline, message
+            firsts = [run.first for run in runs]
+            for one in due[partition]:
+                if at := bisect_right(firsts, one.message.next_offset - 1):
+                    yield runs[at - 1].timeline, one
 
-    def _route(self, timeline: str, parts: Sequence[tuple[Message, RowRange]], output: Output) -> None:
+    def _route(self, timeline: str, parts: Sequence[RowRange], output: Output) -> None:
         """Send many messages' rows on as one batch."""
-        batch = intake.joined([rows for _, rows in parts])
+        batch = intake.joined(parts)
         try:
-            check_values(batch)
             taken = self._shuffle.add(timeline, batch)
         except FATAL:
             raise
@@ -157,7 +153,7 @@ class Router:
                 self._route(timeline, parts[:half], output)
                 self._route(timeline, parts[half:], output)
             else:
-                output.dead_letter(self.name, parts[0][0].origin, parts[0][0].value, error)
+                output.dead_rows(self.name, batch, error)
             return
         metrics.ROWS_IN.labels(self.name, batch.record.name).inc(len(batch.table))
         if not taken and batch.record.stored:

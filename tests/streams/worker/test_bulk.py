@@ -75,7 +75,7 @@ def test_damaged_message_is_refused_or_sound_and_never_changes_the_others():
         ]
         first, *rest = intake.decode_all(entries)
         assert intake.joined([arrival.rows for arrival in rest]).table.equals(others)
-        if isinstance(first, Exception):
+        if first.refusal:
             refused += 1
         elif first.rows:
             GPU_SAMPLES.conform(intake.joined([first.rows]).table).validate(full=True)
