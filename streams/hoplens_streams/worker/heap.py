@@ -12,7 +12,8 @@ import platform
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _KEPT_BYTES = 512 << 20
-_LARGEST_KEPT_BYTES = 32 << 20
+_LARGEST_KEPT_BYTES = 2 << 20
+"""Larger blocks, such as checkpoints, would leave holes that double the heap."""
 _GIVE_BACK_S = 15
 _OBJECTS_PER_COLLECTION = 100_000
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
