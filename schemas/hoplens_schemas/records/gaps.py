@@ -1,4 +1,4 @@
-"""Messages that the workers never got."""
+"""Messages that the workers never got, and time in which a tap was not watched."""
 
 from hoplens_schemas import fields as f
 from hoplens_schemas.fields import Field, optional
@@ -6,13 +6,14 @@ from hoplens_schemas.record import Record
 
 GAPS = Record(
     "gaps",
-    "A run of messages that the workers never got, so that results are missing rows.",
+    "Why results are missing rows: messages that the workers never got, or a tap that was not watched.",
     (
         Field("time", f.TIME, "When it was noticed, on Kafka's clock"),
         Field(
             "cause",
             f.LABEL,
-            "expired: Kafka deleted them unread; missing: no readable copy came from their collector",
+            "expired: Kafka deleted them unread; missing: no readable copy came from their collector; "
+            "unwatched: no collector read the tap",
         ),
         Field("place", f.TEXT, "topic/partition if they expired, else the collector"),
         Field("first", f.UINT64, "Offset or sequence number of the first"),
