@@ -31,6 +31,7 @@ _REPLICA = (
     Field("version", f.LABEL, "Its revision, or empty"),
     Field("gpu", f.LABEL, "Its kind of GPU, or empty"),
 )
+_NOT_JUDGED = ("ending", "grpc_status", "ttft_ms", "duration_ms", "inter_chunk_max_ms")
 
 SIGNAL_WINDOWS = Record(
     "signal_windows",
@@ -42,7 +43,7 @@ REQUEST_WINDOWS = Record(
     "request_windows",
     "The requests with the lowest hashes of one service, node and replica in one step.",
     (
-        *REQUEST_TIMINGS.fields,
+        *(field for field in REQUEST_TIMINGS.fields if field.name not in _NOT_JUDGED),
         Field("requests", f.UINT32, "All requests of the window, on one of its rows; 0 on the others"),
         Field("prompt_bytes", f.UINT64, "Their request bytes, on the same row", "bytes"),
     ),

@@ -6,6 +6,7 @@ score to h once in e**h steps at most. So the threshold follows from the false a
 from the number of series that could raise one.
 """
 
+from functools import reduce
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -39,6 +40,11 @@ class Scores(NamedTuple):
     """The row at which the score last left 0, or -1 if that was before these steps."""
 
 
+def best(by_alternative: NDArray[Any]) -> NDArray[Any]:
+    """Each row's greatest. NumPy is slow along so short an axis."""
+    return reduce(np.maximum, by_alternative.T)
+
+
 def threshold(series: NDArray[Any], false_alarms_per_day: float) -> Floats:
     nats: Floats = np.log(24 * HOUR * np.maximum(series, 1) / false_alarms_per_day)
     return nats
@@ -65,10 +71,10 @@ def test(evidence: Ints, least: Ints, first: Mask, scores: Ints, firing: Mask, f
         low[later], high[later] = bounds
         added[later] = added[later] + added[:-reach]
         reach *= 2
-    highest = low.max(axis=1)
+    highest = best(low)
     decided = latest(first | fresh | (highest >= FIRES) | (highest < _CALM))
     stays = firing[decided] & ~fresh[decided] & (highest[decided] >= _CALM)
-    begins = fresh | (np.where(first, scores.max(axis=1), np.roll(highest, 1)) == 0)
+    begins = fresh | (np.where(first, best(scores), np.roll(highest, 1)) == 0)
     run = latest(first | begins)
     return Scores(low, highest, (highest[decided] >= FIRES) | stays, np.where(begins[run], run, -1))
 

@@ -43,7 +43,7 @@ _OF_REQUESTS = by_rank(lambda s: s.mode == "latency" and s.place == "node" and s
 
 def begin(state: Slots, slots: Ints) -> tuple[Mask, Mask]:
     """Note how the series stand as a block begins, and return those that make each kind of `Trouble`."""
-    score = state["scores"][slots].max(axis=1)
+    score = alarm.best(state["scores"].take(slots, axis=0))
     state["suspect_since"][slots] = state["start"][slots] * (score >= SUSPECT)
     state["was_firing"][slots] = state["firing"][slots]
     return (score >= SUSPECT) & state["common"][slots], (score >= SUSPECT // 4) & state["work"][slots]
@@ -74,25 +74,22 @@ class Steps:
         block, state, slots, signal = self._block, self._state, self._slots, self._signal
         waits = signal == block.labels.ranks[YARDSTICK]
         whole = (block.evidence * (FIRES / thresholds[:, None])).clip(-1e9, 1e9).round().astype(np.int64)
-        evidence = np.add.reduceat(whole, self._firsts).clip(
-            -_MOST_LOSS[signal, None], _MOST_GAIN[signal, None]
+        gain, loss = (own[signal, None] * ~waits[:, None] for own in (_MOST_GAIN, _MOST_LOSS))
+        sums = whole.cumsum(axis=0)
+        before_each, ends = sums - whole, sums.take(np.append(self._firsts[1:], len(whole)) - 1, axis=0)
+        evidence = np.minimum(np.maximum(ends - before_each.take(self._firsts, axis=0), -loss), gain)
+        least = np.minimum(
+            (ends - np.minimum.reduceat(before_each, self._firsts)).clip(0), gain * _QUICK[signal, None]
         )
-        before_each = whole.cumsum(axis=0) - whole
-        last = np.append(self._firsts[1:], len(whole)) - 1
-        endings = (before_each + whole)[last] - np.minimum.reduceat(before_each, self._firsts)
-        least = endings.clip(0, _MOST_GAIN[signal, None]) * _QUICK[signal, None]
-        evidence[waits], least[waits] = 0, 0
         fresh = self._gaps > np.minimum(_WINDOW[signal], no_data_minutes * MINUTE)
-        scores = alarm.test(
-            evidence, least, self._first, state["scores"][slots], state["firing"][slots], fresh
-        )
-        before = np.where(self._first, state["scores"][slots].max(axis=1), np.roll(scores.highest, 1))
+        earlier = state["scores"].take(slots, axis=0)
+        scores = alarm.test(evidence, least, self._first, earlier, state["firing"][slots], fresh)
+        before = np.where(self._first, alarm.best(earlier), np.roll(scores.highest, 1))
         run = self._runs(scores.run)
-        last = np.roll(self._first, -1)
-        for name, own in (run | {"scores": scores.by_alternative, "firing": scores.firing}).items():
-            state[name][slots[last]] = own[last]
-        for name, own in (("seen", self._steps), ("common", _COMMON[signal]), ("work", _WORK[signal])):
-            state[name][slots[last]] = own[last]
+        last = np.flatnonzero(np.roll(self._first, -1))
+        news = {"scores": scores.by_alternative, "firing": scores.firing, "seen": self._steps}
+        for name, own in (run | news | {"common": _COMMON[signal], "work": _WORK[signal]}).items():
+            state[name][slots[last]] = own.take(last, axis=0)
         suspect = np.maximum(scores.highest, before) >= SUSPECT
         lasting = ~_OPENS[signal] & (block["at"][self._firsts] - run["start"] >= _USUAL_AFTER_NS)
         self._choose_lessons(suspect[self._of], lasting[self._of])
@@ -104,7 +101,7 @@ class Steps:
             "firing": scores.firing[own],
             "usual": np.nan_to_num(block.usual[rows]),
             "abnormal": block.abnormal[rows]
-            & ((np.maximum(evidence, least).max(axis=1) > 0) | (_QUICK[signal] & (before >= FIRES)))[own],
+            & ((alarm.best(np.maximum(evidence, least)) > 0) | (_QUICK[signal] & (before >= FIRES)))[own],
         }
         return Batch(ALARMS, block.labels.table(ALARMS, block.take(rows), **columns))
 

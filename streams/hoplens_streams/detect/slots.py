@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hoplens_streams.columns import ranks_in
+from hoplens_streams.columns import ranges
 from hoplens_streams.detect.signals import Ints, Keys, Mask
 
 NONE: Final = 0
@@ -69,11 +69,10 @@ class Slots:
         for name, (kind, shape) in self._kinds.items():
             own = self[name][1:]
             if shape:
-                lengths = ((own != 0) * np.arange(1, shape[0] + 1, dtype=np.int16)).max(axis=1, initial=0)
-                offsets = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
-                columns[name] = pa.LargeListArray.from_arrays(
-                    offsets, own[np.arange(shape[0]) < lengths[:, None]]
-                )
+                filled = own != 0
+                lengths = (shape[0] - filled[:, ::-1].argmax(axis=1)) * filled.any(axis=1)
+                values = own.take(ranges(np.arange(len(own)) * shape[0], lengths))
+                columns[name] = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), values)
             else:
                 columns[name] = pa.array(own, pa.string() if kind is object else None)
         return pa.table(columns)
@@ -88,9 +87,7 @@ class Slots:
             column = table[name].combine_chunks()
             if shape:
                 lengths = column.value_lengths().to_numpy().astype(np.int64)
-                own[np.repeat(np.arange(1, self._count), lengths), ranks_in(lengths)] = (
-                    column.flatten().to_numpy()
-                )
+                own.put(ranges(np.arange(1, self._count) * shape[0], lengths), column.flatten().to_numpy())
             else:
                 own[1:] = column.to_numpy(zero_copy_only=False)
         self._index()

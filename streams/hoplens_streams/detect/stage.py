@@ -50,6 +50,7 @@ class DetectStage(Stage):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
+        self._context = Context(site, SIGNALS, self.counters)
         self._start()
 
     def keys(self, batch: Batch) -> NDArray[np.uint64]:
@@ -114,7 +115,8 @@ class DetectStage(Stage):
         return [Batch(r, r.from_rows(rows)) for r, rows in ((BURN_RATES, rates), (ALARMS, alarms)) if rows]
 
     def _judge_windows(self, tables: dict[Record, pa.Table]) -> list[Batch]:
-        context, results = Context(self.site, SIGNALS, Labels(SIGNALS), self.counters), []
+        context, results = self._context, []
+        context.labels.clear()
         if REPLICA_WINDOWS in tables:
             results.append(Batch(REPLICA_WINDOWS, tables[REPLICA_WINDOWS]))
         sampled, weights = None, np.zeros(0)

@@ -14,7 +14,6 @@ from hoplens_streams.columns import floats
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
 from hoplens_streams.detect.signals import Floats, Power, Signal
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
-from hoplens_streams.directory import Directory
 
 Reader = Callable[[SignalTable], Iterable[Samples]]
 Rule = Callable[[Alarm, Scene], bool]
@@ -91,7 +90,7 @@ def nodes_at(rows: SignalTable, column: str) -> pa.Array:
     names = encoded.dictionary.to_pylist()
     addresses = [str(site.ports[n].addresses[0].network_address) if n in site.ports else n for n in names]
     endpoints = pa.table({"server_ip": addresses, "server_port": np.zeros(len(names), np.int64)})
-    nodes = Directory(site).server_nodes(endpoints)
+    nodes = rows.context.directory.server_nodes(endpoints)
     # A port that only its collector's site file names is no address, and stands for itself.
     return pc.if_else(pc.equal(nodes, "::"), encoded.dictionary, nodes).take(encoded.indices)
 

@@ -12,12 +12,11 @@ from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.detect.causes.family import Cause, Family, event, level, state
 from hoplens_streams.detect.causes.load import follows_prompts, not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
-from hoplens_streams.detect.runs import heads
+from hoplens_streams.detect.runs import heads, order_by
 from hoplens_streams.detect.signals import FULL_BATCH, HOUR, MINUTE
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import note_change
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
-from hoplens_streams.hashing import hash_text
 
 _SLOWDOWNS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
 _WORKS = 0.05
@@ -118,8 +117,8 @@ def _not_back(rows: SignalTable) -> Iterator[Samples]:
             until = works[works > since + _RESET].min(
                 initial=since + _GIVEN_UP * uuid.lower().startswith("gpu")
             )
-            rows.name("text", pa.repeat(text, len(table)))
-            rows.name("failed", pa.repeat(uuid, len(table)))
+            rows.name("text", text)
+            rows.name("failed", uuid)
             away = rows.read(
                 "xid",
                 np.ones(len(table)),
@@ -140,10 +139,13 @@ def _note_kinds(rows: SignalTable) -> None:
     table = rows.table
     if not len(known := np.flatnonzero(pc.is_valid(table["model"]).to_numpy())):
         return
-    nodes, kinds = hash_text(table["node"])[known], pc.dictionary_encode(table["model"].combine_chunks())
-    ranks = pc.rank(kinds.dictionary).to_numpy()[kinds.indices.fill_null(0).to_numpy()[known]]
-    order = np.lexsort((ranks, rows.steps[known], nodes))
-    order = order[heads(nodes[order], rows.steps[known][order])]
+    nodes, kinds = (
+        rows.code("node").take(known, mode="clip"),
+        table["model"].combine_chunks().dictionary_encode(),
+    )
+    ranks = pc.rank(kinds.dictionary).to_numpy()[kinds.indices.drop_null().to_numpy()]
+    order = order_by(nodes, steps := rows.steps[known], ranks)
+    order = order[heads(nodes[order], steps[order])]
     changes = known[order[heads(nodes[order], ranks[order])]]
     names = (table[name].take(changes).to_pylist() for name in ("node", "model"))
     for step, node, kind in zip(rows.steps[changes].tolist(), *names, strict=True):

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, Final
 
 import numpy as np
-import pyarrow as pa
 
 from hoplens_schemas.records.connections import CAPTURES
 from hoplens_schemas.records.engines import ENGINE_SAMPLES
@@ -90,7 +89,7 @@ def _captures(rows: SignalTable) -> Iterator[Samples]:
 
 
 def _layer(layer: str, rows: SignalTable) -> Iterator[Samples]:
-    rows.name("layer", pa.repeat(layer, len(rows.table)))
+    rows.name("layer", layer)
     yield rows.read("samples", np.zeros(len(rows.table)), subject="layer")
 
 

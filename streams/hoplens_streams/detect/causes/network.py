@@ -28,7 +28,6 @@ from hoplens_streams.detect.causes.monitoring import sees_everything
 from hoplens_streams.detect.incidents.scene import Alarm, Scene
 from hoplens_streams.detect.windows.memory import Flow
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
-from hoplens_streams.directory import Directory
 
 _HEAVY_SEGMENTS = 10
 _HEAVY_SHARE = 0.05
@@ -143,7 +142,7 @@ def _connections(rows: SignalTable) -> Iterator[Samples]:
     """
     table = rows.table
     wanted = equals(table, "role", "edge", "cluster") & ~equals(table, "purpose", "storage")
-    nodes = Directory(rows.site).server_nodes(table)
+    nodes = rows.context.directory.server_nodes(table)
     # An open connection's counts are totals, of which about a minute's worth is new.
     packets = floats(table, "packets") * 60_000 / np.maximum(span_ms(table, "start", "end"), 60_000)
     packets = packets.round() * (wanted & equals(table, "role", "cluster"))

@@ -39,7 +39,9 @@ class Block:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if name not in self._columns:
-            self._columns[name] = np.ascontiguousarray(self._samples[name])
+            # NumPy would widen a code anew each time that it is used as an index.
+            own = self._samples[name]
+            self._columns[name] = own.astype(np.int64 if own.dtype == np.int32 else own.dtype)
         return self._columns[name]
 
     def annotate(self, rows: Ints, note: str) -> None:

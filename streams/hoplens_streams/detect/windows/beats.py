@@ -18,10 +18,10 @@ _SEPARATOR = "\n"
 Row = dict[str, Any]
 
 
-def listen(beats: dict[str, Beat], heard: tuple[Samples, Labels] | None, step: int) -> list[Row]:
+def listen(beats: dict[str, Beat], heard: Samples, labels: Labels, step: int) -> list[Row]:
     """Alarms for the sources that fell silent up to this step, and rows that clear those that came back."""
     rows: list[Row] = []
-    for signal, subject, node, now, at in _in_order(*heard) if heard else ():
+    for signal, subject, node, now, at in _in_order(heard, labels) if len(heard) else ():
         key = _SEPARATOR.join((signal, subject.replace(_SEPARATOR, " "), node))
         beat = beats.get(key)
         if beat is not None and now <= _deadline(beat):

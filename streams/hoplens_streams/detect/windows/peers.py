@@ -16,11 +16,11 @@ NAMES = ("service", "node", "replica", "model", "version")
 def called(table: pa.Table) -> pa.ChunkedArray:
     """What clients call: the service. Replicas that are each their own service have only a port in common."""
     services = table["service"]
-    if not pc.any(direct := pc.equal(services, table["replica"]).fill_null(False)).as_py():
+    if not pc.any(direct := pc.equal(services, table["replica"])).as_py():
         return services
     coded = services.combine_chunks().dictionary_encode()
     ports = pc.replace_substring_regex(coded.dictionary, r"^.*:(\d+)$", r"port \1").take(coded.indices)
-    return pc.if_else(direct, ports, services)
+    return pc.if_else(direct.fill_null(False), ports, services)
 
 
 def identities(attempts: pa.Table, memory: Memory, discovery: Discovery) -> pa.Table:

@@ -11,7 +11,7 @@ from hoplens_schemas.records.sessions import UNKNOWN
 from hoplens_schemas.records.windows import OBJECTIVE_WINDOWS, REQUEST_WINDOWS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
-from hoplens_streams.columns import equals, flags, floats, has_column, integers, with_columns
+from hoplens_streams.columns import equals, flags, floats, has_column, integers
 from hoplens_streams.detect.runs import distinct, heads, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.hashing import hash_text, mix
@@ -20,6 +20,9 @@ OBJECTIVES: Final = ("ttft_ms", "chunk_gap_ms", "error_ratio")
 BINS_PER_E: Final = 100
 """A latency's bin is its natural logarithm times this, so that bins are 1% wide."""
 NO_BIN: Final = -(10**6)
+
+_COPIED = [name for name in REQUEST_WINDOWS.types if name not in ("time", "requests", "prompt_bytes")]
+_NO_TEXT = pa.scalar(None, pa.string())
 
 
 def sample(table: pa.Table) -> tuple[pa.Table, Floats]:
@@ -35,9 +38,11 @@ def sample(table: pa.Table) -> tuple[pa.Table, Floats]:
     own = (first.cumsum() - 1)[kept]
     counts, sizes = (np.add.reduceat(column[order], firsts)[own] for column in (counts, sizes))
     columns = {"requests": counts * first[kept], "prompt_bytes": sizes.clip(0) * first[kept]}
-    rows = with_columns(table.take(order[kept]), time=time_of(steps[order[kept]]), **columns)
-    rows = with_columns(rows, workload=pc.if_else(equals(rows, "workload", UNKNOWN), None, rows["workload"]))
-    return REQUEST_WINDOWS.conform(rows), counts / np.bincount(own)[own]
+    rows = table.select(_COPIED).take(order[kept])
+    columns |= dict(zip(_COPIED, rows.columns, strict=True)) | {"time": time_of(steps[order[kept]])}
+    if not merged:
+        columns["workload"] = pc.if_else(equals(rows, "workload", UNKNOWN), _NO_TEXT, rows["workload"])
+    return REQUEST_WINDOWS.from_columns(columns), counts / np.bincount(own)[own]
 
 
 def promises(site: Site) -> dict[tuple[str, str], Objectives]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Final, TypeAlias
 
@@ -17,6 +16,7 @@ from hoplens_streams.columns import floats, integers
 from hoplens_streams.detect.runs import heads, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Keys, Mask, Signal, step_of, time_of
 from hoplens_streams.detect.windows.memory import Memory
+from hoplens_streams.directory import Directory
 from hoplens_streams.hashing import hash_text
 
 TEXTS: Final = ("signal", "group", "node", "subject", "kind", "workload", "note")
@@ -40,19 +40,24 @@ class Labels:
     """Codes for the texts of one step's tables. A signal's code is its rank, and `blank` is empty text."""
 
     def __init__(self, signals: Mapping[str, Signal]) -> None:
-        self.ranks, self._texts, self._hashes = _first_labels(tuple(signals))
-        self.blank = len(signals)
+        self.ranks = {name: rank for rank, name in enumerate(signals)}
+        self.blank, self._texts = len(signals), pa.array([*signals, ""], pa.string())
+        self._hashes = hash_text(self._texts)
+
+    def clear(self) -> None:
+        self._texts, self._hashes = self._texts[: self.blank + 1], self._hashes[: self.blank + 1]
 
     def add(self, column: Column) -> Ints:
+        """A code for each row, or just one if they are all the same."""
         if column.null_count == len(column):
-            return np.full(len(column), self.blank)
-        flat = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        encoded, first = (
-            (flat.fill_null("") if flat.null_count else flat).dictionary_encode(),
-            len(self._texts),
+            return np.array([self.blank])
+        if isinstance(flat := column, pa.ChunkedArray):
+            flat = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        coded, first = (flat.fill_null("") if flat.null_count else flat).dictionary_encode(), len(self._texts)
+        self._texts = pa.concat_arrays([self._texts, coded.dictionary])
+        codes: Ints = (
+            coded.indices.to_numpy() + np.int64(first) if len(self._texts) > first + 1 else np.array([first])
         )
-        self._texts = pa.concat_arrays([self._texts, encoded.dictionary])
-        codes: Ints = encoded.indices.to_numpy() + np.int64(first)
         return codes
 
     def hashes(self, codes: NDArray[np.integer]) -> Keys:
@@ -84,21 +89,12 @@ class Labels:
         return self.table(ALARMS, samples, abnormal=no, firing=no, **blank)
 
 
-@cache
-def _first_labels(signals: tuple[str, ...]) -> tuple[dict[str, int], pa.Array, Keys]:
-    texts = pa.array([*signals, ""], pa.string())
-    return {name: rank for rank, name in enumerate(signals)}, texts, hash_text(texts)
-
-
-@dataclass
 class Context:
     """What readers have beside their rows."""
 
-    site: Site
-    signals: Mapping[str, Signal]
-    labels: Labels
-    counters: Counter[str]
-    memory: Memory = field(default_factory=Memory)
+    def __init__(self, site: Site, signals: Mapping[str, Signal], counters: Counter[str]) -> None:
+        self.site, self.signals, self.counters = site, signals, counters
+        self.directory, self.memory, self.labels = Directory(site), Memory(), Labels(signals)
 
 
 class SignalTable:
@@ -112,13 +108,13 @@ class SignalTable:
         self._codes: dict[str, Ints] = {}
         self._windows: dict[tuple[str, ...], tuple[Ints, Ints]] = {}
 
-    def name(self, name: str, column: Column) -> None:
-        """Add a column of text that `read` can refer to."""
-        self._codes[name] = self.context.labels.add(column)
+    def name(self, name: str, column: Column | str) -> None:
+        """Add a column of text, or one text for all rows, that `read` can refer to."""
+        self._codes[name] = self.context.labels.add(pa.array([column]) if isinstance(column, str) else column)
 
     def sum_by(self, counts: Floats, *columns: str) -> Floats:
         """For each row, the sum over the rows of its step that agree with it in these columns."""
-        order = order_by(*(keys := (self.steps, *map(self._code, columns))))
+        order = order_by(*(keys := (self.steps, *map(self.code, self._varied(*columns)))))
         window = np.empty_like(order)
         window[order] = heads(*(key[order] for key in keys)).cumsum()
         sums: Floats = np.bincount(window, counts).astype(np.float64)[window]
@@ -190,13 +186,16 @@ class SignalTable:
         samples["step"], samples["at"], samples["row"] = self.steps[rows], self._time(at)[rows], rows
         for text, column in texts.items():
             if column:
-                samples[text] = self._code(column)[rows]
+                samples[text] = self.code(column).take(rows, mode="clip")
         return samples
 
-    def _code(self, name: str) -> Ints:
+    def code(self, name: str) -> Ints:
         if name not in self._codes:
             self.name(name, self.table[name])
         return self._codes[name]
+
+    def _varied(self, *names: str) -> tuple[str, ...]:
+        return tuple(name for name in dict.fromkeys(names) if name and len(self.code(name)) > 1)
 
     def _time(self, name: str) -> Ints:
         if name not in self._times:
@@ -205,13 +204,13 @@ class SignalTable:
 
     def _by_window(self, wanted: Mask, at: str, note: str, *place: str) -> tuple[Ints, Mask]:
         """The wanted rows by window, and within it by time, whichever way they came; and its first."""
-        place = tuple(dict.fromkeys(filter(None, place)))
+        place, note = self._varied(*place), "".join(self._varied(note))
         if (key := (at, note, *place)) not in self._windows:
-            keys, times = (self.steps, *map(self._code, place)), self._time(at)
+            keys, times = (self.steps, *map(self.code, place)), self._time(at)
             order = order_by(*keys, times)
             window = heads(*(own[order] for own in keys)).cumsum()
             if note and not heads(window, times[order]).all():
-                order = order_by(*keys, times, self.context.labels.hashes(self._code(note)))
+                order = order_by(*keys, times, self.context.labels.hashes(self.code(note)))
             self._windows[key] = order, window
         order, window = self._windows[key]
         return order[wanted := wanted[order]], heads(window[wanted])

@@ -58,6 +58,7 @@ class _Windows(Stage):
     def advance(self, watermark_ns: int) -> list[Batch]:
         tables = self._held.take(watermark_ns)
         results = [] if tables is None else self._summarise(tables, self._held.until_ns // STEP_NS)
+        self._context.labels.clear()
         if watermark_ns == END:
             self._start()
         return [batch for batch in results if len(batch.table)]
@@ -69,6 +70,7 @@ class _Windows(Stage):
         self._held.restore(state)
 
     def _start(self) -> None:
+        self._context = Context(self.site, SIGNALS, self.counters)
         self._held = Held(self.counters, {record: _USED.get(record, record) for record in self.inputs})
 
     @abstractmethod
@@ -112,33 +114,28 @@ class NodeWindows(_Windows):
             state[f"unsent.{record.name}"] = pa.concat_tables(
                 b.table for b in self._unsent if b.record is record
             )
-        return dict(sorted(state.items())) | {"memory": saved.json_table(self._memory)}
+        return dict(sorted(state.items())) | {"memory": saved.json_table(self._context.memory)}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._memory = saved.from_json_table(Memory, state["memory"])
+        self._context.memory = saved.from_json_table(Memory, state["memory"])
         self._attempts.restore(state)
         self._discovery.restore(state)
         self._unsent = unsent_in(state)
 
     def _start(self) -> None:
         super()._start()
-        self._memory, self._attempts = Memory(), Attempts(self.counters)
+        self._attempts = Attempts(self.counters)
         self._discovery = Discovery(self.counters)
         self._unsent = []
 
     def _summarise(self, tables: dict[Record, pa.Table], step: int) -> list[Batch]:
-        results, alarms, heard = [], [], None
-        labels = Labels(SIGNALS) if tables.keys() & READERS.keys() else None
-        if labels:
-            samples = read(tables, Context(self.site, SIGNALS, labels, self.counters, self._memory))
-            results = _signal_windows(samples, labels)
-            heard = samples.compress(of_mode(samples, "told")), labels
-        if heard or self._memory.beats:
-            alarms = beats.listen(self._memory.beats, heard, step)
+        samples, labels, memory = read(tables, self._context), self._context.labels, self._context.memory
+        results = _signal_windows(samples, labels)
+        alarms = beats.listen(memory.beats, samples.compress(of_mode(samples, "told")), labels, step)
         ended, opened = (tables.get(record, record.empty()) for record in (ATTEMPTS, OPEN_ATTEMPTS))
-        results += self._attempts.advance(ended, opened, step, self._memory, self._discovery)
-        self._memory.trim(self.counters)
+        results += self._attempts.advance(ended, opened, step, memory, self._discovery)
+        memory.trim(self.counters)
         if times := [integers(table, "time") for record, table in tables.items() if record in READERS]:
             ticks = time_of(np.unique(step_of(np.concatenate(times))))
             results.append(Batch(ALARMS, with_columns(_TICK.take(np.zeros(len(ticks), int)), time=ticks)))
@@ -158,10 +155,8 @@ class RequestWindows(_Windows):
         table = tables.get(REQUEST_TIMINGS, REQUEST_TIMINGS.empty())
         if not len(table := rows_where(table, ~equals(table, "kind", "probe"))):
             return []
-        labels = Labels(SIGNALS)
-        samples = read({REQUEST_TIMINGS: table}, Context(self.site, SIGNALS, labels, self.counters))
         return [
-            *_signal_windows(samples, labels),
+            *_signal_windows(read({REQUEST_TIMINGS: table}, self._context), self._context.labels),
             Batch(REQUEST_WINDOWS, requests.sample(table)[0]),
             Batch(OBJECTIVE_WINDOWS, requests.objective_windows(table, self.site)),
         ]
