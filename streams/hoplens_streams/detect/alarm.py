@@ -40,9 +40,10 @@ class Scores(NamedTuple):
     """The row at which the score last left 0, or -1 if that was before these steps."""
 
 
-def best(by_alternative: NDArray[Any]) -> NDArray[Any]:
+def best(by_alternative: Ints) -> Ints:
     """Each row's greatest. NumPy is slow along so short an axis."""
-    return reduce(np.maximum, by_alternative.T)
+    highest: Ints = reduce(np.maximum, by_alternative.T)
+    return highest
 
 
 def threshold(series: NDArray[Any], false_alarms_per_day: float) -> Floats:

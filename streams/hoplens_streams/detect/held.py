@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import BEGINNING, END
 from hoplens_schemas.record import Batch, Record
-from hoplens_streams.columns import integers, rows_at, with_columns
+from hoplens_streams.columns import integers, none_of, with_columns
 from hoplens_streams.detect.signals import STEP_NS, Mask
 from hoplens_streams.stage import State
 
@@ -45,9 +45,9 @@ class Held:
         for record in list(self._tables):
             table = pa.concat_tables(self._tables.pop(record))
             due, later = split(table, integers(table, "time") >= until_ns)
-            if due is not None:
+            if len(due):
                 taken[record] = due
-            if later is not None:
+            if len(later):
                 self._tables[record] = [later]
         return taken
 
@@ -57,18 +57,14 @@ class Held:
 
     def restore(self, state: State) -> None:
         self.until_ns = int(state["held"]["until_ns"][0].as_py())
-        self._tables = {
-            record: [kept.conform(state[key])]
-            for record, kept in self._kept.items()
-            if (key := f"waiting.{record.name}") in state
-        }
+        saved = {record: state[key] for record in self._kept if (key := f"waiting.{record.name}") in state}
+        self._tables = {record: [self._kept[record].conform(own)] for record, own in saved.items()}
 
 
-def split(table: pa.Table, later: Mask) -> tuple[pa.Table | None, pa.Table | None]:
-    """The rows that are due, in one chunk, and the later ones. None stands for no rows."""
-    if not (due := len(table) - np.count_nonzero(later)):
-        return None, table.combine_chunks()
-    table = rows_at(table, later.argsort(kind="stable")) if later[:due].any() else table.combine_chunks()
+def split(table: pa.Table, later: Mask) -> tuple[pa.Table, pa.Table]:
+    """The rows that are due, in one chunk, and the later ones."""
+    due = len(table) - np.count_nonzero(later)
+    table = table.take(later.argsort(kind="stable")) if later[:due].any() else table.combine_chunks()
     if due == len(table):
-        return table, None
-    return table[:due], table[due:] if due <= _SLICED_UP_TO else rows_at(table, np.arange(due, len(table)))
+        return table, none_of(table)
+    return table[:due], table[due:] if due <= _SLICED_UP_TO else table.take(np.arange(due, len(table)))

@@ -68,6 +68,8 @@ class Judge:
         self._settings, self._counters = settings, counters
         self.baselines, self._profiles, self._clients = Baselines(), Profiles(counters), Clients(counters)
         self._groups, self._series, self._rates = Slots(_GROUPS), Slots(series.COLUMNS), Slots(counts.COLUMNS)
+        self._tables = {"baselines": self.baselines, "groups": self._groups, "series": self._series}
+        self._tables["rates"] = self._rates
         self._results: list[Batch] = []
 
     def judge(self, samples: Samples, labels: Labels) -> Judged:
@@ -107,7 +109,7 @@ class Judge:
                 self._profiles.all = {k: p for k, p in self._profiles.all.items() if p.facts.group != group}
 
     def tidy(self, step: int) -> None:
-        for table in (self.baselines, self._groups, self._series, self._rates):
+        for table in self._tables.values():
             table.keep(table["seen"] > step - _FORGET)
         self._profiles.all = {k: p for k, p in self._profiles.all.items() if p.facts.seen > step - _FORGET}
 
@@ -126,35 +128,23 @@ class Judge:
         ]
 
     def save(self) -> State:
-        tables = {name: table.save() for name, table in self._tables().items()}
+        tables = {name: table.save() for name, table in self._tables.items()}
         return {**tables, **self._profiles.save(), "clients": self._clients.save()}
 
     def restore(self, state: State) -> None:
-        for name, table in self._tables().items():
+        for name, table in self._tables.items():
             table.restore(state[name])
         self._profiles.restore(state)
         self._clients.restore(state["clients"])
-
-    def _tables(self) -> dict[str, Slots]:
-        return {
-            "baselines": self.baselines,
-            "groups": self._groups,
-            "series": self._series,
-            "rates": self._rates,
-        }
 
     def _blocks(
         self, samples: Samples, labels: Labels, keys: Keys
     ) -> Iterator[tuple[Ints, Ints, tuple[Ints, Ints]]]:
         """All groups' next blocks at once: the samples, their groups, and the groups that begin one."""
-        groups, steps = (
-            self._groups.add(labels.hashes(samples["group"]), self._settings.max_series)[0],
-            samples["step"],
-        )
-        pairs, pair_of, sizes = np.unique(
-            groups << 40 | steps.clip(0), return_inverse=True, return_counts=True
-        )
-        group, step = pairs >> 40, pairs & (1 << 40) - 1
+        groups = self._groups.add(labels.hashes(samples["group"]), self._settings.max_series)[0]
+        steps = samples["step"]
+        pairs, pair_of = distinct(groups << 40 | steps.clip(0))
+        group, step, sizes = groups[pairs], steps[pairs].clip(0), np.bincount(pair_of)
         first = heads(group)
         age = self._groups["steps"][group]
         aged = np.where((age + ranks(first) >= _STARTS[-1]) & (sizes >= _BUSY), _BUSY_AGES, 1)
@@ -184,10 +174,8 @@ class Judge:
         active = self._series["seen"][slots] > step_of[own] - HOUR
         self._groups["series"][groups] = np.bincount(own[active], minlength=len(step_of))[groups]
         troubled = (self._groups["key"][own[its & active]] for its in series.begin(self._series, slots))
-        trouble, keys = (
-            Trouble(*(set(its.tolist()) for its in troubled)),
-            self._groups["key"][groups].tolist(),
-        )
+        trouble = Trouble(*(set(its.tolist()) for its in troubled))
+        keys = self._groups["key"][groups].tolist()
         counts.refresh(self._rates, members(self._rates)[0])
         self._profiles.refresh(self.baselines, dict(zip(keys, steps.tolist(), strict=True)), trouble)
         slots, own = members(self.baselines)

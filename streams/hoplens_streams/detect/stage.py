@@ -130,29 +130,22 @@ class DetectStage(Stage):
             if len(busy := busy_with_prompts(samples, judged.usual, context.labels)):
                 results.append(Batch(ALARMS, context.labels.facts(busy)))
             if sampled is not None:
-                results.append(
-                    Batch(JUDGED_REQUESTS, _judged(sampled, weights, parts[0], judged, context.labels))
-                )
+                requests_judged = _judged(sampled, weights, parts[0], judged, context.labels)
+                results.append(Batch(JUDGED_REQUESTS, requests_judged))
         return results
 
 
 def _judged(table: pa.Table, weights: Floats, samples: Samples, judged: Judged, labels: Labels) -> pa.Table:
     """`samples` were read from `table`, and are the first of those that were judged."""
     rows, signal = samples["row"], samples["signal"]
-    waits, slow = (
-        np.flatnonzero(signal == labels.ranks[YARDSTICK]),
-        np.flatnonzero(judged.abnormal[: len(rows)]),
-    )
+    waits = np.flatnonzero(signal == labels.ranks[YARDSTICK])
+    slow = np.flatnonzero(judged.abnormal[: len(rows)])
     (wait_ms, usual_ms), hops = np.full((2, len(table)), np.nan), np.zeros(len(table), np.int64)
     wait_ms[rows[waits]], usual_ms[rows[waits]] = samples["value"][waits], judged.usual[waits]
     np.bitwise_or.at(hops, rows[slow], _HOP_BITS[signal[slow]])
     columns = {"wait_ms": wait_ms, "usual_ms": usual_ms, "slow_hops": hops, "weight": weights}
-    columns |= {
-        f"{own.removesuffix('_ms')}_inferred": has_label(table, "estimated", own)
-        for own in ("wait_ms", "outcome")
-    }
-    columns = {
-        name: pa.array(own, from_pandas=True).cast(JUDGED_REQUESTS.arrow.field(name).type, safe=False)
-        for name, own in columns.items()
-    }
+    for name, column in (("wait_inferred", "wait_ms"), ("outcome_inferred", "outcome")):
+        columns[name] = has_label(table, "estimated", column)
+    for name, own in columns.items():
+        columns[name] = pa.array(own, from_pandas=True).cast(JUDGED_REQUESTS.types[name], safe=False)
     return JUDGED_REQUESTS.conform(with_columns(table, stream=equals(table, "kind", "stream"), **columns))

@@ -183,11 +183,8 @@ def _moved(baselines: Json, budgets: Json) -> Iterator[Json]:
         hours = [hours.get(str(hour), 0) for hour in range(24)] if isinstance(hours, dict) else hours
         learned = old.get("learned", 0) if len(rings["values"]) == MAX_SAMPLES else 0
         step = old["hour"] * HOUR
-        row = (
-            names
-            | rings
-            | {"hours": np.nan_to_num(hours).tolist(), "learned": max(learned, len(rings["values"]))}
-        )
+        row = names | rings | {"hours": np.nan_to_num(hours).tolist()}
+        row["learned"] = max(learned, len(rings["values"]))
         # It is written again only once it has learned something here.
         row |= {"born": step, "seen": step, "fitted_at": step, "written": step + 1}
         group = names["subject" if signal.mode == "latency" else "node"]
@@ -195,23 +192,14 @@ def _moved(baselines: Json, budgets: Json) -> Iterator[Json]:
     for old in budgets.values():
         minutes = [Minute(m["number"], m["requests"], m["missed"], 0, m["level"]) for m in old["minutes"]]
         budget = Budget("service", old["service"], old["objective"], minutes, alarm=(old["alarm"] or [""])[0])
-        yield {
-            "group": old["service"],
-            "kind": "budget",
-            "json": saved.codec(Budget).dump_json(budget).decode(),
-        }
+        text = saved.codec(Budget).dump_json(budget).decode()
+        yield {"group": old["service"], "kind": "budget", "json": text}
 
 
 def _alarm(old: Json) -> Alarm:
     signal = SIGNALS[old["name"]]
-    group = "" if signal.mode == "told" else old["node"] or old["subject"]
-    alarm = Alarm(
-        old["name"],
-        old["subject"] if signal.mode == "latency" else group,
-        old["node"],
-        old["subject"],
-        inherited=True,
-    )
+    group = "" if signal.mode == "told" else old["node"] * (signal.mode != "latency") or old["subject"]
+    alarm = Alarm(old["name"], group, old["node"], old["subject"], inherited=True)
     alarm.score, alarm.firing = FIRES if old["firing"] else SUSPECT, old["firing"]
     alarm.start_ns, alarm.last_ns, alarm.seen = old["first_ns"], old["last_ns"], old["seen"]
     alarm.signs = [Sign(at, value, usual, old["note"]) for at, value, usual in old["recent"]]
@@ -221,24 +209,11 @@ def _alarm(old: Json) -> Alarm:
 
 
 def _incident(old: Json, alarms: dict[str, Alarm], known: Knowledge) -> Incident:
-    same = (
-        "id",
-        "scope",
-        "hop",
-        "start_ns",
-        "opened",
-        "last_ns",
-        "found",
-        "written",
-        "revision",
-        "nodes",
-        "starved",
-    )
+    steps = ("opened", "found", "written")
+    same = ("id", "scope", "hop", "start_ns", "last_ns", "revision", "nodes", "starved", *steps)
     incident = Incident(**{name: old[name] for name in same}, models=[""])
-    incident.whole_nodes, incident.steps = (
-        list(old["nodes"]),
-        {c: n for c, n in old["steps"].items() if c in CAUSES},
-    )
+    incident.whole_nodes = list(old["nodes"])
+    incident.steps = {c: n for c, n in old["steps"].items() if c in CAUSES}
     for key, (cause, node, words) in old["evidence"].items():
         context = key == "numa" or cause not in CAUSES
         incident.evidence[key] = (

@@ -27,10 +27,8 @@ def _refine(finding: Finding, scene: Scene) -> bool:
             and not _proven(name, scene)
         ):
             words = f"version {replica.version} does this from its first requests, and {previous} did not"
-            finding.evidence["version"], finding.version = (
-                Evidence("bad_deploy", words, last=True, replica=name),
-                replica.version,
-            )
+            finding.evidence["version"] = Evidence("bad_deploy", words, last=True, replica=name)
+            finding.version = replica.version
     return True
 
 

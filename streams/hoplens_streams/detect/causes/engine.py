@@ -97,11 +97,9 @@ def busy_with_prompts(samples: Samples, usual: Floats, labels: Labels) -> Sample
     most = np.where(np.isnan(usual[rows]), samples["size"][rows] / _SLOWEST_BYTES_PER_MS, usual[rows])
     spent = np.bincount(window, np.minimum(samples["value"][rows], most).round())
     facts = samples.take(rows[firsts])
-    facts["signal"], facts["at"], facts["value"] = (
-        labels.ranks["busy_with_prompts"],
-        time_of(facts["step"]),
-        spent,
-    )
+    facts["signal"] = labels.ranks["busy_with_prompts"]
+    facts["at"] = time_of(facts["step"])
+    facts["value"] = spent
     return facts.compress(spent >= _BUSY_MS)
 
 

@@ -77,10 +77,8 @@ def _xids(rows: SignalTable) -> Iterator[Samples]:
     ]
     rows.name("text", pa.array(texts, pa.string()))
     new = flags(table, "onset_known")
-    grave, unclear = (
-        new & equals(table, "action", "reset_gpu", "restart_machine"),
-        new & equals(table, "action", "investigate"),
-    )
+    grave = new & equals(table, "action", "reset_gpu", "restart_machine")
+    unclear = new & equals(table, "action", "investigate")
     for step, text, row in sorted((int(rows.steps[row]), texts[row], row) for row in np.flatnonzero(grave)):
         rows.memory.failed_gpus.setdefault(f"{events[row]['uuid']} {events[row]['node']}", []).append(
             (step, text)
@@ -119,13 +117,8 @@ def _not_back(rows: SignalTable) -> Iterator[Samples]:
             )
             rows.name("text", text)
             rows.name("failed", uuid)
-            away = rows.read(
-                "xid",
-                np.ones(len(table)),
-                here & (steps > since) & (steps < until),
-                subject="failed",
-                note="text",
-            )
+            gone = here & (steps > since) & (steps < until)
+            away = rows.read("xid", np.ones(len(table)), gone, subject="failed", note="text")
             away["value"] = 1
             yield away
             failed[key] += [(since, text)] * bool(until > steps[here].max())
@@ -139,10 +132,8 @@ def _note_kinds(rows: SignalTable) -> None:
     table = rows.table
     if not len(known := np.flatnonzero(pc.is_valid(table["model"]).to_numpy())):
         return
-    nodes, kinds = (
-        rows.code("node").take(known, mode="clip"),
-        table["model"].combine_chunks().dictionary_encode(),
-    )
+    nodes = rows.codes("node", known)
+    kinds = table["model"].combine_chunks().dictionary_encode()
     ranks = pc.rank(kinds.dictionary).to_numpy()[kinds.indices.drop_null().to_numpy()]
     order = order_by(nodes, steps := rows.steps[known], ranks)
     order = order[heads(nodes[order], steps[order])]

@@ -104,10 +104,8 @@ def _links(rows: SignalTable) -> Iterator[Samples]:
 def _crossings(rows: SignalTable) -> Iterator[Samples]:
     if not (placements := rows.memory.placements):
         return
-    moved, shares = (
-        floats(rows.table, "rx_bytes") + floats(rows.table, "tx_bytes"),
-        np.full(len(rows.table), np.nan),
-    )
+    moved = floats(rows.table, "rx_bytes") + floats(rows.table, "tx_bytes")
+    shares = np.full(len(rows.table), np.nan)
     parsed: dict[str, Placement] = {"": []}
     for (step, node), own in _by_step_and_node(rows, np.flatnonzero(moved >= 0), "device"):
         if (text := as_of(placements.get(node), step)) not in parsed:

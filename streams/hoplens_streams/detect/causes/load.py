@@ -105,16 +105,8 @@ def _windows(rows: SignalTable) -> Iterator[Samples]:
 def _requests(rows: SignalTable) -> Iterator[Samples]:
     rejected, known = equals(rows.table, "outcome", "rejected"), pc.is_valid(rows.table["failed"]).to_numpy()
     rows.name("called", called(rows.table))
-    yield rows.read(
-        "rejected",
-        rejected,
-        known,
-        node="",
-        subject="model",
-        group="called",
-        at="start",
-        size=np.ones(len(known)),
-    )
+    place: dict[str, Any] = {"node": "", "subject": "model", "group": "called", "at": "start"}
+    yield rows.read("rejected", rejected, known, size=np.ones(len(known)), **place)
 
 
 def is_surging(node: str, scene: Scene) -> bool:

@@ -79,13 +79,8 @@ def _captures(rows: SignalTable) -> Iterator[Samples]:
     yield rows.read("tap_loss", lost, size=lost + frames, **place)
     yield rows.read("one_way", floats(rows.table, "one_way_frames"), size=frames, **place)
     # A storage tap may rightly be silent while requests go on, and so may one that sees a single node.
-    taps = rows.table["tap"].unique().to_pylist()
-    own = [
-        tap
-        for tap in taps
-        if tap in ("edge", "cluster") or (tap in rows.site.taps and rows.site.role_of(tap) != "storage")
-    ]
-    yield rows.read("frames", frames, equals(rows.table, "tap", *own), **place)
+    own = {"edge", "cluster", *(tap for tap in rows.site.taps if rows.site.role_of(tap) != "storage")}
+    yield rows.read("frames", frames, equals(rows.table, "tap", *sorted(own)), **place)
 
 
 def _layer(layer: str, rows: SignalTable) -> Iterator[Samples]:

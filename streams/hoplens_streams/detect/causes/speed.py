@@ -78,11 +78,8 @@ def _attempts(rows: SignalTable) -> Iterator[Samples]:
 
 def _requests(rows: SignalTable) -> Iterator[Samples]:
     table, stream = rows.table, equals(rows.table, "kind", "stream")
-    good = (
-        ~flags(table, "failed")
-        & ~equals(table, "outcome", "client_error")
-        & ~(floats(table, "status") >= 400)
-    )
+    wrong = flags(table, "failed") | equals(table, "outcome", "client_error")
+    good = ~wrong & ~(floats(table, "status") >= 400)
     prompt, inside, gap = (
         floats(table, name) for name in ("request_bytes", "cluster_ms", "inter_chunk_mean_ms")
     )

@@ -148,11 +148,8 @@ def _figures(values: NDArray[Any], sizes: NDArray[Any], count: Ints) -> dict[str
     # Without sizes, as for any level, there is no line.
     climb = np.zeros_like(run)
     if len(own := np.flatnonzero(run >= 1)):
-        top, bottom = (
-            Sorted(np.where(x[own], values[own], np.nan), n[own]).median()
-            for x, n in ((high, highs), (low, lows))
-        )
-        climb[own] = top - bottom
+        top = Sorted(np.where(high[own], values[own], np.nan), highs[own]).median()
+        climb[own] = top - Sorted(np.where(low[own], values[own], np.nan), lows[own]).median()
     slope = np.divide(climb, run, out=np.zeros_like(run), where=(run >= 1) & (climb > 0))
     intercept = Sorted(values - slope * sizes, count).median()
     intercept = np.where(slope > 0, np.maximum(intercept, 0), intercept)

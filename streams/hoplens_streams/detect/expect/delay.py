@@ -48,10 +48,8 @@ def _before(recent: Floats, slots: Ints, values: Floats) -> Floats:
     first = heads(slots[order])
     own, starts = slots[order][first], np.flatnonzero(first)
     series = np.insert(values[order].astype(np.float32), np.repeat(starts, RECENT), recent[own].ravel())
-    windows, places = (
-        sliding_window_view(series, RECENT),
-        np.arange(len(slots)) + RECENT * (first.cumsum() - 1),
-    )
+    windows = sliding_window_view(series, RECENT)
+    places = np.arange(len(slots)) + RECENT * (first.cumsum() - 1)
     recent[own] = windows[places[np.roll(first, -1)] + 1]
     earlier: Floats = windows[places[np.argsort(order)]].astype(np.float64)
     return earlier

@@ -60,11 +60,7 @@ class History:
         pooled = np.flatnonzero(_POOLED[block["signal"][rows]])
         typed = np.flatnonzero(~block.labels.is_blank(block["workload"][rows]))
         self._owners = owners = np.concatenate([np.arange(len(rows)), pooled, typed])
-        kinds, nodes, series = (
-            block["kind"][rows[owners]],
-            block["node"][rows[owners]],
-            block.keys[rows[owners]],
-        )
+        kinds, nodes, series = (own[rows[owners]] for own in (block["kind"], block["node"], block.keys))
         pools, types = slice(len(rows), len(rows) + len(pooled)), slice(len(rows) + len(pooled), None)
         kinds[types], nodes[pools] = block["workload"][rows[typed]], block.labels.blank
         signal, group, subject = (block.hashes(name, rows[pooled]) for name in ("signal", "group", "subject"))

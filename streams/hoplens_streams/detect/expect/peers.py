@@ -166,10 +166,8 @@ class Profile:
         others = own[order[outliers:]]
         # Replicas that only share a port may serve unlike models, and then differ among themselves.
         spread = 0 if facts.model_known else others[0] - others[len(others) * 9 // 10]
-        facts.slowest, facts.leeway = (
-            float(others[0]),
-            float(spread) + (_ALIKE if facts.gpu_known else _UNLIKE),
-        )
+        facts.slowest = float(others[0])
+        facts.leeway = float(spread) + (_ALIKE if facts.gpu_known else _UNLIKE)
         capped = np.minimum(own, self.allowed(baselines["workload"][slots]))
         return np.where(baselines["accepted"][slots], own, capped)
 

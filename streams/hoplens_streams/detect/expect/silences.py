@@ -22,11 +22,7 @@ def weigh(block: Block, profiles: dict[int, Profile]) -> None:
         by_profile(block, rows, block.labels.hashes(np.full(len(rows), block.labels.ranks[name])))
         for name in ("prefill", "whole")
     )
-    limits, chances, counts = (
-        np.full(len(block.keys), np.inf),
-        np.zeros(len(block.keys)),
-        np.zeros(len(block.keys)),
-    )
+    limits, (chances, counts) = np.full(len(block.keys), np.inf), np.zeros((2, len(block.keys)))
     for key, own in streams:
         if (profile := profiles.get(key)) and profile.shape:
             sizes = block["size"][own]

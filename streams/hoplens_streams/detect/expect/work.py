@@ -79,13 +79,10 @@ class Work:
             own = own[order_by(block["step"][own], mix(block["at"][own], block.keys[own]))]
             own = own[ranks(heads(block["step"][own])) < _POOLED_PER_STEP]
             samples = np.zeros(len(own), POOLED)
-            samples["owner"], samples["shared"] = (
-                self._baselines["key"][self._slots[own]],
-                block["count"][own],
-            )
-            samples["value"], samples["size"] = (
-                block[name][own].clip(1e-3, 1e12) for name in ("value", "size")
-            )
+            samples["owner"] = self._baselines["key"][self._slots[own]]
+            samples["shared"] = block["count"][own]
+            for name in ("value", "size"):
+                samples[name] = block[name][own].clip(1e-3, 1e12)
             profile.learn(samples)
 
     def _open(self, key: int, rows: Ints) -> bool:
@@ -108,22 +105,15 @@ class Work:
         """Returns the residuals, and which are of replicas that are new."""
         block, baselines, shape, slots = self._block, self._baselines, profile.shape, self._slots[rows]
         assert shape is not None
-        steps, sizes, shared, signal = (
-            block["step"][rows],
-            block["size"][rows],
-            block["count"][rows] > 0,
-            block["signal"][rows[0]],
-        )
+        steps, sizes, shared = block["step"][rows], block["size"][rows], block["count"][rows] > 0
+        signal = block["signal"][rows[0]]
         placed, born = baselines["placed"][slots], baselines["born"][slots]
         offsets = np.where(
             placed, baselines["expected"][slots], profile.allowed(baselines["workload"][slots])
         )
-        block.usual[rows] = shape.usual(sizes) * np.exp(
-            np.minimum(
-                offsets, np.where(placed, baselines["offset"][slots], np.inf).clip(max=profile.facts.slowest)
-            )
-        )
-        residuals = np.log(block["value"][rows] / shape.usual(sizes)) - offsets
+        own, usual = np.where(placed, baselines["offset"][slots], np.inf), shape.usual(sizes)
+        block.usual[rows] = usual * np.exp(np.minimum(offsets, own.clip(max=profile.facts.slowest)))
+        residuals = np.log(block["value"][rows] / usual) - offsets
         block.usual[rows[residuals <= shape.hit_below]] = np.nan
         evidence = shape.evidence(residuals - _GROWTH[signal] * shape.oversize(sizes), sizes, shared)
         if not _FINE[signal]:
@@ -134,9 +124,8 @@ class Work:
         evidence = np.where((evidence > 0) & ~beyond[:, None], _CACHE_MAY_EXPLAIN * evidence, evidence)
         new = (born >= profile.facts.born + _SETTLED) & (steps < born + _COLD)
         # What the peers show at the same time is no fault of one, unless nothing but a fault can explain it.
-        excused = np.repeat(_peers_too(evidence, steps, block.series[rows]) & ~was_firing & ~new, 3).reshape(
-            -1, 3
-        )
+        peers_too = _peers_too(evidence, steps, block.series[rows])
+        excused = (peers_too & ~was_firing & ~new)[:, None].repeat(3, axis=1)
         excused[:, 1:] &= (shared | ~beyond)[:, None]
         # Neither load nor the cache slows small prompts that are alone.
         step = steps - steps.min()
@@ -146,9 +135,8 @@ class Work:
         judged = placed | ((steps >= profile.facts.born + _SETTLED) & ~baselines["accepted"][slots])
         block.evidence[rows] = evidence * (judged & (slots != NONE))[:, None]
         block.abnormal[rows] = block.evidence[rows].max(axis=1) > 0
-        return np.where(
-            (sizes > shape.largest) | ~placed, np.nan, residuals + offsets - baselines["offset"][slots]
-        ), new
+        unknown = (sizes > shape.largest) | ~placed
+        return np.where(unknown, np.nan, residuals + offsets - baselines["offset"][slots]), new
 
     def _weigh_delay(self, shape: Shape, rows: Ints) -> Ints:
         """Returns those of the rows that seem to be the cache's hits, though they came late."""

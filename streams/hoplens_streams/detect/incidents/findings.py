@@ -94,16 +94,9 @@ def _finding(counting: list[Alarm], suspect: list[Alarm], scene: Scene, whole_no
         evidence[f"{alarm.name} {subject}"] = Evidence(
             own.cause, _words(alarm), own.power if decisive else "explains", replica=replica
         )
-    replicas = sorted(
-        {alarm.subject for alarm in counting + suspect if SIGNALS[alarm.name].place == "replica"}
-    )
-    if (
-        not replicas
-        and whole_node
-        and signal.hop == "cluster"
-        and len(alone := scene.replicas_on(head.node)) == 1
-    ):
-        replicas = alone
+    replicas = sorted({own.subject for own in counting + suspect if SIGNALS[own.name].place == "replica"})
+    if not replicas and whole_node and signal.hop == "cluster":
+        replicas = alone if len(alone := scene.replicas_on(head.node)) == 1 else []
     wide = signal.place == "group"
     return Finding(
         "cluster" if signal.hop else "monitoring",

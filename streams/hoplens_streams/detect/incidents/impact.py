@@ -72,10 +72,8 @@ class Impact:
             if wait >= 0 and usual >= 0 and (names[0] in waits or len(waits) < MAX_NAMES):
                 waits.setdefault(names[0], Waits()).add(wait, usual, weight, rough)
             if affected:
-                self.requests, self.inferred = (
-                    self.requests + weight,
-                    self.inferred + weight * (guessed if failed else rough),
-                )
+                self.requests += weight
+                self.inferred += weight * (guessed if failed else rough)
                 _count(self.clients, client, weight, MAX_CLIENTS)
                 for kind, name in zip(("service", "model", "tenant"), names, strict=True):
                     _count(self.names.setdefault(kind, {}), name or "", weight, MAX_NAMES)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
-import numpy as np
 import pyarrow as pa
 
 from hoplens_schemas.clock import SECOND
@@ -128,11 +127,8 @@ class Incident:
             return self.causes[0] in finding.causes
         if self.scope == "objective" or finding.wide:
             return self.wide and _has(self.groups, finding.group) and self._same_model(finding, scene)
-        if (
-            _has(self.whole_nodes, finding.node)
-            or finding.whole_node
-            or not (finding.replicas and self.replicas)
-        ):
+        whole = finding.whole_node or _has(self.whole_nodes, finding.node)
+        if whole or not (finding.replicas and self.replicas):
             return _has(self.nodes, finding.node)
         return any(_has(self.replicas, name) for name in finding.replicas)
 
@@ -142,12 +138,10 @@ class Incident:
             return False
         after_ns = finding.first_ns - self.start_ns
         if self.wide:
-            soon = (
-                abs(after_ns) <= _SAME_ONSET_NS
-                if finding.wide
-                else -_CONSEQUENCE_NS <= after_ns <= _SAME_REPLICA_ONSET_NS
+            before_ns, by_ns = (
+                (_SAME_ONSET_NS,) * 2 if finding.wide else (_CONSEQUENCE_NS, _SAME_REPLICA_ONSET_NS)
             )
-            return soon and self._related(finding, scene)
+            return -before_ns <= after_ns <= by_ns and self._related(finding, scene)
         mine, its = self.causes[0], ranked(finding.evidence.values(), {})[0]
         if self.version and any(scene.replica(name).version == self.version for name in finding.replicas):
             return True
@@ -197,11 +191,8 @@ class Incident:
         self.note(finding)
         for alarm in finding.alarms:
             start_ns, total, earlier = self.alarms.get(alarm.key, (alarm.start_ns, 0, 0))
-            self.alarms[alarm.key] = (
-                alarm.start_ns,
-                alarm.total,
-                earlier + total * (start_ns != alarm.start_ns),
-            )
+            earlier += total * (start_ns != alarm.start_ns)
+            self.alarms[alarm.key] = alarm.start_ns, alarm.total, earlier
         self.waiting = max(self.waiting, sum(scene.replica(name).waiting for name in finding.replicas))
 
     def note(self, finding: Finding) -> None:
@@ -228,9 +219,8 @@ class Incident:
             here = equals(requests, "node", *self.nodes)
         slow = (integers(requests, "slow_hops") >> HOPS.index(self.hop or "") & 1).astype(bool)
         if self.hop == "cluster":
-            slow = (slow | (floats(requests, "wait_ms") > _SLOWED * floats(requests, "usual_ms"))) & np.bool_(
-                self.slowed
-            )
+            slow |= floats(requests, "wait_ms") > _SLOWED * floats(requests, "usual_ms")
+            slow &= self.slowed
         self.impact.add(requests, here, slow, (self.start_ns, self.last_ns), now_ns)
 
     def _same_model(self, finding: Finding, scene: Scene) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from math import exp
 from statistics import median
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from hoplens_schemas.site.detect import Detect
 from hoplens_streams.detect.alarm import SUSPECT
@@ -162,10 +162,8 @@ class Replica:
 
     def add(self, step: int, load: tuple[int, ...]) -> None:
         self.earlier_ms = self.earlier_ms * exp((self.seen - step) / _FADES_SLOWLY) + load[2]
-        self.load, self.seen = (
-            tuple([old + new for old, new in zip(self.faded(step), load, strict=True)]),
-            step,
-        )
+        self.load = tuple([old + new for old, new in zip(self.faded(step), load, strict=True)])
+        self.seen = step
 
     def arrivals_per_s(self, step: int) -> float:
         return self.faded(step)[0] / self._seconds(step, _FADES)
@@ -307,17 +305,11 @@ class Scene:
         """The latest few by their times. A fact replaces an earlier one with its time and note."""
         facts[:] = sorted([*(own for own in facts if own[:2] != fact[:2]), fact])[-_FACTS:]
 
-    def note_alarm(
-        self,
-        place: tuple[str, str, str, str],
-        sign: Sign,
-        abnormal: bool,
-        state: tuple[int, bool, int],
-        counts: tuple[float, float],
-    ) -> None:
+    def note_alarm(self, row: Any) -> None:
         """One row of alarms."""
-        alarms, key, (score, firing, start_ns) = self.fleet.alarms, alarm_key(*place), state
-        if score < SUSPECT:
+        alarms, place = self.fleet.alarms, (row.signal, row.group, row.node, row.subject)
+        key, sign = alarm_key(*place), Sign(row.at, row.value, row.usual, row.note)
+        if row.score < SUSPECT:
             alarms.pop(key, None)
             return
         if (alarm := alarms.get(key)) is None:
@@ -325,16 +317,16 @@ class Scene:
                 self._counters["alarms_dropped"] += 1
                 return
             alarm = alarms[key] = Alarm(*place)
-        if alarm.muted and start_ns > alarm.last_ns:
+        if alarm.muted and row.start > alarm.last_ns:
             alarm = alarms[key] = Alarm(*place)
-        alarm.group, alarm.score, alarm.firing, alarm.seen = place[1], score, firing, self.step
-        alarm.start_ns, alarm.inherited = start_ns, False
+        alarm.group, alarm.score, alarm.firing, alarm.seen = row.group, row.score, row.firing, self.step
+        alarm.start_ns, alarm.inherited = row.start, False
         if sign.usual > 0:
             alarm.ratios = [*alarm.ratios[1 - _RECENT :], sign.value / sign.usual]
-        if abnormal:
+        if row.abnormal:
             alarm.signs, alarm.signed = [*alarm.signs[1 - _RECENT :], sign], self.step
             alarm.peak = max(alarm.peak * (len(alarm.ratios) > _RECENT // 2), alarm.factor())
-            alarm.last_ns, (alarm.total, alarm.trials) = max(alarm.last_ns, sign.at), counts
+            alarm.last_ns, alarm.total, alarm.trials = max(alarm.last_ns, sign.at), row.total, row.trials
 
     def tidy(self) -> None:
         fleet, oldest = self.fleet, self.step - _FORGET

@@ -1,7 +1,9 @@
 """One fault can show in any partition, so this stage has one key. It gets only alarms and summaries."""
 
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,12 +27,12 @@ from hoplens_schemas.records.windows import (
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, floats, integers, rows_where
 from hoplens_streams.detect import saved, upgrade
-from hoplens_streams.detect.alarm import CLOCK, FIRES
+from hoplens_streams.detect.alarm import CLOCK, told
 from hoplens_streams.detect.causes import SIGNALS
 from hoplens_streams.detect.held import Held
-from hoplens_streams.detect.incidents.scene import Fact, Scene, Sign
+from hoplens_streams.detect.incidents.scene import Fact, Scene
 from hoplens_streams.detect.incidents.tracker import Knowledge, Tracker
-from hoplens_streams.detect.runs import heads
+from hoplens_streams.detect.runs import distinct, heads, order_by
 from hoplens_streams.detect.signals import STEP_NS, step_of
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.stage import Stage, State
@@ -38,8 +40,8 @@ from hoplens_streams.stage import Stage, State
 _REQUESTS_KEPT_NS = 150 * SECOND
 """An incident's figures can reach this far back from when it opens."""
 _MAX_VERSIONS = 8
+_Note = Callable[[Scene, Any], None]
 _FACTS = (POD_EVENTS, PROBE_FINDINGS)
-_HELD = {record: record for record in (ALARMS, REPLICA_WINDOWS, JUDGED_REQUESTS, *_FACTS)}
 _TOLD = tuple(name for name, signal in SIGNALS.items() if signal.mode == "told")
 
 
@@ -60,17 +62,13 @@ class IncidentStage(Stage):
     def feed(self, batch: Batch) -> None:
         known, table = self._tracker.known, batch.table
         if batch.record is INCIDENT_CONTROLS:
-            names = table.column_names
-            for row in _rows(table.sort_by([("time", "ascending"), ("id", "ascending")]), *names):
-                known.controls.add(dict(zip(names, row, strict=True)))
+            for row in _rows(table, "id"):
+                known.controls.add(row._asdict())
         elif batch.record is GAPS:
-            for tap, start, end in _rows(
-                table.drop_null() if table["tap"].null_count else table, "tap", "start", "end"
-            ):
-                sign = Sign(end, (end - start) / SECOND, 0, "")
-                self._scene(known.step).note_alarm(
-                    ("unwatched", "", "", tap), sign, True, (FIRES, True, start), (0, 0)
-                )
+            for gap in (row for row in _rows(table) if None not in (row.tap, row.start, row.end)):
+                figures = {"subject": gap.tap, "start": gap.start, "value": (gap.end - gap.start) / SECOND}
+                alarm = SimpleNamespace(**told("unwatched", 0, gap.end, True, **figures))
+                self._scene(known.step).note_alarm(alarm)
         elif batch.record is MOVED_INCIDENTS:
             upgrade.take_over_incidents(table, known)
         else:
@@ -90,11 +88,8 @@ class IncidentStage(Stage):
         return [Batch(record, record.from_rows(rows)) for record, rows in results.items() if rows]
 
     def save(self) -> State:
-        return {
-            **self._held.save(),
-            "known": saved.json_table(self._tracker.known),
-            "requests": self._tracker.requests,
-        }
+        known = saved.json_table(self._tracker.known)
+        return self._held.save() | {"known": known, "requests": self._tracker.requests}
 
     def restore(self, state: State) -> None:
         self._held.restore(state)
@@ -106,11 +101,11 @@ class IncidentStage(Stage):
 
     def _run(self, tables: dict[Record, pa.Table]) -> None:
         tracker, clock = self._tracker, set[int]()
-        news: defaultdict[int, list[tuple[Callable[..., None], tuple[Any, ...]]]] = defaultdict(list)
+        news: defaultdict[int, list[tuple[_Note, Any]]] = defaultdict(list)
         for record, (select, note) in _NOTES.items():
             if (table := tables.get(record)) is not None:
-                for time, *row in select(table):
-                    news[time // STEP_NS + 1].append((note, tuple(row)))
+                for row in select(table):
+                    news[row.time // STEP_NS + 1].append((note, row))
                 # What was worked out from the watermark does not show that time has passed for anyone else.
                 ticks = rows_where(table, ~equals(table, "signal", *_TOLD)) if record is ALARMS else table
                 clock.update(() if record in _FACTS else step_of(integers(ticks, "time")).tolist())
@@ -120,8 +115,8 @@ class IncidentStage(Stage):
         times = integers(requests, "time")
         for step in sorted(news.keys() | clock):
             scene = self._scene(step)
-            for note, values in news.get(step, ()):
-                note(scene, *values)
+            for note, row in news.get(step, ()):
+                note(scene, row)
             if step in clock:
                 if tracker.known.incidents or tracker.known.fleet.alarms:
                     begin, end = times.searchsorted((scene.now_ns - _REQUESTS_KEPT_NS, scene.now_ns))
@@ -130,142 +125,95 @@ class IncidentStage(Stage):
         tracker.requests = rows_where(requests, times >= tracker.known.step * STEP_NS - _REQUESTS_KEPT_NS)
 
 
-def _rows(table: pa.Table, *names: str) -> Iterable[tuple[Any, ...]]:
-    columns = (
-        table[name].cast(pa.int64()) if pa.types.is_timestamp(table[name].type) else table[name]
-        for name in names
-    )
-    return zip(
-        *(column.to_pylist() if column.null_count else column.to_numpy().tolist() for column in columns),
-        strict=True,
-    )
+@cache
+def _row_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Row", names)
 
 
-def _sorted_rows(keys: int, *names: str) -> Callable[[pa.Table], Iterable[tuple[Any, ...]]]:
-    return lambda table: _rows(table.sort_by([(name, "ascending") for name in names[:keys]]), *names)
+def _rows(table: pa.Table, *keys: str) -> Iterable[Any]:
+    """Named tuples, with times as integers. If there are keys, in the order of `time` and those."""
+    table = table.sort_by([(name, "ascending") for name in ("time", *keys)]) if keys else table
+    columns = (own.cast(pa.int64()) if pa.types.is_timestamp(own.type) else own for own in table.columns)
+    lists = (own.to_pylist() if own.null_count else own.to_numpy().tolist() for own in columns)
+    return map(_row_type(tuple(table.schema.names))._make, zip(*lists, strict=True))
 
 
-def _served(table: pa.Table) -> Iterable[tuple[Any, ...]]:
+def _served(table: pa.Table) -> Iterable[Any]:
     """One request of each step, node and service: the latest that was answered, if any was."""
-    window = mix(integers(table, "time"), hash_text(table["node"]), hash_text(table["service"]))
-    order = np.lexsort((-integers(table, "start"), np.isnan(floats(table, "wait_ms")), window))
-    names = ("time", "node", "service", "start", "wait_ms", "usual_ms", "client_id", "tenant")
-    return _rows(table.take(order[heads(window[order])]), *names)
+    window = distinct(mix(integers(table, "time"), hash_text(table["node"]), hash_text(table["service"])))[1]
+    order = order_by(window, np.isnan(floats(table, "wait_ms")), -integers(table, "start"))
+    table = table.select(["time", "node", "service", "start", "wait_ms", "usual_ms", "client_id", "tenant"])
+    return _rows(table.take(order[heads(window[order])]))
 
 
-def _note_request(
-    scene: Scene,
-    name: str,
-    service: str,
-    start: int,
-    wait_ms: float | None,
-    usual_ms: float | None,
-    client: str,
-    tenant: str | None,
-) -> None:
-    node = scene.note_node(name)
-    own = scene.note_service(node, service)
-    scene.newest_request_ns = scene.fleet.newest_request_ns = max(scene.newest_request_ns, start)
-    if wait_ms is not None:
+def _alarms(table: pa.Table) -> Iterable[Any]:
+    table = rows_where(table, ~equals(table, "signal", CLOCK))
+    return _rows(table, "signal", "group", "node", "subject", "at", "value", "note")
+
+
+def _note_request(scene: Scene, row: Any) -> None:
+    node = scene.note_node(row.node)
+    own = scene.note_service(node, row.service)
+    scene.newest_request_ns = scene.fleet.newest_request_ns = max(scene.newest_request_ns, row.start)
+    if row.wait_ms is not None:
         node.note_answer(scene.step)
-    if usual_ms:
+    if row.usual_ms:
         # Of the smaller requests, since a delay matters most to them.
-        node.usual_wait_ms = min(usual_ms, 1.05 * node.usual_wait_ms or usual_ms)
-    for known, new in ((own.clients, client), (own.tenants, tenant)):
+        node.usual_wait_ms = min(row.usual_ms, 1.05 * node.usual_wait_ms or row.usual_ms)
+    for known, new in ((own.clients, row.client_id), (own.tenants, row.tenant)):
         if len(known) < 3 and new and new not in known:
             known.append(new)
 
 
-def _note_replica(
-    scene: Scene,
-    name: str,
-    group: str,
-    node: str,
-    service: str,
-    called: str,
-    model: str,
-    version: str,
-    at: int,
-    last_wrong: int,
-    answered: int,
-    waiting: int,
-    inferred: int,
-    *load: int,
-) -> None:
-    replica, step = scene.note_replica(name), scene.step
-    if not replica.first_ns or version not in (replica.version, ""):
-        replica.first_ns, replica.version = max(at, 1), version
-        versions = scene.fleet.versions.setdefault(group, [])
-        if version and version not in dict(versions):
-            versions[:] = [*versions[1 - _MAX_VERSIONS :], (version, at)]
-    replica.add(step, load)
-    replica.group, replica.node, replica.service, replica.model = group, node, service, model
-    replica.called, replica.waiting = called, waiting
-    replica.wrong_ns = max(replica.wrong_ns, last_wrong)
-    if inferred:
+def _note_replica(scene: Scene, row: Any) -> None:
+    replica, node, step = scene.note_replica(row.replica), scene.note_node(row.node), scene.step
+    if not replica.first_ns or row.version not in (replica.version, ""):
+        replica.first_ns, replica.version = max(row.at, 1), row.version
+        versions = scene.fleet.versions.setdefault(row.group, [])
+        if row.version and row.version not in dict(versions):
+            versions[:] = [*versions[1 - _MAX_VERSIONS :], (row.version, row.at)]
+    replica.add(step, (row.arrivals, row.streams, row.stream_ms, row.ended, row.whole_ms))
+    replica.group, replica.node, replica.service, replica.model = row.group, row.node, row.service, row.model
+    replica.called, replica.waiting = row.called, row.waiting
+    replica.wrong_ns = max(replica.wrong_ns, row.last_wrong)
+    if row.inferred:
         replica.inferred_ns = scene.now_ns
-    own = scene.note_node(node)
-    if answered:
+    if row.answered:
         replica.answered = step
-        own.note_answer(step)
+        node.note_answer(step)
 
 
-def _note_pod(scene: Scene, name: str, event: str, detail: str, time: int) -> None:
-    if event not in ("rollout", "scaled_up", "scaled_down"):
-        scene.note_fact(scene.note_replica(name).events, Fact(time, event, detail=detail))
+def _note_pod(scene: Scene, row: Any) -> None:
+    if row.event not in ("rollout", "scaled_up", "scaled_down"):
+        scene.note_fact(scene.note_replica(row.replica).events, Fact(row.time, row.event, detail=row.detail))
 
 
-def _note_probe(scene: Scene, subject: str, kind: str, text: str, time: int) -> None:
-    if kind == "replica":
-        facts = scene.note_replica(subject).probes
+def _note_probe(scene: Scene, row: Any) -> None:
+    if row.kind == "replica":
+        facts = scene.note_replica(row.subject).probes
     else:
-        facts = scene.note_node(subject).facts.setdefault("probe", [])
-    scene.note_fact(facts, Fact(time, text, detail=kind))
+        facts = scene.note_node(row.subject).facts.setdefault("probe", [])
+    scene.note_fact(facts, Fact(row.time, row.text, detail=row.kind))
 
 
-def _note_alarm(
-    scene: Scene,
-    name: str,
-    group: str,
-    node: str,
-    subject: str,
-    at: int,
-    value: float,
-    note: str,
-    usual: float,
-    abnormal: bool,
-    score: int,
-    firing: bool,
-    start: int,
-    total: float,
-    trials: float,
-) -> None:
-    if name not in SIGNALS:
+def _note_alarm(scene: Scene, row: Any) -> None:
+    if (signal := SIGNALS.get(row.signal)) is None:
         return
-    mode = SIGNALS[name].mode
-    if mode == "fact":
-        scene.note_fact(scene.note_node(node).facts.setdefault(name, []), Fact(at, note, value))
+    if signal.mode == "fact":
+        facts = scene.note_node(row.node).facts.setdefault(row.signal, [])
+        scene.note_fact(facts, Fact(row.at, row.note, row.value))
         return
-    if mode == "told" and node:
-        own = scene.note_node(node)
+    if signal.mode == "told" and row.node:
+        own = scene.note_node(row.node)
         own.since = own.since or scene.step
-    scene.note_alarm(
-        (name, group, node, subject),
-        Sign(at, value, usual, note),
-        abnormal,
-        (score, firing, start),
-        (total, trials),
-    )
+    scene.note_alarm(row)
 
 
-_REPLICA = ("replica", "group", "node", "service", "called", "model", "version", "at", "last_wrong")
-_COUNTS = ("answered", "waiting", "inferred", "arrivals", "streams", "stream_ms", "ended", "whole_ms")
-_ALARM = ("signal", "group", "node", "subject", "at", "value", "note", "usual", "abnormal", "score", "firing")
-_alarms = _sorted_rows(8, "time", *_ALARM, "start", "total", "trials")
-_NOTES: dict[Record, tuple[Callable[[pa.Table], Iterable[tuple[Any, ...]]], Callable[..., None]]] = {
+_NOTES: dict[Record, tuple[Callable[[pa.Table], Iterable[Any]], _Note]] = {
     JUDGED_REQUESTS: (_served, _note_request),
-    REPLICA_WINDOWS: (_sorted_rows(2, "time", *_REPLICA, *_COUNTS), _note_replica),
-    POD_EVENTS: (_sorted_rows(3, "time", "replica", "event", "detail", "time"), _note_pod),
-    PROBE_FINDINGS: (_sorted_rows(4, "time", "subject", "kind", "text", "time"), _note_probe),
-    ALARMS: (lambda table: _alarms(rows_where(table, ~equals(table, "signal", CLOCK))), _note_alarm),
+    REPLICA_WINDOWS: (lambda table: _rows(table, "replica"), _note_replica),
+    POD_EVENTS: (lambda table: _rows(table, "replica", "event"), _note_pod),
+    PROBE_FINDINGS: (lambda table: _rows(table, "subject", "kind", "text"), _note_probe),
+    ALARMS: (_alarms, _note_alarm),
 }
+_HELD = {record: record for record in _NOTES}

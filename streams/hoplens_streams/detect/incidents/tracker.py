@@ -125,21 +125,16 @@ class Tracker:
             name = f"{place} {min(finding.evidence)} {scene.step}"
             # 63 bits, so that it fits the integers of TOML and of most languages.
             number = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest()) >> 1
-            incidents.append(
-                incident := Incident(
-                    number, finding.scope, finding.hop, finding.first_ns, scene.step, finding.wide
-                )
+            incident = Incident(
+                number, finding.scope, finding.hop, finding.first_ns, scene.step, finding.wide
             )
+            incidents.append(incident)
         incident.add(finding, scene)
         if incident.scope == "cluster":
-            names = [f"service {name}" for name in services_of(finding, scene)] + [
-                f"model {model_of(finding, scene)}"
-            ]
-            names += [
-                f"{kind} {name}"
-                for kind in ("model", "tenant")
-                for name in incident.impact.names.get(kind, ())
-            ]
+            names = [f"service {name}" for name in services_of(finding, scene)]
+            names.append(f"model {model_of(finding, scene)}")
+            for kind in ("model", "tenant"):
+                names += [f"{kind} {name}" for name in incident.impact.names.get(kind, ())]
             self.known.faults |= dict.fromkeys(names, scene.step)
 
     def _is_news(self, finding: Finding, scene: Scene) -> bool:
@@ -196,13 +191,8 @@ class Tracker:
         for alarm in (own for key in incident.alarms if (own := alarms.get(key))):
             alarm.muted = True
             if SIGNALS[alarm.name].mode in (*_LEARNED, "share"):
-                place = {
-                    "signal": alarm.name,
-                    "group": alarm.group,
-                    "node": alarm.node,
-                    "subject": alarm.subject,
-                }
-                self.accepted.append(place | {"time": scene.now_ns})
+                place = {"group": alarm.group, "node": alarm.node, "subject": alarm.subject}
+                self.accepted.append({"time": scene.now_ns, "signal": alarm.name} | place)
         self._write(incident, scene, "accepted")
 
     def _update(self, incident: Incident, scene: Scene) -> None:
@@ -219,20 +209,15 @@ class Tracker:
             self._write(incident, scene, None)
 
     def _silenced_until(self, incident: Incident, scene: Scene) -> int | None:
-        controls = self.known.controls
-        return (
-            controls.silenced_until(incident.id, rows.names_of(incident, scene), scene)
-            if controls.silences
-            else None
-        )
+        if not (controls := self.known.controls).silences:
+            return None
+        return controls.silenced_until(incident.id, rows.names_of(incident, scene), scene)
 
     def _write(self, incident: Incident, scene: Scene, resolution: str | None) -> None:
         incident.measure(self.requests, scene.now_ns)
         incident.revision, incident.written = incident.revision + 1, scene.step
-        self.rows.append(
-            rows.row_of(incident, scene, resolution)
-            | {"silenced_until": self._silenced_until(incident, scene)}
-        )
+        until = self._silenced_until(incident, scene)
+        self.rows.append(rows.row_of(incident, scene, resolution) | {"silenced_until": until})
 
 
 def _calm(incident: Incident, scene: Scene) -> int:

@@ -40,13 +40,14 @@ PROMPT_WEIGHT = 0.01
 """A byte of a prompt takes about this share of the time of a byte of the answer."""
 _NAMES = ["group", "model", "version", "node", "replica", "gpu", "at"]
 _TIMES = ("arrival", "first", "last", "bytes")
+_NO_SAMPLES = pa.table({"arrival": pa.array([], pa.float64())})
 
 
 class Attempts:
     def __init__(self, counters: Counter[str]) -> None:
         self._counters = counters
         self._reports: Reports = np.zeros(0, REPORT)
-        self._samples: pa.Table | None = None
+        self._samples = _NO_SAMPLES
         """Those that wait until all their neighbours have been reported."""
 
     def advance(
@@ -55,39 +56,28 @@ class Attempts:
         """Take the rows of the steps up to this one."""
         ended = rows_where(ended, ~flags(ended, "amends") & pc.is_valid(ended["replica"]).to_numpy())
         opened = rows_where(opened, pc.is_valid(opened["replica"]).to_numpy())
-        if not len(ended) and not len(opened) and self._samples is None:
+        if not len(ended) and not len(opened) and not len(self._samples):
             return []
-        new = joined(
-            [read(t) for t, read in ((ended, _ended_reports), (opened, _open_reports)) if len(t)], REPORT
-        )
-        arrived, answered, current = self._add(new)
-        results, queued = [], None
+        parts = (read(own) for own, read in ((ended, _ended_reports), (opened, _open_reports)) if len(own))
+        marks = self._add(new := joined(list(parts), REPORT))
+        overlaps = Overlaps(self._reports, np.append(new["arrival"], floats(self._samples, "arrival")).min())
+        results = []
         if len(new):
             names = pa.concat_tables(t.select(["time", "start", *NAMES]) for t in (ended, opened) if len(t))
             names = identities(names.combine_chunks(), memory, discovery)
             windows = distinct(mix(new["replica"], new["step"]))[1]
-            by_hash = order_by(windows, mix(new["id"]))
-            counts = {"arrivals": arrived, "prompt_bytes": arrived * new["bytes"], "answered": answered}
-            outcomes, none = _outcomes(ended, new[: len(ended)], self._reports), np.zeros(len(opened), bool)
-            outcomes = {name: np.concatenate([own, none]) for name, own in outcomes.items()}
-            self._choose(ended, new, names, _sample(by_hash, windows, outcomes.pop("good")))
+            counts = marks | {"prompt_bytes": marks["arrivals"] * new["bytes"]}
+            for name, own in _outcomes(ended, new[: len(ended)], self._reports).items():
+                counts[name] = np.concatenate([own, np.zeros(len(opened), bool)])
+            by_hash, sample_names = order_by(windows, mix(new["id"])), names.select(_NAMES)
+            self._choose(ended, new, sample_names, _sample(by_hash, windows, counts.pop("good")))
             # As soon as an attempt has output, since under overload its end can be minutes away.
-            rows = _sample(by_hash, windows, (answered & ~new["whole"]) | outcomes.pop("given_up"))
-            queued = new.take(rows), names.select(_NAMES).take(rows)
-            results = [
-                Batch(
-                    REPLICA_WINDOWS, _windows(new, names, windows, counts | outcomes, current, self._reports)
-                )
-            ]
-        due = None
-        if self._samples is not None:
+            rows = _sample(by_hash, windows, (marks["answered"] & ~new["whole"]) | counts.pop("given_up"))
+            results.append(Batch(REPLICA_WINDOWS, _windows(new, names, windows, counts, self._reports)))
+            results.append(Batch(WORK_WINDOWS, _queues(new.take(rows), sample_names.take(rows), overlaps)))
+        if len(self._samples):
             due, self._samples = split(self._samples, integers(self._samples, "due") > step)
-        earliest = min(
-            new["arrival"].min(initial=NEVER), NEVER if due is None else floats(due, "arrival").min()
-        )
-        overlaps = Overlaps(self._reports, earliest)
-        results += [Batch(WORK_WINDOWS, _queues(*queued, overlaps))] if queued else []
-        results += [] if due is None else [Batch(WORK_WINDOWS, _work(due, overlaps))]
+            results += [Batch(WORK_WINDOWS, _work(due, overlaps))] if len(due) else []
         self._reports = self._reports.compress(self._reports["until"] > step)
         if (excess := len(self._reports) - MAX_REPORTS) > 0:
             self._counters["attempts_forgotten"] += excess
@@ -95,16 +85,14 @@ class Attempts:
         return results
 
     def save(self) -> State:
-        samples = {} if self._samples is None else {"work_samples": self._samples}
+        samples = {"work_samples": self._samples} if len(self._samples) else {}
         return {"reports": saved.rows_table(self._reports), **samples}
 
     def restore(self, state: State) -> None:
         self._reports = saved.from_rows_table(REPORT, state["reports"])
-        self._samples = samples = state.get("work_samples")
-        if samples is not None:
-            self._samples = samples.select([*_NAMES, "id", "whole", *_TIMES, "due", "gap_ms", "whole_bytes"])
+        self._samples = state.get("work_samples", _NO_SAMPLES)
 
-    def _add(self, new: Reports) -> tuple[Mask, ...]:
+    def _add(self, new: Reports) -> dict[str, NDArray[Any]]:
         """Say which reports are their attempt's first, its first with output, and its last of their step."""
         again = pc.is_in(pa.array(self._reports["id"]), pa.array(new["id"])).to_numpy(zero_copy_only=False)
         reports = joined([self._reports.compress(again), new], REPORT)
@@ -118,8 +106,8 @@ class Attempts:
         over, shown = _earlier(is_end, first), _earlier(reports["shown"], first)
         np.minimum(until[:-1], steps[1:], out=until[:-1], where=~(first[1:] | is_end[:-1]))
         until[over] = steps[over]
-        arrived, answered, current = np.empty((3, len(reports)), bool)
-        arrived[order], answered[order], current[order] = first, reports["shown"] & ~shown, until > steps
+        marks = np.empty((3, len(reports)), bool)
+        marks[:, order] = first, reports["shown"] & ~shown, until > steps
         reports["shown"] |= shown
         # An attempt that goes on waiting is one neighbour, however often it is reported.
         waits = (reports["first"] == NEVER) & ~is_end & ~over
@@ -127,7 +115,7 @@ class Attempts:
             reports["step"] = steps[latest(~same)]
             reports = reports.compress(~np.roll(same, -1))
         self._reports = joined([self._reports.compress(~again), reports], REPORT)
-        return tuple(own[len(order) - len(new) :] for own in (arrived, answered, current))
+        return dict(zip(("arrivals", "answered", "current"), marks[:, len(order) - len(new) :], strict=True))
 
     def _choose(self, ended: pa.Table, reports: Reports, names: pa.Table, rows: Ints) -> None:
         if not len(rows):
@@ -140,8 +128,9 @@ class Attempts:
             "gap_ms": np.where(paced, gaps, np.nan),
             "whole_bytes": floats(ended, "response_bytes")[rows] + PROMPT_WEIGHT * own["bytes"],
         }
-        table = pa.table(_by_name(names.select(_NAMES).take(rows)) | columns)
-        self._samples = table if self._samples is None else pa.concat_tables([self._samples, table])
+        table = pa.table(_by_name(names.take(rows)) | columns)
+        earlier = [self._samples.select(table.schema.names)] if len(self._samples) else []
+        self._samples = pa.concat_tables([*earlier, table])
 
 
 def _work(table: pa.Table, overlaps: Overlaps) -> pa.Table:
@@ -253,10 +242,9 @@ def _windows(
     names: pa.Table,
     windows: Ints,
     counts: dict[str, NDArray[Any]],
-    current: Mask,
     known: Reports,
 ) -> pa.Table:
-    overdue, starts = is_overdue(new) & current, integers(names, "at")
+    overdue, starts = is_overdue(new) & counts.pop("current"), integers(names, "at")
     wrong = counts["failed"] | counts["refused"] | counts["unanswered"] | overdue
     order = order_by(windows, ~wrong, starts, new["id"])
     firsts = np.flatnonzero(heads(windows[order]))
@@ -264,6 +252,5 @@ def _windows(
     columns = {name: np.add.reduceat(own[order].astype(np.int64), firsts) for name, own in counts.items()}
     columns |= silences(known, new.take(order), overdue[order], firsts)
     columns["last_wrong"] = np.maximum.reduceat((starts * wrong)[order], firsts)
-    return REPLICA_WINDOWS.from_columns(
-        _by_name(names.take(rows)) | columns | {"time": time_of(new["step"][rows])}
-    )
+    columns["time"] = time_of(new["step"][rows])
+    return REPLICA_WINDOWS.from_columns(_by_name(names.take(rows)) | columns)

@@ -9,10 +9,7 @@ from hoplens_streams.detect.signals import Mask
 
 
 def has_label(table: pa.Table, name: str, *labels: str) -> Mask:
-    found, own = (
-        np.zeros(len(table), bool),
-        equals(pa.table([pc.list_flatten(table[name])], [name]), name, *labels),
-    )
-    if own.any():
+    found, flat = np.zeros(len(table), bool), pa.table({name: pc.list_flatten(table[name])})
+    if (own := equals(flat, name, *labels)).any():
         found[pc.list_parent_indices(table[name]).to_numpy()[own]] = True
     return found

@@ -55,9 +55,7 @@ class Labels:
             flat = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         coded, first = (flat.fill_null("") if flat.null_count else flat).dictionary_encode(), len(self._texts)
         self._texts = pa.concat_arrays([self._texts, coded.dictionary])
-        codes: Ints = (
-            coded.indices.to_numpy() + np.int64(first) if len(self._texts) > first + 1 else np.array([first])
-        )
+        codes: Ints = coded.indices[: None if len(coded.dictionary) > 1 else 1].to_numpy() + np.int64(first)
         return codes
 
     def hashes(self, codes: NDArray[np.integer]) -> Keys:
@@ -75,17 +73,14 @@ class Labels:
     def table(self, record: Record, samples: Samples, **more: Any) -> pa.Table:
         """Samples as rows of a record. `more` has the columns that samples lack."""
         columns = {"time": time_of(samples["step"])} | more
-        for name in {*record.arrow.names} - columns.keys():
-            own = samples[name]
-            columns[name] = self.texts(own) if name in TEXTS else np.ascontiguousarray(own)
+        for name in record.types.keys() - columns.keys():
+            columns[name] = self.texts(samples[name]) if name in TEXTS else samples[name].copy()
         return record.from_columns(columns)
 
     def facts(self, samples: Samples) -> pa.Table:
         """Samples that need no judging, as rows of alarms."""
-        blank = dict.fromkeys(
-            ("usual", "total", "trials", "score", "start"), np.zeros(len(samples), np.int64)
-        )
-        no = np.zeros(len(samples), bool)
+        zeros, no = np.zeros(len(samples), np.int64), np.zeros(len(samples), bool)
+        blank = dict.fromkeys(("usual", "total", "trials", "score", "start"), zeros)
         return self.table(ALARMS, samples, abnormal=no, firing=no, **blank)
 
 
@@ -114,7 +109,7 @@ class SignalTable:
 
     def sum_by(self, counts: Floats, *columns: str) -> Floats:
         """For each row, the sum over the rows of its step that agree with it in these columns."""
-        order = order_by(*(keys := (self.steps, *map(self.code, self._varied(*columns)))))
+        order = order_by(*(keys := (self.steps, *map(self._code, self._varied(*columns)))))
         window = np.empty_like(order)
         window[order] = heads(*(key[order] for key in keys)).cumsum()
         sums: Floats = np.bincount(window, counts).astype(np.float64)[window]
@@ -163,11 +158,8 @@ class SignalTable:
 
     def merge(self) -> Samples:
         """The samples of `signal_windows` from several partitions, as one would have made them."""
-        signals, labels, coded = (
-            self.context.signals,
-            self.context.labels,
-            self.table["signal"].combine_chunks().dictionary_encode(),
-        )
+        signals, labels = self.context.signals, self.context.labels
+        coded = self.table["signal"].combine_chunks().dictionary_encode()
         names, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
         modes = [signals[name].mode if name in signals else "" for name in names]
         values, sizes, parts = floats(self.table, "value"), floats(self.table, "size"), []
@@ -186,16 +178,20 @@ class SignalTable:
         samples["step"], samples["at"], samples["row"] = self.steps[rows], self._time(at)[rows], rows
         for text, column in texts.items():
             if column:
-                samples[text] = self.code(column).take(rows, mode="clip")
+                samples[text] = self.codes(column, rows)
         return samples
 
-    def code(self, name: str) -> Ints:
+    def codes(self, name: str, rows: Ints) -> Ints:
+        """Clipped, since a column of one text has one code."""
+        return self._code(name).take(rows, mode="clip")
+
+    def _code(self, name: str) -> Ints:
         if name not in self._codes:
             self.name(name, self.table[name])
         return self._codes[name]
 
     def _varied(self, *names: str) -> tuple[str, ...]:
-        return tuple(name for name in dict.fromkeys(names) if name and len(self.code(name)) > 1)
+        return tuple(name for name in dict.fromkeys(names) if name and len(self._code(name)) > 1)
 
     def _time(self, name: str) -> Ints:
         if name not in self._times:
@@ -206,11 +202,11 @@ class SignalTable:
         """The wanted rows by window, and within it by time, whichever way they came; and its first."""
         place, note = self._varied(*place), "".join(self._varied(note))
         if (key := (at, note, *place)) not in self._windows:
-            keys, times = (self.steps, *map(self.code, place)), self._time(at)
+            keys, times = (self.steps, *map(self._code, place)), self._time(at)
             order = order_by(*keys, times)
             window = heads(*(own[order] for own in keys)).cumsum()
             if note and not heads(window, times[order]).all():
-                order = order_by(*keys, times, self.context.labels.hashes(self.code(note)))
+                order = order_by(*keys, times, self.context.labels.hashes(self._code(note)))
             self._windows[key] = order, window
         order, window = self._windows[key]
         return order[wanted := wanted[order]], heads(window[wanted])

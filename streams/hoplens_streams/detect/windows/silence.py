@@ -48,10 +48,8 @@ def silences(known: Reports, reports: Reports, overdue: Mask, firsts: Ints) -> d
     window = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(reports)))
     now = np.maximum.reduceat(reports["reported"] * overdue, firsts)
     longest = np.minimum.reduceat(np.where(overdue, quiet_since(reports), NEVER), firsts)
-    began, waiting = (
-        np.maximum(np.maximum(last, longest), now - LONGEST_MS),
-        np.add.reduceat(overdue * 1, firsts),
-    )
+    began = np.maximum(np.maximum(last, longest), now - LONGEST_MS)
+    waiting = np.add.reduceat(overdue * 1, firsts)
     # An engine may work on all its prompts at once. Once it has streams, those show that it lives.
     first = (reports["arrival"] <= began[window] + _FIRST_PROMPTS_MS) | (last[window] == 0)
     due = overdue & (reports["first"] == NEVER) & first
