@@ -80,7 +80,7 @@ def classify(
     *,
     explain: bool = True,
 ) -> dict[str, Any]:
-    """The columns actor, workload, shared, confidence and reasons."""
+    """The column workload, and if it is to `explain`, actor, shared, confidence and reasons."""
     labels = _Labels.blank(len(tallies), settings, Reasons(len(tallies), wanted=explain))
     for index, rule in enumerate(settings.rules):
         taken = labels.decide(rules.matches(rule, m, tags), rule.workload, 1.0)
@@ -98,9 +98,11 @@ def classify(
         text = "{} requests are in flight at a time, which fits a batch or a crowd"
         labels.reasons.add(enough & parallel & ~labels.decided, text, m["concurrency"])
     labels.reasons.add(~labels.decided & ~enough, "too few requests to tell: {}", m["requests"])
-    return {
-        "actor": pa.array(labels.ACTORS).take(labels.actor),
-        "workload": pa.array(labels.names).take(labels.workload),
+    workloads = {"workload": pa.array(labels.names, pa.string()).take(labels.workload)}
+    if not explain:
+        return workloads
+    return workloads | {
+        "actor": pa.array(labels.ACTORS, pa.string()).take(labels.actor),
         "shared": labels.shared,
         "confidence": labels.confidence,
         "reasons": labels.reasons.column(),

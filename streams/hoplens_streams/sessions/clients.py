@@ -55,7 +55,9 @@ class Clients:
         """Add requests in order. Returns the sessions that ended because one came after a long pause, and
         each request's workload: what `judge` made of its session at the last milestone.
         """
-        known, turns["slot"] = len(self), self._find(keys)
+        known, (examples, inverse) = len(self), distinct(keys)
+        touched = self._find(keys[examples])
+        turns["slot"] = touched[inverse]
         self._append_tags(tags)
         copies, owners = np.empty((2, len(turns)), TALLY), np.empty((2, len(turns)), np.int64)
         blank = np.zeros(1, TALLY)
@@ -65,6 +67,7 @@ class Clients:
         reached = int(turns["milestone"].max()) + 1
 
         def rows(newer: Ints, slots: Ints) -> Ints:
+            """This call's tags and workloads come after those of the known slots."""
             return np.where(newer == NO_ROW, slots, known + newer)
 
         def snapshot(tallies: NDArray[Any], slots: Ints) -> Snapshot:
@@ -72,10 +75,13 @@ class Clients:
 
         paused = [snapshot(copies[0].take(np.arange(ended)), owners[0])] if ended else []
         judged = [judge(snapshot(copies[1, :reached], owners[1]))] if reached else []
-        workloads, tallies = pa.concat_arrays([self._workloads, *judged]), self._tallies[: len(self)]
-        self._workloads = workloads.take(rows(tallies["milestone"], np.arange(len(self))))
-        self._keep_tags(rows(tallies["source"], np.arange(len(self))))
-        tallies["source"] = tallies["milestone"] = NO_ROW
+        workloads = pa.concat_arrays([self._workloads, *judged])
+        sources, milestones = np.tile(np.arange(len(self)), (2, 1))
+        for name, own in (("source", sources), ("milestone", milestones)):
+            own[touched] = rows(self._tallies[name][touched], touched)
+            self._tallies[name][touched] = NO_ROW
+        self._workloads = workloads.take(milestones)
+        self._keep_tags(sources)
         return paused, workloads.take(rows(turns["milestone"], turns["slot"]))
 
     def expire(self, now_ns: int) -> list[Snapshot]:
@@ -131,16 +137,18 @@ class Clients:
         return {f"tally.{name}": array[name] for array in arrays for name in array.dtype.names or ()}
 
     def _find(self, keys: Keys) -> Ints:
-        """Each key's slot. New ones get the next, in which no session is open."""
-        known, coded = len(self), pa.array(np.concatenate([self._keys, keys])).dictionary_encode()
-        self._keys = coded.dictionary.to_numpy()
+        """The slot of each distinct key. New ones get the next, in which no session is open."""
+        known, slots = len(self), np.full(len(keys), NO_ROW)
+        places = pc.index_in(pa.array(self._keys), pa.array(keys))
+        slots[places.drop_null().to_numpy()] = pc.indices_nonzero(places.is_valid())
+        self._keys = np.concatenate([self._keys, keys[new := slots == NO_ROW]])
+        slots[new] = np.arange(known, len(self))
         for array in (self._tallies, self._latest):
             if len(array) < len(self):
                 # In place, since a copy would double the memory for a moment. No view outlives a call.
                 array.resize(len(self) * 9 // 8, refcheck=False)
             array[known : len(self)].view(np.uint8).fill(0)
         self._tallies["deadline"][known : len(self)] = END
-        slots: Ints = coded.indices.to_numpy()[known:]
         return slots
 
     def _copy(self, slots: Ints) -> list[Snapshot]:
@@ -157,6 +165,6 @@ class Clients:
 
     def _keep_tags(self, rows: Ints) -> None:
         self._texts = self._texts.take(rows)
-        same = hash_text(pc.binary_join(self._job_lists, "\0"))
-        examples, self._jobs = distinct(same[jobs := self._jobs[rows]])
-        self._job_lists = self._job_lists.take(jobs[examples])
+        examples, numbers = distinct(hash_text(pc.binary_join(self._job_lists, "\0")))
+        used = np.bincount(jobs := numbers[self._jobs[rows]], minlength=len(examples)) > 0
+        self._jobs, self._job_lists = (used.cumsum() - 1)[jobs], self._job_lists.take(examples[used])

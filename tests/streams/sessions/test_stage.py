@@ -207,3 +207,24 @@ def test_state_of_a_session_that_never_ends_does_not_grow():
         sizes.append(sum(table.nbytes for table in stage.save().values()))
     assert sizes[0] == sizes[2] < 2000
     assert session_table(stage.advance(END))["requests"].to_pylist() == [60_000]
+
+
+def test_each_session_keeps_the_tags_of_its_largest_request_while_others_are_evicted_around_it():
+    rng, stage, written = np.random.default_rng(4), SessionStage(site(max_clients=500)), []
+    numbers, sizes = rng.zipf(1.1, 3 * ROUND) % 3000, rng.permutation(3 * ROUND) + 1
+    tags = {
+        "client": np.array([address(n) for n in numbers]),
+        "route": np.array([f"/{n}/{size}" for n, size in zip(numbers, sizes, strict=True)]),
+        "jobs": pa.array([[f"job-{n}" for n in range(size % 4)] for size in sizes]),
+    }
+    turns = requests(np.arange(3 * ROUND) / 100, 0.0, sizes, **tags)
+    for first in range(0, len(turns), 1000):
+        written += step(stage, turns[first : first + 1000], (first + 1000) / 100).to_pylist()
+    written += session_table(stage.advance(END)).to_pylist()
+    assert {row["state"] for row in written} == {"open", "evicted", "closed"}
+    for row in written:
+        number, size = map(int, row["route"].split("/")[1:])
+        assert (row["client_id"], row["jobs"]) == (address(number), [f"job-{n}" for n in range(size % 4)])
+        assert size >= row["ingress_bytes"] / row["requests"]
+    (busiest,) = (row for row in written if (row["client_id"], row["state"]) == (address(1), "closed"))
+    assert busiest["route"] == f"/1/{sizes[numbers == 1].max()}"
