@@ -26,9 +26,9 @@ class _Digests(dict[bytes | None, bytes]):
 
     def __missing__(self, text: bytes | None) -> bytes:
         digest = blake2b(text or b"", digest_size=8).digest()
-        if len(self) >= MAX_DIGESTS:
-            self.clear()
         if len(text or b"") <= _LONGEST_KEPT:
+            if len(self) >= MAX_DIGESTS:
+                self.clear()
             self[text] = digest
         return digest
 
