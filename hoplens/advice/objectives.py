@@ -15,8 +15,8 @@ from hoplens.prose import objective_sentence
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
 from hoplens_sql.store import Store
-from hoplens_streams.detect.objectives import Minute, _verdict
-from hoplens_streams.detect.windows.requests import OBJECTIVES, _measures, promises
+from hoplens_streams.detect.objectives import Minute, verdict_of
+from hoplens_streams.detect.windows.requests import OBJECTIVES, measures_of, promises
 
 _UNWATCHED = """
 SELECT intervalLengthSum(
@@ -47,7 +47,7 @@ def _judged(subject: str, requests: pd.DataFrame, promised: Objectives, unwatche
         inter_chunk_max_ms=requests["raw_gap_ms"],
     )
     table = pa.Table.from_pandas(columns.astype({"outcome": "string"}))
-    measures = sorted(_measures(table, promised), key=lambda measure: OBJECTIVES.index(measure[0]))
+    measures = sorted(measures_of(table, promised), key=lambda measure: OBJECTIVES.index(measure[0]))
     for name, times, missed, unknown in measures:
         judged = pd.Series(missed)[pd.notna(times) | missed]
         if len(judged) + unknown.sum() < LEAST_REQUESTS:
@@ -55,7 +55,7 @@ def _judged(subject: str, requests: pd.DataFrame, promised: Objectives, unwatche
         limit = getattr(promised, name)
         allowed = limit if name == "error_ratio" else 1 - promised.target
         counts = Minute(0, len(judged), int(missed.sum()), int(unknown.sum()))
-        verdict = _verdict([counts], allowed, 60 * unwatched)
+        verdict = verdict_of([counts], allowed, 60 * unwatched)
         share = Share.of(judged) if len(judged) else Share(0, 0, 1, 0)
         numbers: dict[str, Any] = {"objective": name, "verdict": verdict}
         numbers |= {"missed_share": share.value if len(judged) else None}

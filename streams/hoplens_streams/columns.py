@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct
 
 NO_TIME = -1
 """Stands for a NULL time among nanoseconds."""
@@ -53,6 +54,12 @@ def ranks_in(counts: NDArray[np.integer]) -> NDArray[np.int64]:
     return ranges(np.zeros_like(counts), counts)
 
 
+def joined(*parts: NDArray[np.void]) -> NDArray[np.void]:
+    """Concatenate structured arrays as plain bytes, since NumPy would copy field by field."""
+    kind = parts[0].dtype
+    return np.concatenate([part.view(f"V{kind.itemsize}") for part in parts]).view(kind)
+
+
 def rows_at(table: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
     return table.take(rows) if len(rows) else none_of(table)
 
@@ -90,11 +97,9 @@ def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
 def map_endpoints(table: pa.Table, side: str, describe: Callable[[str, int], str | None]) -> pa.Array:
     """`describe(address, port)` for each row's client or server, called once per distinct endpoint."""
     addresses, ports = table[f"{side}_ip"], integers(table, f"{side}_port")
-    coded = pa.array(mix(hash_text(addresses), ports)).dictionary_encode()
-    examples = np.empty(len(coded.dictionary), np.int64)
-    examples[coded.indices.to_numpy()] = np.arange(len(coded))
+    examples, numbers = distinct(mix(hash_text(addresses), ports))
     names = map(describe, addresses.take(examples).to_pylist(), ports[examples].tolist())
-    return pa.array(names, pa.string()).take(coded.indices)
+    return pa.array(names, pa.string()).take(numbers)
 
 
 def flags(table: pa.Table, name: str) -> NDArray[np.bool_]:

@@ -12,6 +12,7 @@ from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.record import Record
 from hoplens_streams.columns import integers, rows_at, rows_where, with_columns
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import order_by
 from hoplens_streams.seen import COLUMNS, Seen
 from hoplens_streams.stage import State
 
@@ -74,7 +75,8 @@ class Pairing:
         lone, closed, waiting = self._expired(rows, waiting, watermark_ns)
         self._forget(watermark_ns)
         if due.any() or len(waiting) < len(self._waiting):
-            self._waiting, self._fresh = rows_at(rows, waiting), rows_at(rows, fresh[~due])
+            held = rows_at(rows, np.concatenate([waiting, fresh[~due]]))
+            self._waiting, self._fresh = held[: len(waiting)], held[len(waiting) :]
         outer, inner = np.concatenate([outer, lone]), np.concatenate([inner, lone])
         both, outside = outer != inner, rows_at(rows, outer)
         return Paired(
@@ -85,7 +87,7 @@ class Pairing:
         """Each pair's outer row, inner row and time, and the rows that still wait."""
         key, inner = rows["_key"].to_numpy(), rows["_inner"].to_numpy()
         time, start, until = (integers(rows, name) for name in ("time", "start", "_until"))
-        order = waiting[np.lexsort((inner[waiting], time[waiting], key[waiting]))]
+        order = waiting[order_by(key[waiting], time[waiting], inner[waiting])]
         first, second = order[:-1], order[1:]
         fits = (key[first] == key[second]) & (inner[first] != inner[second])
         fits &= np.abs(start[first] - start[second]) <= self._skew_ns
@@ -153,9 +155,7 @@ class Pairing:
             return due
         copy, tap = mix(rows["_key"].to_numpy(), rows["_inner"].to_numpy()), hash_text(rows["tap"])
         time, start = integers(rows, "time"), integers(rows, "start")
-        order = due[np.argsort(copy[due])]
-        if not np.diff(copy[order]).all():
-            order = order[np.lexsort([values[order] for values in (tap, start, time, copy)])]
+        order = due[order_by(copy[due], time[due], start[due], tap[due])]
         copy, tap, time, start = copy[order], tap[order], time[order], start[order]
         known, last = self._seen.latest(copy)
         in_grace = (last["tap"] == _ANY_TAP) & (time - last["until"] + _REMEMBER_NS <= self._grace_ns)

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
+from hoplens_streams.runs import order_by
 
 COLUMNS = {"copy": np.uint64, "tap": np.uint64, "start": np.int64, "until": np.int64}
 _LEAST_MERGED = 4096
@@ -65,7 +66,7 @@ class Seen:
 
 def _merged(run: _Run, more: _Run) -> _Run:
     """Of rows with one `copy`, the later stands last."""
-    order = np.argsort(more["copy"], kind="stable")
+    order = order_by(more["copy"])
     at = np.searchsorted(run["copy"], more["copy"][order], side="right") + np.arange(len(order))
     old = np.ones(len(run["copy"]) + len(at), bool)
     old[at] = False

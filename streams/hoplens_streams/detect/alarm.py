@@ -12,8 +12,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hoplens_streams.detect.runs import latest, ranks
 from hoplens_streams.detect.signals import HOUR, STEP_NS, Floats, Ints, Mask
+from hoplens_streams.runs import latest, ranks
 
 FIRES: Final = 1000
 """Scores are whole thousandths of the threshold, so that sums do not depend on how rows were batched."""

@@ -20,11 +20,11 @@ from hoplens_streams.detect.expect.history import YARDSTICK, History
 from hoplens_streams.detect.expect.peers import Trouble
 from hoplens_streams.detect.expect.profiles import Profiles
 from hoplens_streams.detect.expect.work import Work
-from hoplens_streams.detect.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.detect.signals import HOUR, MINUTE, Floats, Ints, Keys, Mask
 from hoplens_streams.detect.slots import NONE, Columns, Slots
 from hoplens_streams.detect.windows.rows import Labels, Samples
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.stage import State
 
 _LONGEST_BLOCK = 30 * MINUTE

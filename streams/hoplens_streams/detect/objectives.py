@@ -117,7 +117,7 @@ class Budgets:
             "limit_ms": None if name == "error_ratio" else limit,
             "budget_left": _budget_left(budget, minute, allowed, settings.budget_days),
             "unwatched_s": unwatched_s,
-            "verdict": _verdict(hour, allowed, unwatched_s),
+            "verdict": verdict_of(hour, allowed, unwatched_s),
         }
         signal = words = ""
         # A loose objective cannot burn fast even if every request misses it.
@@ -178,7 +178,7 @@ def _budget_left(budget: Budget, minute: Minute, allowed: float, days: int) -> f
     return 1 - missed / (allowed * requests) if requests else None
 
 
-def _verdict(minutes: list[Minute], allowed: float, unwatched_s: float) -> str:
+def verdict_of(minutes: list[Minute], allowed: float, unwatched_s: float) -> str:
     """It is met only if it would be met had every request that was not seen or not judged missed it."""
     requests, missed, unknown = (
         sum([getattr(m, name) for m in minutes]) for name in ("requests", "missed", "unknown")

@@ -12,9 +12,9 @@ from hoplens_streams.detect.alarm import ALTERNATIVES, FIRES, SUSPECT
 from hoplens_streams.detect.causes import of_mode
 from hoplens_streams.detect.expect.block import Block, by_rank
 from hoplens_streams.detect.expect.history import YARDSTICK
-from hoplens_streams.detect.runs import heads, latest
 from hoplens_streams.detect.signals import MINUTE, STEP_S, Floats, Ints, Mask
 from hoplens_streams.detect.slots import Columns, Slots
+from hoplens_streams.runs import heads, latest
 
 COLUMNS: Final[Columns] = {
     "group": (np.uint64, ()),

@@ -20,7 +20,7 @@ from hoplens_schemas.records.windows import (
     WORK_WINDOWS,
 )
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import equals, with_columns
+from hoplens_streams.columns import equals, joined, with_columns
 from hoplens_streams.detect import saved, upgrade
 from hoplens_streams.detect.causes import SIGNALS, read
 from hoplens_streams.detect.causes.engine import busy_with_prompts
@@ -32,7 +32,7 @@ from hoplens_streams.detect.objectives import Budgets
 from hoplens_streams.detect.signals import HOUR, STEP_NS, Floats
 from hoplens_streams.detect.windows import requests
 from hoplens_streams.detect.windows.lists import has_label
-from hoplens_streams.detect.windows.rows import Context, Labels, Samples, SignalTable, joined
+from hoplens_streams.detect.windows.rows import Context, Labels, Samples, SignalTable
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import Stage, State
 
@@ -125,7 +125,7 @@ class DetectStage(Stage):
         parts = [read({} if sampled is None else {REQUEST_WINDOWS: sampled}, context), read(tables, context)]
         if SIGNAL_WINDOWS in tables:
             parts.append(SignalTable(tables[SIGNAL_WINDOWS], context).merge())
-        if len(samples := joined(parts)):
+        if len(samples := joined(*parts)):
             judged = self._judge.judge(samples, context.labels)
             if len(busy := busy_with_prompts(samples, judged.usual, context.labels)):
                 results.append(Batch(ALARMS, context.labels.facts(busy)))

@@ -11,6 +11,7 @@ import numpy as np
 from hoplens_schemas.clock import END, MILLISECOND, SECOND
 from hoplens_streams.enrich.history import START, TIME, History, Ints, Keys, Spans
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import distinct
 
 _LOOK_BACK_NS = 60 * SECOND
 _MOST_ARRIVALS = 32
@@ -46,14 +47,15 @@ class Alignment:
             busy = self._arrivals.count(places[alone], begin - width, last, _MOST_ARRIVALS) == _MOST_ARRIVALS
             around[alone[busy]], until[alone[busy]], alone = begin[busy], known[busy], alone[~busy]
         keys = mix(sources, places, around, until)
-        distinct, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        firsts, inverse = distinct(keys)
+        asked = keys[firsts].tolist()
         if len(self._judged) > _REMEMBERED:
             self._judged = {}
         self._judged_until = int(until.max(initial=self._judged_until))
-        new = firsts[[key not in self._judged for key in distinct.tolist()]]
+        new = firsts[[key not in self._judged for key in asked]]
         found = self._judge(sources[new], places[new], around[new], until[new]) if len(new) else []
         self._judged.update(zip(keys[new].tolist(), found, strict=True))
-        offsets: Ints = np.array([self._judged[key] for key in distinct.tolist()], np.int64)[inverse]
+        offsets: Ints = np.array([self._judged[key] for key in asked], np.int64)[inverse]
         return offsets
 
     def _judge(self, sources: Keys, places: Keys, around: Ints, until: Ints) -> list[int]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.jit import entry, kernel
 from hoplens_streams.columns import ranges
+from hoplens_streams.runs import distinct, order_by
 
 MAX_ROWS = 4_000_000
 """Beyond it the older half is dropped."""
@@ -104,11 +105,9 @@ class History:
         if not len(places):
             return
         new = np.column_stack([columns[name] for name in self._names]).astype(np.int64, copy=False)
-        order = np.lexsort((new[:, START], places))
-        if not np.diff(new[order, START]).all():
-            order = np.lexsort((new[:, TIME], *new.T[:TIME:-1], new[:, START], places))
-        distinct, counts = np.unique(places, return_counts=True)
-        at = self._make_room(distinct, counts)
+        examples, numbers = distinct(places)
+        order = order_by(numbers, new[:, START], *new.T[TIME + 1 :], new[:, TIME])
+        at = self._make_room(places[examples], counts := np.bincount(numbers))
         _merge(self.rows, self._lows[at], self._lows[at] + self._counts[at], new.take(order, axis=0), counts)
         self._counts[at] += counts
 

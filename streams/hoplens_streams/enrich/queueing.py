@@ -20,6 +20,7 @@ from hoplens_streams.columns import NO_TIME, equals, floats, integers, rows_wher
 from hoplens_streams.enrich import history
 from hoplens_streams.enrich.history import START, TIME, History, first_from
 from hoplens_streams.hashing import hash_text
+from hoplens_streams.runs import order_by
 from hoplens_streams.stage import State
 
 HISTORY_NS = 900 * SECOND
@@ -98,8 +99,8 @@ class Queueing:
         ready = integers(self._waiting, "time") < watermark_ns
         if not ready.any():
             return []
-        attempts, self._waiting = rows_where(self._waiting, ready), rows_where(self._waiting, ~ready)
-        attempts = attempts.sort_by([("time", "ascending"), ("id", "ascending")])
+        order = order_by(integers(self._waiting, "time"), self._waiting["id"].to_numpy())
+        attempts, self._waiting = self._waiting.take(order[: ready.sum()]), rows_where(self._waiting, ~ready)
         attempts = _with_queue(attempts, self._queue_ms(attempts, *_wait_of(attempts)))
         return [Batch(ATTEMPTS, ATTEMPTS.conform(attempts))]
 

@@ -8,13 +8,14 @@ from hoplens_schemas.record import Batch
 from hoplens_schemas.records.requests import MATCHED_REQUESTS, REQUESTS
 from hoplens_schemas.records.storage_ops import NODE_STORAGE_EXCHANGES
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers, rows_where, with_columns
+from hoplens_streams.columns import rows_where, with_columns
 from hoplens_streams.enrich.joins import JOINS
 from hoplens_streams.enrich.queueing import Queueing
 from hoplens_streams.enrich.storage_ops import StorageOps
 from hoplens_streams.enrich.storage_time import StorageTime
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.lateness import Watermark
+from hoplens_streams.runs import order_by
 from hoplens_streams.stage import Stage, State
 
 
@@ -61,7 +62,7 @@ class EnrichStage(Stage):
         ready = due < watermark_ns
         if ready.any():
             rows = np.flatnonzero(ready)
-            rows = rows[np.lexsort((integers(self._waiting, "id").view(np.uint64)[rows], due[rows]))]
+            rows = rows[order_by(due[rows], self._waiting["id"].to_numpy()[rows])]
             requests = self._storage_time.join(with_columns(self._waiting.take(rows), time=due[rows]))
             self._waiting = rows_where(self._waiting, ~ready)
             requests = self._queueing.join(requests)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.clock import END
 from hoplens_schemas.jit import entry, kernel
-from hoplens_streams.columns import NO_TIME, ranges
+from hoplens_streams.columns import NO_TIME, joined, ranges
+from hoplens_streams.runs import distinct, heads, order_by
 from hoplens_streams.stage import State
 
 Reducer = Literal["mean", "sum", "max"]
@@ -45,7 +46,7 @@ class Found(NamedTuple):
 def latest(keys: Keys, times: Times, wanted: Keys, at: Times) -> NDArray[np.intp]:
     """For each query, the last row with its key and a time up to its own, or -1. `times` is sorted."""
     found, slots = np.empty(len(wanted), np.int64), np.full(2 << len(wanted).bit_length(), _FREE)
-    order = np.argsort(at, kind="stable")
+    order = order_by(at)
     _sweep(keys.copy(), times.copy(), wanted.copy(), at.copy(), order, slots, np.full(len(slots), -1), found)
     return found
 
@@ -111,8 +112,8 @@ class Timeline:
         """`devices` are unique across places."""
         new = np.empty(len(times), self._sample)
         new["place"], new["device"], new["time"], new["values"] = places, devices, times, values
-        waiting = np.concatenate([self._waiting, new])
-        self._waiting = waiting[np.argsort(waiting["time"], kind="stable")[:MAX_WAITING]]
+        waiting = joined(self._waiting, new)
+        self._waiting = waiting.take(order_by(waiting["time"])[:MAX_WAITING])
         if len(waiting) > MAX_WAITING:
             self._counters["samples_evicted"] += len(waiting) - MAX_WAITING
 
@@ -163,27 +164,26 @@ class Timeline:
         if not due and not (len(self._current) and self._current["time"][0] < stale_before):
             return
         new, self._waiting = self._waiting[:due], self._waiting[due:]
-        samples = np.concatenate([self._current, new])
-        samples = samples[np.argsort(samples["time"], kind="stable")]
+        samples = joined(self._current, new)
+        samples = samples.take(order_by(samples["time"]))
         stale_at = samples["time"] + self._max_age_ns + 1
         unreplaced = latest(samples["device"], samples["time"], samples["device"], stale_at)
         unreplaced = unreplaced == np.arange(len(samples))
         expired = unreplaced & (stale_at < until_ns)
-        current = samples[unreplaced & ~expired]
+        current = samples.compress(unreplaced & ~expired)
         self._current = current[-MAX_DEVICES:]
         if len(current) > MAX_DEVICES:
             self._counters["samples_evicted"] += len(current) - MAX_DEVICES
         places = np.concatenate([new["place"], samples["place"][expired]])
         times = np.concatenate([new["time"], stale_at[expired]])
-        order = np.lexsort((places, times))
-        places, times = places[order], times[order]
-        distinct = np.concatenate([[True], (places[1:] != places[:-1]) | (times[1:] != times[:-1])])
-        self._append(self._reduce(samples, places[distinct], times[distinct]))
+        order = order_by(times, places)
+        order = order.compress(heads(times[order], places[order]))
+        self._append(self._reduce(samples, places[order], times[order]))
 
     def _reduce(self, samples: NDArray[Any], places: Keys, times: Times) -> NDArray[Any]:
         """The state of each place at each time, from the last fresh sample of each of its devices."""
-        devices = samples[np.unique(samples["device"], return_index=True)[1]]
-        devices = devices[np.argsort(devices["place"], kind="stable")]
+        devices = samples.take(distinct(samples["device"])[0])
+        devices = devices.take(order_by(devices["place"]))
         states = np.empty(len(times), self._state)
         states["place"], states["time"] = places, times
         for piece in pieces(places, devices["place"]):
@@ -194,7 +194,7 @@ class Timeline:
             fresh = (rows >= 0) & (at - sampled <= self._max_age_ns)
             values = np.where(fresh[:, None], samples["values"][rows], np.nan)
             known = ~np.isnan(values)
-            starts = np.flatnonzero(np.diff(point, prepend=-1))
+            starts = np.flatnonzero(heads(point))
             oldest = np.minimum.reduceat(np.where(known.any(axis=1), sampled, END), starts)
             states["sampled"][piece] = np.where(oldest == END, NO_TIME, oldest)
             for column, reducer in enumerate(self._reducers):
@@ -219,7 +219,7 @@ class Timeline:
         self._end += len(states)
         if late:
             tail = self._states[first : self._end]
-            tail[:] = tail[np.argsort(tail["time"], kind="stable")]
+            tail[:] = tail.take(order_by(tail["time"]))
         if self._end - self._start > MAX_STATES:
             self._counters["samples_evicted"] += self._end - self._start - MAX_STATES
             self._start = self._end - MAX_STATES

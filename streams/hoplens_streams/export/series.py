@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct
 
 MAX_LABEL_SETS: Final = 2000
 """Of requests, and of attempts, in one worker. Past it, rows count under `OTHER`, so totals stay right."""
@@ -34,10 +35,8 @@ class Series:
         """The counters, and when they last grew. The stalest come first."""
 
     def add(self, labels: Sequence[pa.Array | pa.ChunkedArray], increases: Iterable[Increase]) -> None:
-        hashes = mix(*map(hash_text, labels))
-        _, examples, group, sizes = np.unique(
-            hashes, return_index=True, return_inverse=True, return_counts=True
-        )
+        examples, group = distinct(mix(*map(hash_text, labels)))
+        sizes = np.bincount(group)
         sums = np.zeros(len(examples) * self._width)
         for rows, counter, amount in increases:
             sums += np.bincount(group[rows] * self._width + counter, amount, len(sums))

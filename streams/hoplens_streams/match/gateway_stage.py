@@ -11,12 +11,12 @@ from hoplens_schemas.clock import SECOND
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.legs import LEGS, OPEN_LEGS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import integers, rows_at, rows_where, with_columns
+from hoplens_streams.columns import integers, joined, rows_at, rows_where, with_columns
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
 from hoplens_streams.match.decide import decide, delays
 from hoplens_streams.match.legs import INTERNAL, KEPT, WAITING, is_one_sided, legs_of, sightings_of
-from hoplens_streams.match.memory import Memory, Names, joined
+from hoplens_streams.match.memory import Memory, Names
 from hoplens_streams.match.merged import with_halves
 from hoplens_streams.match.results import results_of
 from hoplens_streams.match.rows import open_attempts

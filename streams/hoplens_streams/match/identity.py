@@ -16,6 +16,7 @@ from hoplens_streams.directory import CACHED_ENDPOINTS, Directory
 from hoplens_streams.discovery import Discovery
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.match.memory import is_known
+from hoplens_streams.runs import distinct
 
 BY_ENDPOINT, BY_DISCOVERY, BY_SITE = range(3)
 """Where the name of a service comes from. Of a request's two legs, the greater wins."""
@@ -136,13 +137,12 @@ class Identity:
 
     def _servers(self, table: pa.Table) -> pa.Table:
         ports = integers(table, "server_port")
-        keys = mix(hash_text(table["server_ip"]), ports)
-        _, examples, places = np.unique(keys, return_index=True, return_inverse=True)
+        examples, numbers = distinct(mix(hash_text(table["server_ip"]), ports))
         found = list(
             map(self._server, table["server_ip"].take(examples).to_pylist(), ports[examples].tolist())
         )
         columns = [pa.array([row[at] for row in found], pa.string()) for at in range(len(_Server._fields))]
-        return pa.Table.from_arrays(columns, _Server._fields).take(places)
+        return pa.Table.from_arrays(columns, _Server._fields).take(numbers)
 
     def _look_up(self, text: str, port: int) -> _Server:
         site, parsed = self._site, _parsed(text)

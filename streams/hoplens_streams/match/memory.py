@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import END, SECOND
 from hoplens_schemas.jit import kernel
 from hoplens_schemas.structs import Struct
-from hoplens_streams.columns import has_column
+from hoplens_streams.columns import has_column, joined
 from hoplens_streams.hashing import hash_text
 from hoplens_streams.stage import State
 
@@ -142,12 +142,6 @@ class Names:
 def is_known(column: pa.ChunkedArray) -> Flags:
     known: Flags = column.is_valid().to_numpy(zero_copy_only=False)
     return known
-
-
-def joined(*parts: Records) -> Records:
-    """As plain bytes, since NumPy would copy field by field."""
-    kind = parts[0].dtype
-    return np.concatenate([part.view(f"V{kind.itemsize}") for part in parts]).view(kind)
 
 
 def as_table(records: Records) -> pa.Table:

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from hoplens_schemas.jit import kernel
 from hoplens_schemas.records.legs import LEGS
-from hoplens_streams.columns import equals, integers, rows_where, with_columns
+from hoplens_streams.columns import equals, integers, joined, rows_where, with_columns
 from hoplens_streams.match.legs import FIRST_HALF, MERGED, RELAYED, SECOND_HALF, legs_of
-from hoplens_streams.match.memory import Names, Records, joined
+from hoplens_streams.match.memory import Names, Records
 from hoplens_streams.match.outcome import UNKNOWN, payload_bytes
+from hoplens_streams.runs import order_by
 
 _BODILESS_BYTES = 100
 _OF_THE_ANSWER = (
@@ -40,7 +41,7 @@ def with_halves(rows: pa.Table, names: Names) -> tuple[pa.Table, Records]:
         more["part"] = np.repeat([FIRST_HALF, SECOND_HALF], len(whole))
         more["order"] = np.tile(legs["order"][doubtful], 2)
         rows, legs = pa.concat_tables([rows, halves]), joined(legs, more)
-    order = np.lexsort((legs["part"], legs["order"], legs["time"]))
+    order = order_by(legs["time"], legs["order"], legs["part"])
     return rows.take(order), legs.take(order)
 
 

@@ -15,6 +15,7 @@ from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, sp
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.match.memory import Flags, Ints, Memory, Names
 from hoplens_streams.match.usual import TINY_BYTES, Answer, Usual, compare
+from hoplens_streams.runs import order_by
 from hoplens_streams.stage import State
 
 _NAMES = pa.array(list(FAILED))
@@ -88,7 +89,7 @@ class Judge:
         (answers["place"],) = self._memory.places(keys)
         answers["model"] = self._models.hashes(rows["model"])
         ties = mix(integers(rows, "seq"), integers(rows, "start"), hash_text(rows["tap"]))
-        order = np.lexsort((ties, answers["time"]))
+        order = order_by(answers["time"], ties)
         ordered = answers.take(order)
         compare(ordered, self._memory.records)
         answers = ordered.take(np.argsort(order))

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import END
 from hoplens_schemas.records.sessions import TAGS, UNKNOWN
 from hoplens_streams.columns import has_column
-from hoplens_streams.detect.runs import distinct, order_by
 from hoplens_streams.detect.signals import Ints, Keys
 from hoplens_streams.hashing import hash_text
+from hoplens_streams.runs import distinct, order_by
 from hoplens_streams.sessions.tally import LATEST, NO_ROW, TALLY, Settings, add_turns
 
 _TEXTS = [field.name for field in TAGS if field.name != "jobs"]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from hoplens_streams.detect.runs import distinct, order_by
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import distinct, order_by
 
 
 class Reasons:

@@ -19,10 +19,10 @@ from hoplens_schemas.records.requests import REQUESTS
 from hoplens_schemas.records.sessions import MEASURES, SESSIONS, TAGS, UNKNOWN
 from hoplens_schemas.site import Site
 from hoplens_streams.columns import equals, floats, integers, rows_at, rows_where, with_columns
-from hoplens_streams.detect.runs import distinct, order_by
 from hoplens_streams.detect.signals import STEP_NS
 from hoplens_streams.hashing import hash_text, mix
 from hoplens_streams.lateness import Watermark
+from hoplens_streams.runs import distinct, order_by
 from hoplens_streams.sessions import pace
 from hoplens_streams.sessions.classify import classify
 from hoplens_streams.sessions.clients import Clients, Snapshot

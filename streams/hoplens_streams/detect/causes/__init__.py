@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from hoplens_schemas.record import Record
+from hoplens_streams.columns import joined
 from hoplens_streams.detect.causes import (
     deploy,
     engine,
@@ -28,7 +29,7 @@ from hoplens_streams.detect.causes import (
 )
 from hoplens_streams.detect.causes.family import Family, Reader
 from hoplens_streams.detect.signals import Mask, Mode
-from hoplens_streams.detect.windows.rows import Context, Samples, SignalTable, joined
+from hoplens_streams.detect.windows.rows import NO_SAMPLES, Context, Samples, SignalTable
 
 _LAYERS = (network, storage, gpu, host, fabric, engine)
 FAMILIES: Final[tuple[Family, ...]] = tuple(
@@ -50,7 +51,7 @@ def read(tables: Mapping[Record, pa.Table], context: Context) -> Samples:
         if record in tables:
             rows = SignalTable(tables[record], context)
             parts += [samples for reader in readers for samples in reader(rows)]
-    return joined(parts)
+    return joined(NO_SAMPLES, *parts)
 
 
 def of_mode(samples: Any, *modes: Mode) -> Mask:

@@ -33,7 +33,7 @@ _CAUSES = (
     Cause(
         "rdma_security",
         170,
-        "Find the sender in roce_flows, and isolate it unless it is a known application's bug.",
+        "Find the sender in rdma_security_signs, and isolate it unless it is a known application's bug.",
     ),
 )
 

@@ -12,11 +12,11 @@ from hoplens_streams.columns import equals, flags, floats
 from hoplens_streams.detect.causes.family import Cause, Family, event, level, state
 from hoplens_streams.detect.causes.load import follows_prompts, not_from_demand
 from hoplens_streams.detect.incidents.scene import Alarm, Finding, Scene
-from hoplens_streams.detect.runs import heads, order_by
 from hoplens_streams.detect.signals import FULL_BATCH, HOUR, MINUTE
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import note_change
 from hoplens_streams.detect.windows.rows import Samples, SignalTable
+from hoplens_streams.runs import heads, order_by
 
 _SLOWDOWNS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
 _WORKS = 0.05

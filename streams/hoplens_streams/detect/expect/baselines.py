@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from hoplens_schemas.records.incidents import BASELINES
 from hoplens_streams.detect.causes import SIGNALS
-from hoplens_streams.detect.runs import heads, order_by, ranks
 from hoplens_streams.detect.signals import HOUR, MINUTE, STEP_NS, Floats, Ints, Keys
 from hoplens_streams.detect.slots import NONE, Columns, Slots
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import heads, order_by, ranks
 
 LEAST_SAMPLES: Final = 12
 WELL_KNOWN: Final = 36

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from hoplens_schemas.clock import SECOND
 from hoplens_streams.detect.expect.block import Block
-from hoplens_streams.detect.runs import order_by
 from hoplens_streams.detect.signals import Floats, Ints, Mask
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import order_by
 
 MAX_CLIENTS: Final = 50_000
 """Pairs of client and service in one partition."""

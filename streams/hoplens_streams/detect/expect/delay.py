@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hoplens_streams.detect.expect.baselines import RECENT, Baselines
 from hoplens_streams.detect.expect.shape import QUICK, Shape
-from hoplens_streams.detect.runs import heads
 from hoplens_streams.detect.signals import Floats, Ints, Mask
+from hoplens_streams.runs import heads
 
 MOST_MISSES: Final = 0.5
 """Where more prompts than this are computed in full, their own times show a delay."""

@@ -11,9 +11,9 @@ from hoplens_streams.detect import saved
 from hoplens_streams.detect.expect.baselines import Baselines
 from hoplens_streams.detect.expect.block import Block
 from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile, Trouble
-from hoplens_streams.detect.runs import heads
 from hoplens_streams.detect.signals import Ints, Keys
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import heads
 from hoplens_streams.stage import State
 
 MAX_PROFILES: Final = 4096

@@ -9,10 +9,10 @@ from hoplens_streams.detect.expect.history import open_baselines
 from hoplens_streams.detect.expect.peers import POOLED, Facts, Profile
 from hoplens_streams.detect.expect.profiles import MAX_PROFILES, Profiles, by_profile
 from hoplens_streams.detect.expect.shape import Shape
-from hoplens_streams.detect.runs import heads, order_by, ranks
 from hoplens_streams.detect.signals import FULL_BATCH, MINUTE, Floats, Ints, Mask
 from hoplens_streams.detect.slots import NONE
 from hoplens_streams.hashing import mix
+from hoplens_streams.runs import heads, order_by, ranks
 
 _POOLED_PER_STEP = 16
 _SETTLED = 2 * MINUTE

@@ -32,9 +32,9 @@ from hoplens_streams.detect.causes import SIGNALS
 from hoplens_streams.detect.held import Held
 from hoplens_streams.detect.incidents.scene import Fact, Scene
 from hoplens_streams.detect.incidents.tracker import Knowledge, Tracker
-from hoplens_streams.detect.runs import distinct, heads, order_by
 from hoplens_streams.detect.signals import STEP_NS, step_of
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct, heads, order_by
 from hoplens_streams.stage import Stage, State
 
 _REQUESTS_KEPT_NS = 150 * SECOND

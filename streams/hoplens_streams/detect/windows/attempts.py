@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.record import Batch
 from hoplens_schemas.records.windows import REPLICA_WINDOWS, WORK_WINDOWS
-from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, rows_where
+from hoplens_streams.columns import NO_TIME, equals, flags, floats, integers, joined, rows_where
 from hoplens_streams.detect import saved
 from hoplens_streams.detect.held import split
-from hoplens_streams.detect.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, MINUTE, STEP_S, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.detect.windows.lists import has_label
 from hoplens_streams.detect.windows.memory import Memory
 from hoplens_streams.detect.windows.overlaps import KEPT, NEVER, REPORT, Overlaps, Reports
 from hoplens_streams.detect.windows.peers import NAMES, identities
-from hoplens_streams.detect.windows.rows import joined
 from hoplens_streams.detect.windows.silence import LONGEST_MS, is_overdue, output_as_of, silences
 from hoplens_streams.discovery import Discovery
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct, heads, latest, order_by, ranks
 from hoplens_streams.stage import State
 
 MAX_REPORTS: Final = 2_000_000
@@ -59,7 +58,7 @@ class Attempts:
         if not len(ended) and not len(opened) and not len(self._samples):
             return []
         parts = (read(own) for own, read in ((ended, _ended_reports), (opened, _open_reports)) if len(own))
-        marks = self._add(new := joined(list(parts), REPORT))
+        marks = self._add(new := joined(self._reports[:0], *parts))
         overlaps = Overlaps(self._reports, np.append(new["arrival"], floats(self._samples, "arrival")).min())
         results = []
         if len(new):
@@ -95,7 +94,7 @@ class Attempts:
     def _add(self, new: Reports) -> dict[str, NDArray[Any]]:
         """Say which reports are their attempt's first, its first with output, and its last of their step."""
         again = pc.is_in(pa.array(self._reports["id"]), pa.array(new["id"])).to_numpy(zero_copy_only=False)
-        reports = joined([self._reports.compress(again), new], REPORT)
+        reports = joined(self._reports.compress(again), new)
         # Two taps may report an attempt, so an open report can come after the last.
         order = order_by(*(reports[name] for name in ("id", "step", "reported", "arrival")))
         reports = reports.take(order)
@@ -114,7 +113,7 @@ class Attempts:
         if (same := waits & ~(first | heads(waits, reports["arrival"], reports["bytes"]))).any():
             reports["step"] = steps[latest(~same)]
             reports = reports.compress(~np.roll(same, -1))
-        self._reports = joined([self._reports.compress(~again), reports], REPORT)
+        self._reports = joined(self._reports.compress(~again), reports)
         return dict(zip(("arrivals", "answered", "current"), marks[:, len(order) - len(new) :], strict=True))
 
     def _choose(self, ended: pa.Table, reports: Reports, names: pa.Table, rows: Ints) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoplens_streams.columns import ranges
-from hoplens_streams.detect.runs import heads, order_by, running_max
 from hoplens_streams.detect.signals import MINUTE, STEP_S, Floats, Ints, Keys, Mask
+from hoplens_streams.runs import heads, order_by, running_max
 
 KEPT: Final = 2 * MINUTE
 """Steps for which an attempt that has ended still counts as another's neighbour."""

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hoplens_streams.columns import integers
-from hoplens_streams.detect.runs import heads
 from hoplens_streams.detect.signals import Ints, step_of
 from hoplens_streams.detect.windows.memory import Memory, as_of
 from hoplens_streams.discovery import Discovery
+from hoplens_streams.runs import heads
 
 NAMES = ("service", "node", "replica", "model", "version")
 

@@ -12,9 +12,9 @@ from hoplens_schemas.records.windows import OBJECTIVE_WINDOWS, REQUEST_WINDOWS
 from hoplens_schemas.site import Site
 from hoplens_schemas.site.workloads import Objectives
 from hoplens_streams.columns import equals, flags, floats, has_column, integers
-from hoplens_streams.detect.runs import distinct, heads, order_by, ranks
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Mask, step_of, time_of
 from hoplens_streams.hashing import hash_text, mix
+from hoplens_streams.runs import distinct, heads, order_by, ranks
 
 OBJECTIVES: Final = ("ttft_ms", "chunk_gap_ms", "error_ratio")
 BINS_PER_E: Final = 100
@@ -60,7 +60,7 @@ def objective_windows(table: pa.Table, site: Site) -> pa.Table:
     steps, parts = _steps(table), [OBJECTIVE_WINDOWS.empty()]
     for (owner, name), objectives in promises(site).items():
         its = equals(table, owner, name)
-        for objective, ms, missed, unknown in _measures(table, objectives) if its.any() else ():
+        for objective, ms, missed, unknown in measures_of(table, objectives) if its.any() else ():
             rows = np.flatnonzero(its & (~np.isnan(ms) | missed | unknown))
             bins = np.where(ms[rows] > 0, np.round(BINS_PER_E * np.log(np.fmax(ms[rows], 1e-3))), NO_BIN)
             columns = _count(steps[rows], bins.astype(np.int64), missed[rows], unknown[rows])
@@ -70,7 +70,7 @@ def objective_windows(table: pa.Table, site: Site) -> pa.Table:
     return pa.concat_tables(parts)
 
 
-def _measures(table: pa.Table, objectives: Objectives) -> Iterator[tuple[str, Floats, Mask, Mask]]:
+def measures_of(table: pa.Table, objectives: Objectives) -> Iterator[tuple[str, Floats, Mask, Mask]]:
     """Each objective with its latencies, which requests missed it, and which cannot be judged."""
     failed, unsure = flags(table, "failed"), table["failed"].is_null().to_numpy()
     if objectives.error_ratio is not None:

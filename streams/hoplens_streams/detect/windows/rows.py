@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from hoplens_schemas.record import Record
 from hoplens_schemas.records.windows import ALARMS
 from hoplens_schemas.site import Site
-from hoplens_streams.columns import floats, integers
-from hoplens_streams.detect.runs import heads, order_by, ranks
+from hoplens_streams.columns import floats, integers, joined
 from hoplens_streams.detect.signals import MAX_SAMPLES, Floats, Ints, Keys, Mask, Signal, step_of, time_of
 from hoplens_streams.detect.windows.memory import Memory
 from hoplens_streams.directory import Directory
 from hoplens_streams.hashing import hash_text
+from hoplens_streams.runs import heads, order_by, ranks
 
 TEXTS: Final = ("signal", "group", "node", "subject", "kind", "workload", "note")
 SAMPLE: Final = np.dtype(
@@ -33,6 +33,7 @@ that it stands for, and what `count` holds depends on the signal's mode. Of a pr
 after room came free in the batch, or 0."""
 
 Samples = NDArray[Any]
+NO_SAMPLES: Final = np.zeros(0, SAMPLE)
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
@@ -171,7 +172,7 @@ class SignalTable:
             samples["signal"] = np.array([labels.ranks.get(name, 0) for name in names])[codes[rows]]
             samples["value"], samples["size"] = sums.get("value", values[rows]), sums.get("size", sizes[rows])
             parts.append(samples)
-        return joined(parts)
+        return joined(NO_SAMPLES, *parts)
 
     def _samples(self, rows: Ints, at: str, **texts: str) -> Samples:
         samples = _blank_sample(self.context.labels.blank).repeat(len(rows))
@@ -236,9 +237,3 @@ def _reduce(
     if size is not None:
         sums["size"] = np.add.reduceat(np.fmax(size[rows], 0), firsts)
     return chosen, sums
-
-
-def joined(parts: list[NDArray[Any]], dtype: np.dtype[Any] = SAMPLE) -> NDArray[Any]:
-    """As bytes, since NumPy copies field by field otherwise."""
-    raw = [np.frombuffer(part, np.uint8) for part in parts if len(part)]
-    return np.concatenate(raw).view(dtype) if raw else np.zeros(0, dtype)

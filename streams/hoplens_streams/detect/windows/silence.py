@@ -4,9 +4,9 @@ from typing import Final
 
 import numpy as np
 
-from hoplens_streams.detect.runs import running_max
 from hoplens_streams.detect.signals import Floats, Ints, Mask
 from hoplens_streams.detect.windows.overlaps import NEVER, Reports
+from hoplens_streams.runs import running_max
 
 LONGEST_MS: Final = 60_000
 """A longer silence counts as this long."""

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hoplens_streams.detect.runs import distinct, order_by
+from hoplens_streams.runs import distinct, order_by
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hoplens_streams.detect.signals import Ints, Mask
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 _FEW = 600
 """Up to so many rows, lexsort's single call is the quicker."""
