@@ -57,6 +57,8 @@ def packets(
     listen: live_options.Listen = None,
 ) -> None:
     """Measure requests, connections and bursts at taps, and publish the rows. No payload leaves."""
+    # Arrow's own allocator keeps 25 MB more, and has the kernel clear huge pages again and again.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from hoplens_collectors.packets.live_share import parse_share
     from hoplens_collectors.packets.taps import parse_taps
     from hoplens_schemas.site import load_site

@@ -18,7 +18,7 @@ from hoplens_schemas.clock import END
 from hoplens_schemas.record import Report
 from hoplens_schemas.site import Site
 
-_LOOK_AHEAD = 16
+_LOOK_AHEAD, _MOST_HELD_BYTES = 16, 16 << 20
 
 
 def recording_name(captures: Mapping[str, Capture], site: Site) -> str:
@@ -37,13 +37,20 @@ def counted(tap: str, blocks: Iterator[Frames], stop: threading.Event | None) ->
 
 def with_span(reports: Iterator[Report]) -> tuple[Iterator[Report], dict[str, str]]:
     """The same reports, and labels that tell workers which other taps' recordings this one overlaps."""
-    ahead = list(islice(reports, _LOOK_AHEAD))
+    ahead, size = [], 0
+    for report in islice(reports, _LOOK_AHEAD):
+        ahead.append(report)
+        if (
+            size := size + sum(batch.table.get_total_buffer_size() for batch in report.batches)
+        ) > _MOST_HELD_BYTES:
+            break
     columns = (batch.table["time"] for report in ahead for batch in report.batches if len(batch.table))
     times = [end.value for column in columns for end in pc.min_max(column).values()]
     labels = {"begins_ns": str(min(times))} if times else {}
     if times and ahead[-1].watermark_ns == END:
         labels["ends_ns"] = str(max(times))
-    return chain(ahead, reports), labels
+    # A list's iterator lets go of it at its end, which `chain` would not.
+    return chain(iter(ahead), reports), labels
 
 
 def _until_stopped(blocks: Iterator[Frames], stop: threading.Event) -> Iterator[Frames]:

@@ -5,13 +5,18 @@ import signal
 import struct
 import subprocess
 import sys
+import weakref
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from backports import zstd
 
 from hoplens import demo
+from hoplens_collectors.packets.live_files import with_span
 from hoplens_collectors.publish.recording import read_recording
 from hoplens_schemas.clock import END, SECOND
+from hoplens_schemas.record import Batch, Report
 from hoplens_schemas.records.exchanges import EXCHANGES
 from tests.support import packets
 from tests.support.cli import hoplens, query
@@ -133,3 +138,18 @@ def test_a_pipe_s_times_follow_a_clock_that_is_set_by_much(tmp_path, taps, step_
     if timestamps:
         across = "capture_end" if followed_s else "complete"
         assert [row["ending"] for row in found] == ["complete", across, "complete"]
+
+
+def test_looking_for_a_recording_s_span_holds_few_rows_and_lets_go_of_them():
+    made = []
+
+    def reports():
+        for number in range(20):
+            table = pa.table({"time": pa.array(np.full(1 << 20, number + 1), pa.timestamp("ns"))})
+            made.append(weakref.ref(table))
+            yield Report([Batch(EXCHANGES, table)], number)
+
+    same, labels = with_span(reports())
+    assert (len(made), labels) == (3, {"begins_ns": "1"})
+    assert [next(same).watermark_ns for _ in range(5)] == [0, 1, 2, 3, 4]
+    assert [table() is None for table in made] == [True, True, True, True, False]
