@@ -22,8 +22,10 @@ class Partial(NamedTuple):
     known: NDArray[np.bool_]
 
 
-def to_arrow(column: Partial | NDArray[Any], kind: pa.DataType) -> pa.Array:
+def to_arrow(column: Partial | text.Coded | NDArray[Any], kind: pa.DataType) -> pa.Array:
     """A copy, since the engine writes over its tables. NaN becomes NULL."""
+    if isinstance(column, text.Coded):
+        return column.spelt()
     values, known = column if isinstance(column, Partial) else (column, None)
     if values.dtype.kind == "f":
         known = values == values

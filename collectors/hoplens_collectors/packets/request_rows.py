@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hoplens_collectors.packets import names, text
 from hoplens_collectors.packets.columns import Columns, Partial, ends, milliseconds
 from hoplens_collectors.packets.state import exchange, flow
+from hoplens_collectors.packets.text import Coded
 from hoplens_schemas.clock import MILLISECOND
 from hoplens_schemas.site import Site
 
@@ -18,6 +18,7 @@ _HTTP_OF_GRPC = np.array(
     [0, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401, 500]
 )
 _FIRST_FAILURE = 300
+_FIRST_WRITES = np.tri(exchange.WRITES + 1, exchange.WRITES, -1, bool)
 _SMALL_HEADERS, _FULL_RECORD = 160, 16_360
 
 
@@ -36,19 +37,16 @@ class RequestColumns:
             | _errors(rows)
             | _trace(rows["trace"])
             | {
-                "ending": text.names(rows["ending"], exchange.ENDINGS),
+                "ending": Coded(rows["ending"], exchange.ENDINGS),
                 "lead_bytes": Partial(rows["first_request_piece"], _may_be_two(rows)),
                 "end_marked": rows["terminated"],
-                "tenant": text.texts(rows["tenant"], self._names.tenant),
+                "tenant": text.coded(rows["tenant"], self._names.tenant),
                 "forwarded_for": text.spread(text.addresses(rows["forwarded"][has_forwarded]), has_forwarded),
                 "client_rtt_ms": milliseconds(rows["client_rtt"]),
                 "server_rtt_ms": milliseconds(rows["server_rtt"]),
                 "chunk_times_us": _write_times(rows),
             }
-            | {
-                n: Partial(rows[n], rows[n] != 0)
-                for n in ("first_byte", "microburst", "request_id", "response_id")
-            }
+            | {n: _unless_zero(rows[n]) for n in ("first_byte", "microburst", "request_id", "response_id")}
             | {
                 n: Partial(rows[n], rows[n] >= 0)
                 for n in ("status", "grpc_status", "prompt_tokens", "output_tokens")
@@ -59,26 +57,32 @@ class RequestColumns:
         return self._described(rows, self._open_models)
 
     def _described(self, rows: NDArray[np.void], models: names.Bounded) -> Columns:
-        paths, at = text.distinct(rows["route"])
+        paths, route_at = text.distinct(rows["route"])
         routes = [*map(self._names.route, paths), names.Route(None, False)]
-        agents = text.texts(rows["agent"], self._names.agent)
-        codes, method_at = np.unique(rows["method"], return_inverse=True)
-        methods = text.names(method_at, [names.method(int(c).to_bytes(8, signed=True)) for c in codes])
+        agent = text.coded(rows["agent"], self._names.agent)
+        codes = pa.array(rows["method"].copy()).dictionary_encode()
+        methods = [names.method(code.to_bytes(8, signed=True)) for code in codes.dictionary.to_pylist()]
+        method = Coded(codes.indices.to_numpy(), methods)
         streams = (rows["kind"] == exchange.STREAM) & (rows["protocol"] != flow.GRPC)
-        probe = np.array([route.is_probe for route in routes])[at] & ~streams
-        probe |= _among(agents, names.PROBE_AGENTS) | _among(methods, names.PROBE_METHODS)
+        probe = np.take([route.is_probe for route in routes], route_at) & ~streams
+        probe |= agent.among(names.PROBE_AGENTS) | method.among(names.PROBE_METHODS)
         # An API that nobody listed may answer with the model's own words, and "model" may be one of them.
-        listed = np.array([not (route.text or "").endswith(f"/{names.MASK}") for route in routes])[at]
+        listed = np.take([not (route.text or "").endswith(f"/{names.MASK}") for route in routes], route_at)
         return ends(rows["ends"]) | {
-            "protocol": text.names(rows["protocol"], flow.PROTOCOLS),
-            "kind": text.names(np.where(probe, exchange.PROBE, rows["kind"]), exchange.KINDS),
-            "method": methods,
-            "route": text.names(at, [route.text for route in routes]),
-            "user_agent": agents,
+            "protocol": Coded(rows["protocol"], flow.PROTOCOLS),
+            "kind": Coded(np.where(probe, exchange.PROBE, rows["kind"]), exchange.KINDS),
+            "method": method,
+            "route": Coded(route_at, [route.text for route in routes]),
+            "user_agent": agent,
             "model": _models(rows, listed, models),
-            "first_content": Partial(rows["first_content"], rows["first_content"] != 0),
-            "last_content": Partial(rows["last_content"], rows["last_content"] != 0),
+            "first_content": _unless_zero(rows["first_content"]),
+            "last_content": _unless_zero(rows["last_content"]),
         }
+
+
+def _unless_zero(values: NDArray[np.int64]) -> Partial:
+    values = values.copy()
+    return Partial(values, values != 0)
 
 
 def _may_be_two(rows: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -87,12 +91,7 @@ def _may_be_two(rows: NDArray[np.void]) -> NDArray[np.bool_]:
     return two & (lead > _SMALL_HEADERS) & (lead < _FULL_RECORD)
 
 
-def _among(values: pa.Array, choices: list[str]) -> NDArray[np.bool_]:
-    found: NDArray[np.bool_] = pc.is_in(values, pa.array(choices)).to_numpy(zero_copy_only=False)
-    return found
-
-
-def _models(rows: NDArray[np.void], listed: NDArray[np.bool_], models: names.Bounded) -> pa.Array:
+def _models(rows: NDArray[np.void], listed: NDArray[np.bool_], models: names.Bounded) -> Coded:
     """A name that a successful answer gave, or one in a request that an earlier such answer gave."""
     raw, at = text.distinct(rows["model"])
     spelt = [*map(names.model, raw), None]
@@ -101,13 +100,15 @@ def _models(rows: NDArray[np.void], listed: NDArray[np.bool_], models: names.Bou
     succeeded = (rows["status"] < _FIRST_FAILURE) & ~(rows["error_in_body"] & (rows["chunks"] == 0))
     confirmed = rows["model_confirmed"] & succeeded & listed
     known_from = np.array([0 if name in models.known else len(rows) for name in spelt])
-    new, first = np.unique(at[confirmed], return_index=True)
-    for place, row in sorted(zip(new, np.flatnonzero(confirmed)[first], strict=True), key=lambda it: it[1]):
+    # Most names are known already.
+    news = np.flatnonzero(confirmed & (known_from > 0)[at] & (at < len(raw)))
+    new, first = np.unique(at[news], return_index=True)
+    for place, row in sorted(zip(new, news[first], strict=True), key=lambda it: it[1]):
         spelt[place] = models(spelt[place])
         if spelt[place] != names.OTHER:
             known_from[place] = min(known_from[place], row)
     named = confirmed | (np.arange(len(rows)) >= known_from[at])
-    return text.names(np.where(named, at, len(raw)), spelt)
+    return Coded(np.where(named, at, len(raw)), spelt)
 
 
 def _chunks(rows: NDArray[np.void]) -> Columns:
@@ -138,7 +139,7 @@ def _errors(rows: NDArray[np.void]) -> Columns:
 
 
 def _trace(raw: NDArray[np.int8]) -> Columns:
-    span = np.ascontiguousarray(raw[:, exchange.TRACE_SPAN_AT : exchange.TRACE_FLAGS_AT]).view(">u8")[:, 0]
+    span = raw[:, exchange.TRACE_SPAN_AT : exchange.TRACE_FLAGS_AT].view(">u8")[:, 0].astype(np.uint64)
     return {
         "trace_id": text.hex_digits(raw[:, : exchange.TRACE_SPAN_AT]),
         "parent_span_id": Partial(span, span != 0),
@@ -149,5 +150,5 @@ def _trace(raw: NDArray[np.int8]) -> Columns:
 def _write_times(rows: NDArray[np.void]) -> pa.Array:
     counts: NDArray[Any] = np.minimum(rows["written"], exchange.WRITES)
     offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
-    times = rows["writes"][np.arange(exchange.WRITES) < counts[:, None]]
+    times = text.packed(rows["writes"])[_FIRST_WRITES.take(counts, axis=0)]
     return pa.ListArray.from_arrays(offsets, times.view(np.uint32))

@@ -15,6 +15,7 @@ from hoplens_collectors.packets.request_rows import RequestColumns
 from hoplens_collectors.packets.state import exchange, flow
 from hoplens_collectors.packets.state.fabric import RATE_BIN_NS
 from hoplens_collectors.packets.state.packet import TCP, Address
+from hoplens_collectors.packets.text import Coded
 from hoplens_schemas.clock import MICROSECOND, MILLISECOND, SECOND
 from hoplens_schemas.record import Batch, Record
 from hoplens_schemas.records.bursts import MICROBURSTS, PORT_RATES
@@ -83,7 +84,9 @@ class RowMaker:
 
     def _port(self, rows: NDArray[np.void]) -> Columns:
         return {
-            "port": pc.coalesce(text.names(rows["named"], self._port_names), text.addresses(rows["address"])),
+            "port": pc.coalesce(
+                Coded(rows["named"], self._port_names).spelt(), text.addresses(rows["address"])
+            ),
             "rate_bps": np.where(
                 rows["bytes_per_ns"] > 0, np.round(rows["bytes_per_ns"] * 8 * SECOND), np.nan
             ),
@@ -121,8 +124,8 @@ def open_exchanges(engine: Any, tables: dict[str, NDArray[np.void]]) -> pa.Table
 def _operations(rows: NDArray[np.void]) -> Columns:
     finished = np.isin(rows["ending"], (exchange.COMPLETE, exchange.QUIET))
     return ends(rows["ends"]) | {
-        "protocol": text.names(rows["protocol"], _STORAGE_PROTOCOLS),
-        "operation": text.names(rows["operation"], exchange.OPERATIONS),
+        "protocol": Coded(rows["protocol"], _STORAGE_PROTOCOLS),
+        "operation": Coded(rows["operation"], exchange.OPERATIONS),
         "bytes": rows["moved"],
         "latency_ms": np.where(
             finished & ~rows["blind"], np.maximum(rows["end"] - rows["start"], 0) / MILLISECOND, np.nan
@@ -137,13 +140,13 @@ def _connections(rows: NDArray[np.void]) -> Columns:
     to_client, to_server = (milliseconds(side["round_trip"]["least"]) for side in (server, client))
     columns = {
         "end": rows["last"],
-        "transport": text.names((rows["transport"] == TCP).astype(int), ("udp", "tcp")),
+        "transport": Coded((rows["transport"] == TCP).astype(int), ("udp", "tcp")),
         "vlan": Partial(rows["vlan"], rows["vlan"] > 0),
         "network": np.where(client["seen"], client["network"], server["network"]),
         "initial_seq": Partial(client["initial_seq"], client["sent_syn"]),
-        "purpose": text.names(rows["purpose"], flow.PURPOSES),
-        "protocol": text.names(rows["protocol"], flow.PROTOCOLS),
-        "state": text.names(rows["state"], flow.STATES),
+        "purpose": Coded(rows["purpose"], flow.PURPOSES),
+        "protocol": Coded(rows["protocol"], flow.PROTOCOLS),
+        "state": Coded(rows["state"], flow.STATES),
         "payload_bytes": client["bytes"] + server["bytes"],
         "client_rtt_ms": to_client,
         "server_rtt_ms": to_server,

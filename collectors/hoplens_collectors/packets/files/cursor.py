@@ -13,7 +13,7 @@ from hoplens_collectors.packets.state.packet import frame_at
 from hoplens_schemas.jit import kernel
 
 _MAX_FRAMES = 1 << 17
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 4096
 _LINES_PER_RECORD = 6
 
 

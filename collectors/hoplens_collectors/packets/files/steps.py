@@ -64,9 +64,9 @@ class SteadyClock:
                 steps = self._witnessed["step"][np.searchsorted(self._witnessed["number"], jumps["number"])]
             if total:
                 frames.index["time"] -= total
-            for first, size in zip(
-                jumps["number"][steps != 0].tolist(), steps[steps != 0].tolist(), strict=True
-            ):
+            for first, size in zip(jumps["number"].tolist(), steps.tolist(), strict=True):
+                if not size:
+                    continue
                 if self._capture.is_live and abs(total + size) > SET_BACK_NS:
                     # Corrected times would stay that far from every other collector's.
                     yield from (frames[: first - number], CLOCK_STEP)
@@ -118,9 +118,8 @@ def _with_jumps(capture: Capture, again: bool) -> Iterator[tuple[Frames, NDArray
                 frames, held, places = frames[:cut], join([frames[cut:]]), places[places < late[0]]
             if len(places):
                 jumps = _examine([before, frames, held], times, places, number - len(before))
-        before = join(
-            [before[max(len(before) + len(frames) - _CONTEXT_FRAMES, 0) :], frames[-_CONTEXT_FRAMES:]]
-        )
+        lacking = _CONTEXT_FRAMES - len(frames)
+        before = join([before[-lacking:], frames] if lacking > 0 else [frames[-_CONTEXT_FRAMES:]])
         number += len(frames)
         yield frames, jumps
 
