@@ -2,12 +2,12 @@
 
 from typing import Final
 
-from hoplens_collectors.packets.ahead import decode_next
+from hoplens_collectors.packets.ahead import decode_ahead
 from hoplens_collectors.packets.fabric.bursts import sweep_ports, weigh
 from hoplens_collectors.packets.fabric.pfc import handle_pause, sweep_pauses
 from hoplens_collectors.packets.fabric.queue_pairs import sweep_pairs
 from hoplens_collectors.packets.fabric.roce import ROCE_PORT, handle_roce
-from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, zero
+from hoplens_collectors.packets.jit.octets import Bytes, bytes_of, copy, rarely, zero
 from hoplens_collectors.packets.jit.pools import NONE, bucket_at
 from hoplens_collectors.packets.slices.keep import keep_headers
 from hoplens_collectors.packets.state.engine import (
@@ -17,7 +17,6 @@ from hoplens_collectors.packets.state.engine import (
     Engine,
     emit,
     packet_of,
-    recent_slot,
 )
 from hoplens_collectors.packets.state.exchange import exchange_at
 from hoplens_collectors.packets.state.fabric import port_at
@@ -44,13 +43,14 @@ def run(engine: Engine, data: Bytes, until: int) -> bool:
 
     Returns False if it stopped for its rows to be taken. Calling it again goes on from there.
     """
-    engine.crowded = False
+    engine.crowded, engine.burst = False, NONE
     _check_tables(engine)
-    while engine.cursor < engine.frames.count:
-        while engine.decoded < min(engine.cursor + LOOK_AHEAD, engine.frames.count):
-            decode_next(engine, data)
-        if not _take_packet(engine) or engine.crowded:
+    count = engine.frames.count
+    for number in range(engine.decoded, count + LOOK_AHEAD):
+        if engine.cursor + LOOK_AHEAD == number and rarely(not _take_packet(engine) or engine.crowded):
             return False
+        if number < count:
+            decode_ahead(engine, data, number)
     return _end(engine) if until == END else _advance(engine, until)
 
 
@@ -61,7 +61,6 @@ def _check_tables(engine: Engine) -> None:
     flow_at(engine.flows, NONE)
     port_at(engine.ports, NONE)
     exchange_at(engine.exchanges, NONE)
-    recent_slot(engine, engine.packet)
 
 
 @inlined
@@ -71,10 +70,10 @@ def _take_packet(engine: Engine) -> bool:
     content = Bytes(packet.content_address, packet.content_size)
     # It moves on first, so that a frame that raises an error is not taken again.
     engine.cursor += 1
-    if engine.stamps != CAPTURE_STAMPS:
+    if rarely(engine.stamps != CAPTURE_STAMPS):
         apply_hardware_time(engine, content)
     packet.time = min(max(packet.time - engine.clock_offset, 1), LATEST_TIME)
-    if not engine.now - _DISORDER_NS <= packet.time < engine.next_tick_time or engine.stepping:
+    if rarely(not engine.now - _DISORDER_NS <= packet.time < engine.next_tick_time or engine.stepping):
         if abs(packet.time - engine.now) > _DISORDER_NS:
             _judge_jump(engine)
         if (packet.time >= engine.next_tick_time or engine.stepping) and not _advance(engine, packet.time):
@@ -82,8 +81,10 @@ def _take_packet(engine: Engine) -> bool:
             return False
     engine.now = max(engine.now, packet.time)
     _count(engine.counts, packet)
-    engine.burst = NONE
-    _handle(engine, content)
+    if rarely(packet.layer != DONE or packet.transport != TCP):
+        _handle_other(engine, content)
+    else:
+        handle_tcp(engine, content)
     if engine.ring.pages.capacity:
         keep_headers(engine.ring, packet, content, frame_at(engine.frames, engine.cursor - 1).link_type)
     engine.burst = NONE
@@ -100,12 +101,10 @@ def _count(counts: Counts, packet: Packet) -> None:
     counts.bad_times += packet.bad_time
 
 
-@inlined
-def _handle(engine: Engine, frame: Bytes) -> None:
+@kernel
+def _handle_other(engine: Engine, frame: Bytes) -> None:
     packet, layer = engine.packet, engine.packet.layer
-    if layer == DONE and packet.transport == TCP:
-        handle_tcp(engine, frame)
-    elif layer == DONE:
+    if layer == DONE:
         roce = packet.destination_port == ROCE_PORT
         if roce and not handle_roce(engine, frame):
             engine.counts.undecoded += 1

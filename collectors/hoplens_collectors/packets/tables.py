@@ -15,7 +15,7 @@ from hoplens_collectors.packets.app.reading import name_code
 from hoplens_collectors.packets.jit.pools import Bucket
 from hoplens_collectors.packets.jit.structs import Struct, attach
 from hoplens_collectors.packets.state import fabric
-from hoplens_collectors.packets.state.engine import OUTPUT_ROWS, STAMPS, Counts, Engine, Recent, Rule
+from hoplens_collectors.packets.state.engine import CACHE_ROWS, OUTPUT_ROWS, STAMPS, Counts, Engine, Rule
 from hoplens_collectors.packets.state.exchange import Exchange, Start, Summary
 from hoplens_collectors.packets.state.flow import INFERENCE, OTHER, STORAGE, Block, Flow
 from hoplens_collectors.packets.state.habits import Habits
@@ -34,7 +34,6 @@ MAX_QUEUE_PAIRS = 65_536
 MAX_PAUSERS = 4_096
 MAX_HABITS = 16_384
 LEAST_EXCHANGES = 65_536
-_CACHE_ROWS = 16_384
 _STEP_ROWS = 16_384
 
 _LEAST_BURST_BYTES = 32_000
@@ -77,8 +76,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, NDArray[np.void]]]:
         "pair_buckets": (Bucket, MAX_QUEUE_PAIRS),
         "pause_buckets": (Bucket, MAX_PAUSERS),
         "timers": (Bucket, SLOTS),
-        "recent": (Recent, _CACHE_ROWS),
-        "fragmented": (Fragmented, _CACHE_ROWS),
+        "fragmented": (Fragmented, CACHE_ROWS),
         "habits": (Habits, MAX_HABITS),
         "remembered": (fabric.Remembered, 4 * MAX_QUEUE_PAIRS),
     }
@@ -88,7 +86,7 @@ def allocate(site: Site, tap: str) -> tuple[Any, dict[str, NDArray[np.void]]]:
     for name, rows in tables.items():
         attach(engine[name], rows)
     fill_static_table(tables["header_tables"][0])
-    engine["key"] = np.frombuffer(secrets.token_bytes(32), np.int64)
+    engine["key"] = np.frombuffer(secrets.token_bytes(engine["key"].nbytes), np.int64)
     _configure(engine, tables, site, tap)
     _configure_ports(engine, tables, site)
     return engine, tables

@@ -48,8 +48,10 @@ def object_code(kernel: Kernel, kinds: tuple[Any, ...]) -> bytes:
         elif not value.is_declaration:
             value.linkage = "internal"
     target = machine.target()
-    passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=3))
-    passes.getModulePassManager().run(module, passes)
+    # Only once callees are inlined and their statuses folded does LLVM see which checks repeat others.
+    for level in (1, 3):
+        passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=level))
+        passes.getModulePassManager().run(module, passes)
     _check_imports(module)
     return bytes(target.emit_object(module))
 

@@ -47,7 +47,7 @@ from hoplens_collectors.packets.state.flow import (
     Flow,
     Reader,
 )
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _HEADERS, _CHUNK_SIZE, _TRAILERS, _BODY, _CHUNK = range(1, 6)
 _UNTIL_CLOSE = 1 << 62
@@ -74,7 +74,7 @@ def is_response(data: Bytes) -> bool:
     return leading_word(part(data, 0, 7)) == _VERSION
 
 
-@kernel
+@inlined
 def whole_chunk(engine: Engine, flow: Flow, data: Bytes, span: int) -> bool:
     """Take a server's segment if it is exactly one small chunk of a body."""
     reader = flow.sides[SERVER].reader

@@ -7,7 +7,7 @@ from hoplens_collectors.packets.state.exchange import Exchange
 from hoplens_collectors.packets.state.flow import CLIENT, Flow
 from hoplens_collectors.packets.transport.round_trips import estimate
 from hoplens_schemas.clock import END, MILLISECOND
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 # Pieces closer than this were written together. No engine makes a token in less.
 SPACED_NS = MILLISECOND
@@ -25,7 +25,7 @@ def gap_before(exchange: Exchange, index: int) -> int:
     return exchange.log[index].time - exchange.log[index - 1].time
 
 
-@kernel
+@inlined
 def _median(exchange: Exchange, of_gaps: bool) -> int:
     """The lower median of the sizes of the pieces after the first, or of the spaced gaps before them."""
     least = SPACED_NS if of_gaps else 1

@@ -1,6 +1,6 @@
 """Models the queue in front of each port from packet times, and reports where it passes a threshold."""
 
-from hoplens_collectors.packets.jit.octets import bytes_of, copy, quotient
+from hoplens_collectors.packets.jit.octets import bytes_of, copy, quotient, rarely
 from hoplens_collectors.packets.jit.pools import NONE, first_with, give_back, insert, remove, take
 from hoplens_collectors.packets.state.engine import (
     Engine,
@@ -45,7 +45,7 @@ def weigh(engine: Engine, likely_row: int) -> int:
     Returns the row of its destination, which saves a flow's next packet the search.
     """
     packet, port = engine.packet, port_at(engine.ports, likely_row)
-    if port.index == NONE or not same_address(port.address, packet.destination):
+    if rarely(port.index == NONE or not same_address(port.address, packet.destination)):
         port = _find_port(engine)
     row = port.index
     if port.named != NONE:

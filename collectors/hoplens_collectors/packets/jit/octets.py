@@ -196,6 +196,20 @@ prefetch: Callable[[Bytes, int], None] = primitive(None, (Bytes, int), _emit_pre
 """A hint that a byte will be read soon. It never faults, so it needs no check."""
 
 
+def _emit_rarely(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    before = builder.block
+    with builder.if_then(args[0], likely=False):
+        rare = builder.block
+    result = builder.phi(_FALSE.type)
+    result.add_incoming(_FALSE, before)
+    result.add_incoming(_FALSE.type(1), rare)
+    return result
+
+
+rarely: Callable[[object], bool] = primitive(bool, (bool,), _emit_rarely)
+"""The condition itself. The code that it leads to gives way to the rest, in registers and in layout."""
+
+
 def _emit_trailing_zeros(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.cttz(args[0], _FALSE)
 

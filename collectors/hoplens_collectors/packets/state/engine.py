@@ -16,6 +16,7 @@ ANY_PORT: Final = -1
 LOOK_AHEAD: Final = 16
 """Frames are decoded so many ahead of their turn."""
 
+CACHE_ROWS: Final = 16_384
 OUTPUT_ROWS: Final = 8192
 """The engine hands over its rows once a table has this many. Each has room for one more step's beyond."""
 
@@ -89,7 +90,7 @@ class Engine(Struct):
     """Where the search for a flow to evict goes on."""
     stamp_offset: int
     """The last hardware time less its capture time."""
-    key: Annotated[list[int], 4]
+    key: Annotated[list[int], 3]
     ring: Ring
 
     # Settings.
@@ -125,7 +126,6 @@ class Engine(Struct):
     pause_buckets: Table
 
     # Caches, in which a new entry replaces an old one.
-    recent: Table
     fragmented: Table
     remembered: Table
     habits: Table
@@ -142,9 +142,11 @@ class Engine(Struct):
     pair_rows: Table
     pause_rows: Table
 
+    # Every packet looks here, and an array of a known size needs no check.
+    recent: Annotated[list[Recent], CACHE_ROWS]
+
 
 rule_at = accessor(Rule)
-_recent_at = accessor(Recent)
 
 
 @kernel
@@ -168,10 +170,15 @@ def packet_of(engine: Engine, frame_number: int) -> Packet:
 
 
 @kernel
+def disguised(engine: Engine, address: Address) -> int:
+    """A number for an address, which nobody who lacks the key can guess."""
+    return fold(address.high ^ engine.key[0], address.low ^ engine.key[1])
+
+
+@kernel
 def keyed_hash(engine: Engine, address: Address, number: int) -> int:
     """Nobody who lacks the key can make traffic that collides in it."""
-    key = engine.key
-    return fold(fold(address.high ^ key[0], address.low ^ key[1]) ^ key[2], number ^ key[3])
+    return fold(disguised(engine, address), number ^ engine.key[2])
 
 
 @kernel
@@ -182,7 +189,7 @@ def digest(a: int, b: int) -> int:
 
 @kernel
 def recent_slot(engine: Engine, packet: Packet) -> Recent:
-    return _recent_at(engine.recent, packet.digest >> 32 & (engine.recent.capacity - 1))
+    return engine.recent[packet.digest >> 32 & (CACHE_ROWS - 1)]
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Finding a packet's flow, and opening one for it."""
 
 from hoplens_collectors.packets.app.purpose import assign_purpose
+from hoplens_collectors.packets.jit.octets import rarely
 from hoplens_collectors.packets.jit.pools import NONE, first_with, insert, take
 from hoplens_collectors.packets.state.engine import Engine, look_up, same_address, set_address
 from hoplens_collectors.packets.state.flow import CLIENT, FORGOTTEN, OPEN, OTHER, SERVER, Flow, Side, flow_at
@@ -28,6 +29,25 @@ def direction_of(flow: Flow, packet: Packet) -> int:
 
 
 @inlined
+def flow_for(engine: Engine) -> Flow:
+    """The packet's flow, which is opened if need be. It is nearly always the first that has its hash."""
+    packet = engine.packet
+    flow = flow_at(engine.flows, first_with(engine.flow_buckets, packet.flow_hash))
+    while rarely(flow.hash != packet.flow_hash) and flow.index != NONE:
+        flow = flow_at(engine.flows, flow.chain)
+    direction = packet.direction = CLIENT if packet.source_port == flow.sides[CLIENT].port else SERVER
+    side, peer = flow.sides[direction], flow.sides[1 - direction]
+    if rarely(
+        not _is_at(side, packet.source, packet.source_port)
+        or not _is_at(peer, packet.destination, packet.destination_port)
+        or not (side.seen and side.network == packet.network and flow.transport == packet.transport)
+    ):
+        index = find_flow(engine)
+        return flow_at(engine.flows, open_flow(engine) if index == NONE else index)
+    return flow
+
+
+@kernel
 def find_flow(engine: Engine) -> int:
     """Each direction keeps to one network, but the two may differ, as when a mirror tags only one."""
     packet, hash = engine.packet, engine.packet.flow_hash

@@ -4,7 +4,7 @@ Receivers delay some acknowledgements by 40 ms or more, so the estimate is the l
 """
 
 from hoplens_collectors.packets.state.flow import TIMED_SEGMENTS, RoundTrip
-from hoplens_schemas.jit import kernel
+from hoplens_schemas.jit import inlined, kernel
 
 _ENOUGH_SAMPLES = 3
 
@@ -17,7 +17,7 @@ def time_segment(trip: RoundTrip, end: int, time: int) -> None:
         trip.waiting += 1
 
 
-@kernel
+@inlined
 def take_sample(trip: RoundTrip, acked: int, time: int) -> None:
     covered = 0
     while covered < trip.waiting and trip.timed[covered].end <= acked:

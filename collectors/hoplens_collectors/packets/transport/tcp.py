@@ -4,7 +4,7 @@ from hoplens_collectors.packets.app.dispatch import deliver_token
 from hoplens_collectors.packets.app.exchanges import note_burst, note_resent
 from hoplens_collectors.packets.app.sniff import orient
 from hoplens_collectors.packets.fabric.bursts import note_retransmission, note_segment, weigh
-from hoplens_collectors.packets.jit.octets import Bytes, part, quotient
+from hoplens_collectors.packets.jit.octets import Bytes, part, quotient, rarely
 from hoplens_collectors.packets.jit.pools import NONE
 from hoplens_collectors.packets.state.engine import Engine, recent_slot
 from hoplens_collectors.packets.state.flow import (
@@ -20,7 +20,13 @@ from hoplens_collectors.packets.state.flow import (
     flow_at,
 )
 from hoplens_collectors.packets.state.packet import ACK, ECE, FIN, RST, SYN, Packet
-from hoplens_collectors.packets.transport.flows import count_packet, direction_of, find_flow, open_flow
+from hoplens_collectors.packets.transport.flows import (
+    count_packet,
+    direction_of,
+    find_flow,
+    flow_for,
+    open_flow,
+)
 from hoplens_collectors.packets.transport.lifecycle import hang_up, retire
 from hoplens_collectors.packets.transport.reassembly import accept, held_at, skip_missed
 from hoplens_collectors.packets.transport.round_trips import take_sample, time_segment
@@ -41,15 +47,34 @@ _PACKETS_BEFORE_AN_ACK = 2
 
 @inlined
 def handle_tcp(engine: Engine, frame: Bytes) -> None:
+    """Most packets have no flag that matters but ACK. As a constant, it leaves few of the tests to make."""
+    if rarely(engine.packet.flags & (ACK | SYN | FIN | RST | ECE) != ACK):
+        _handle_flagged(engine, frame)
+    else:
+        _follow(engine, flow_for(engine), ACK, frame)
+
+
+@kernel
+def _handle_flagged(engine: Engine, frame: Bytes) -> None:
+    packet, flow = engine.packet, flow_at(engine.flows, find_flow(engine))
+    if flow.index != NONE and packet.flags & SYN and _is_new_use(flow, packet):
+        hang_up(engine, flow)
+        retire(engine, flow, CLOSED)
+    if flow.index == NONE:
+        flow = flow_at(engine.flows, open_flow(engine))
+    _follow(engine, flow, packet.flags, frame)
+
+
+@inlined
+def _follow(engine: Engine, flow: Flow, flags: int, frame: Bytes) -> None:
     packet = engine.packet
-    flow = _flow_for(engine)
-    if not flow.oriented and packet.size > 0:
+    if rarely(not flow.oriented and packet.size > 0):
         orient(engine, flow, packet.direction, part(frame, packet.at, packet.end))
         packet.direction = direction_of(flow, packet)
     direction = packet.direction & 1
     side, peer = flow.sides[direction], flow.sides[1 - direction]
     count_packet(flow, side, packet)
-    if _is_copy(engine):
+    if rarely(_is_copy(engine)):
         flow.duplicates += 1
         engine.counts.duplicates += 1
         packet.mirrored = True
@@ -57,40 +82,25 @@ def handle_tcp(engine: Engine, frame: Bytes) -> None:
     side.egress = weigh(engine, side.egress)
     if packet.congested:
         flow.ecn_marked += 1
-    if packet.flags & (ECE | SYN) == ECE:
+    if flags & (ECE | SYN) == ECE:
         flow.ecn_echoes += 1
-    if packet.window == 0 and not packet.flags & (SYN | FIN | RST):
+    if packet.window == 0 and not flags & (SYN | FIN | RST):
         flow.zero_windows += 1
-    if packet.flags & ACK and peer.synced:
+    if flags & ACK and peer.synced:
         _acknowledge(engine, flow, 1 - direction)
-    if packet.flags & RST:
+    if flags & RST:
         _reset(engine, flow, direction)
         return
-    if packet.flags & SYN:
+    if flags & SYN:
         _open_side(engine, flow, side)
     elif not side.synced:
         _synchronise(side, packet.seq)
-    if packet.size > 0 or packet.flags & FIN:
-        _segment(engine, flow, direction, part(frame, packet.at, packet.end))
-    if not peer.seen and flow.packets > _PACKETS_BEFORE_AN_ACK and packet.flags & ACK and not packet.resent:
+    if packet.size > 0 or flags & FIN:
+        _segment(engine, flow, direction, flags & FIN, part(frame, packet.at, packet.end))
+    if not peer.seen and flow.packets > _PACKETS_BEFORE_AN_ACK and flags & ACK and not packet.resent:
         engine.counts.one_way_frames += 1
-    if side.sent_fin and flow.state == OPEN:
+    if rarely(side.sent_fin and flow.state == OPEN):
         _close(engine, flow, direction)
-
-
-@inlined
-def _flow_for(engine: Engine) -> Flow:
-    index = find_flow(engine)
-    if (
-        index != NONE
-        and engine.packet.flags & SYN
-        and _is_new_use(flow_at(engine.flows, index), engine.packet)
-    ):
-        flow = flow_at(engine.flows, index)
-        hang_up(engine, flow)
-        retire(engine, flow, CLOSED)
-        index = NONE
-    return flow_at(engine.flows, open_flow(engine) if index == NONE else index)
 
 
 @kernel
@@ -105,7 +115,7 @@ def _is_new_use(flow: Flow, packet: Packet) -> bool:
     return side.synced or flow.state != OPEN
 
 
-@kernel
+@inlined
 def _is_copy(engine: Engine) -> bool:
     """Whether a mirror port has shown this very packet a moment ago."""
     packet = engine.packet
@@ -142,7 +152,7 @@ def _open_side(engine: Engine, flow: Flow, side: Side) -> None:
     packet.seq += 1
 
 
-@kernel
+@inlined
 def _acknowledge(engine: Engine, flow: Flow, sender: int) -> None:
     packet, side = engine.packet, flow.sides[sender]
     acked = side.next + seq_diff(packet.ack, side.next)
@@ -153,25 +163,25 @@ def _acknowledge(engine: Engine, flow: Flow, sender: int) -> None:
             side.acked_time = packet.time
         side.acked = acked
         take_sample(side.round_trip, acked, packet.time)
-    if side.acked > side.delivered and side.fin != side.delivered:
+    if rarely(side.acked > side.delivered and side.fin != side.delivered):
         # A tap that merges two directions may show an ACK just before its data, so a bare one waits.
         if packet.size > 0 or side.held != NONE:
             skip_missed(engine, flow, sender, side.acked)
         wake_soon(engine, flow)
 
 
-@kernel
-def _segment(engine: Engine, flow: Flow, direction: int, data: Bytes) -> None:
+@inlined
+def _segment(engine: Engine, flow: Flow, direction: int, fin: int, data: Bytes) -> None:
     packet, side = engine.packet, flow.sides[direction]
     position = side.next + seq_diff(packet.seq, side.next)
-    end = position + packet.size + (packet.flags & FIN)
+    end = position + packet.size + fin
     resent = False
-    if position >= side.next:
+    if not rarely(position < side.next):
         time_segment(side.round_trip, end, packet.time)
         side.largest = max(side.largest, packet.size)
         if position > side.delivered:
             skip_missed(engine, flow, direction, min(side.acked, position))
-    elif packet.size == 1 and end == side.next and not packet.flags & FIN and side.acked >= end:
+    elif packet.size == 1 and end == side.next and not fin and side.acked >= end:
         return  # a keep-alive
     else:
         resent = packet.resent = _count_old_segment(engine, flow, side, position)
@@ -184,7 +194,7 @@ def _segment(engine: Engine, flow: Flow, direction: int, data: Bytes) -> None:
         note_segment(engine, side, position, end)
         note_burst(engine, flow)
     side.next = max(side.next, end)
-    if packet.flags & FIN:
+    if fin:
         side.sent_fin, side.fin = True, end - 1
     in_order = position == side.delivered and side.held == NONE
     if not (in_order and direction == SERVER and deliver_token(engine, flow, data, packet.size)):

@@ -1,6 +1,6 @@
 """Walks a frame's headers."""
 
-from hoplens_collectors.packets.jit.octets import Bytes, be32, exactly
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, exactly, rarely
 from hoplens_collectors.packets.jit.structs import Table
 from hoplens_collectors.packets.state.packet import TCP, UDP, Packet
 from hoplens_collectors.packets.wire import headers, ip, link, tunnel
@@ -24,7 +24,7 @@ from hoplens_schemas.jit import inlined, kernel
 
 MAX_HEADERS = 32
 
-_ETHERNET_BYTES, _IPV4_BYTES = 14, 20
+_ETHERNET_BYTES, _IPV4_BYTES, _TCP_BYTES = 14, 20, 20
 # The EtherType, and the first byte of an IPv4 header without options.
 _PLAIN_IPV4 = IPV4 << 8 | 0x45
 _FRAGMENT_AND_PROTOCOL = 0x3FFF00FF
@@ -33,15 +33,22 @@ _FRAGMENT_AND_PROTOCOL = 0x3FFF00FF
 @inlined
 def decode(fragmented: Table, packet: Packet, frame: Bytes, link_type: int) -> int:
     """Fill in a zeroed packet. Returns DONE, MAC_CONTROL, UNINTERESTING or MALFORMED."""
-    if link_type == link.ETHERNET_LINK and frame.size >= _ETHERNET_BYTES + _IPV4_BYTES:
-        # The usual frame, whose headers stand at known places.
-        header = exactly(frame, _ETHERNET_BYTES, _IPV4_BYTES)
-        if be32(frame, 12) >> 8 == _PLAIN_IPV4 and be32(header, 6) & _FRAGMENT_AND_PROTOCOL == TCP:
-            packet.source_mac_at, packet.at = 6, _ETHERNET_BYTES
-            if not ip.ipv4_fields(packet, header, _IPV4_BYTES):
-                return MALFORMED
-            return headers.tcp_header(fragmented, packet, frame)
-    return _walk(fragmented, packet, frame, link_type)
+    if rarely(link_type != link.ETHERNET_LINK or not _is_usual(packet, frame)):
+        return _walk(fragmented, packet, frame, link_type)
+    header = exactly(frame, _ETHERNET_BYTES, _IPV4_BYTES)
+    packet.at, packet.end = _ETHERNET_BYTES + _IPV4_BYTES, _ETHERNET_BYTES + be16(header, 2)
+    ip.ipv4_fields(packet, header)
+    return headers.tcp_header(fragmented, packet, frame)
+
+
+@inlined
+def _is_usual(packet: Packet, frame: Bytes) -> bool:
+    """TCP in IPv4 without options, which is no fragment and says where it ends."""
+    if frame.size < _ETHERNET_BYTES + _IPV4_BYTES + _TCP_BYTES or be32(frame, 12) >> 8 != _PLAIN_IPV4:
+        return False
+    header = exactly(frame, _ETHERNET_BYTES, _IPV4_BYTES)
+    whole = _IPV4_BYTES <= be16(header, 2) <= packet.end - _ETHERNET_BYTES <= ip.MAX_LENGTH
+    return whole and be32(header, 6) & _FRAGMENT_AND_PROTOCOL == TCP
 
 
 @kernel

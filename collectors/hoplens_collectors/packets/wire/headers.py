@@ -1,6 +1,6 @@
 """TCP and UDP headers, and the fragments that lack one."""
 
-from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, u8
+from hoplens_collectors.packets.jit.octets import Bytes, be16, be32, be64, exactly, rarely, u8
 from hoplens_collectors.packets.jit.structs import Table
 from hoplens_collectors.packets.state.engine import digest
 from hoplens_collectors.packets.state.packet import ACK, TCP, UDP, Packet, fragmented_at
@@ -49,7 +49,7 @@ def _options(packet: Packet, frame: Bytes, at: int, end: int) -> None:
     if at + 12 <= end and be32(frame, at) == _USUAL_TIMESTAMP:
         packet.timestamp = be32(frame, at + 4)
         at += 12
-    if at < end:
+    if rarely(at < end):
         _other_options(packet, frame, at, end)
     packet.digest ^= packet.timestamp << 32
 

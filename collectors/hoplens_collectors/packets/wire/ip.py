@@ -10,7 +10,7 @@ HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS = (
 )
 EXTENSIONS = (HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, DESTINATION_OPTIONS)
 
-_MAX_LENGTH = 0xFFFF
+MAX_LENGTH = 0xFFFF
 _MORE_FRAGMENTS = 0x2000
 
 
@@ -26,7 +26,7 @@ def _limit(packet: Packet, length: int, header_bytes: int) -> None:
     """End the packet where its header says, which leaves out padding and trailers."""
     # Segmentation offload may leave the length 0, and BIG TCP's does not fit.
     room = packet.end - packet.at - header_bytes
-    if length != 0 and room <= _MAX_LENGTH + 64:
+    if length != 0 and room <= MAX_LENGTH + 64:
         packet.end = min(packet.end, packet.at + header_bytes + length)
 
 
@@ -35,9 +35,12 @@ def ipv4(packet: Packet, frame: Bytes) -> int:
     if packet.at + 20 > frame.size:
         return MALFORMED
     header = exactly(frame, packet.at, 20)
-    header_bytes = (u8(header, 0) & 0xF) * 4
-    if u8(header, 0) >> 4 != 4 or header_bytes < 20 or not ipv4_fields(packet, header, header_bytes):
+    header_bytes, length = (u8(header, 0) & 0xF) * 4, be16(header, 2)
+    if u8(header, 0) >> 4 != 4 or header_bytes < 20 or 0 < length < header_bytes:
         return MALFORMED
+    _limit(packet, length, 0)
+    packet.at += header_bytes
+    ipv4_fields(packet, header)
     packet.more_fragments = be16(header, 6) & _MORE_FRAGMENTS != 0
     packet.fragment_offset = (be16(header, 6) & 0x1FFF) * 8
     packet.source.high = packet.destination.high = 0
@@ -45,20 +48,14 @@ def ipv4(packet: Packet, frame: Bytes) -> int:
 
 
 @inlined
-def ipv4_fields(packet: Packet, header: Bytes, header_bytes: int) -> bool:
-    """All that an outermost packet needs, if it is no fragment. False if its length is impossible."""
-    length = be16(header, 2)
-    if 0 < length < header_bytes:
-        return False
-    _limit(packet, length, 0)
-    packet.at += header_bytes
+def ipv4_fields(packet: Packet, header: Bytes) -> None:
+    """All that an outermost packet needs, if it is no fragment."""
     if u8(header, 1) & 3 == CONGESTION_EXPERIENCED:
         packet.congested = True
     packet.ip_id, packet.hop_limit = be16(header, 4), u8(header, 8)
     packet.source.low = IPV4_MAPPED | be32(header, 12)
     packet.destination.low = IPV4_MAPPED | be32(header, 16)
     packet.addressed = True
-    return True
 
 
 @kernel
