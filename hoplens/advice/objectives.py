@@ -1,6 +1,6 @@
 """Whether each service, model and tenant gets what is promised.
 
-Requests are judged by the code of the workers' burn rates, so both give one verdict for the same rows.
+Requests are judged by the code of the workers' burn rates, so both count the same rows alike.
 """
 
 from collections.abc import Iterator
@@ -57,6 +57,8 @@ def _judged(subject: str, requests: pd.DataFrame, promised: Objectives, unwatche
         counts = Minute(0, len(judged), int(missed.sum()), int(unknown.sum()))
         verdict = verdict_of([counts], allowed, 60 * unwatched)
         share = Share.of(judged) if len(judged) else Share(0, 0, 1, 0)
+        if verdict != "unknown" and share.low <= allowed < share.high:
+            verdict = "too close to call"
         numbers: dict[str, Any] = {"objective": name, "verdict": verdict}
         numbers |= {"missed_share": share.value if len(judged) else None}
         numbers |= {"allowed_share": allowed, "unknown": counts.unknown}
@@ -65,7 +67,6 @@ def _judged(subject: str, requests: pd.DataFrame, promised: Objectives, unwatche
             text = f"The data cannot tell whether the {name} objective is met: {facts}."
         else:
             text = f"The {name} objective is {verdict}: {facts}."
-            text += " It is so close that chance could decide it." * (share.low < allowed < share.high)
         if unwatched:
             text += f" A tap was not watched for {unwatched:.1%} of the time."
         evidence = [f"{counts.missed} of {share.total}: {share}", *_where(requests[missed])]

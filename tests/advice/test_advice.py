@@ -125,9 +125,8 @@ def test_objectives_are_judged_with_their_uncertainty(ask):
     )
     promises = PROMISES | {"objectives": PROMISES["objectives"] | {"chunk_gap_ms": 100}}
     pieces = ask("objectives", table, promises=promises)
-    assert ["chance" in piece.text for piece in pieces] == [True, False, False]
     assert [tuple(piece.numbers.values())[:3] for piece in pieces] == [
-        ("ttft_ms", "met", 28 / 570),
+        ("ttft_ms", "too close to call", 28 / 570),
         ("chunk_gap_ms", "met", 0),
         ("error_ratio", "missed", 0.05),
     ]

@@ -1,4 +1,4 @@
-"""`advise` and the summary of `analyze` give an objective the same verdict."""
+"""`advise` and the summary of `analyze` never contradict each other on an objective."""
 
 import io
 
@@ -20,9 +20,10 @@ SITE = Site.model_validate({"services": {"chat": {"endpoints": "10.0.2.5", "obje
 SLOW = {"cluster_ms": 900.0}
 UNSEEN = {"cluster_ms": None, "kind": "unknown", "outcome": "unknown"}
 CASES = {
-    "just within": (lambda t: SLOW if t < 14 else {}, [], "met"),
-    "just over": (lambda t: SLOW if t < 16 else {}, [], "missed"),
-    "slow streams that broke off": (lambda t: SLOW | {"outcome": "cut_off"} if t < 16 else {}, [], "missed"),
+    "well within": (lambda t: SLOW if t < 3 else {}, [], "met"),
+    "just within": (lambda t: SLOW if t < 14 else {}, [], "met, too close to call"),
+    "just over": (lambda t: SLOW if t < 16 else {}, [], "missed, too close to call"),
+    "slow streams that broke off": (lambda t: SLOW | {"outcome": "cut_off"} if t < 40 else {}, [], "missed"),
     "unknown, and reported late": (lambda t: UNSEEN | {"time": 430} if t >= 280 else {}, [], "cannot tell"),
     "a tap that was not watched": (lambda t: {}, [(100, 160)], "cannot tell"),
 }
@@ -44,6 +45,7 @@ def test_advice_and_summary_agree(tmp_path, change, unwatched, verdict):
             store.insert(one)
         print_summary(outcome, store, Console(file=(summary := io.StringIO()), width=300))
         (piece,) = (piece for piece in advise(store, SITE, forecast=False) if piece.topic == "objectives")
-    assert piece.numbers["verdict"] == verdict.replace("cannot tell", "unknown")
+    verdict, _, by_chance = verdict.partition(", ")
+    assert piece.numbers["verdict"] == (by_chance or verdict.replace("cannot tell", "unknown"))
     figures = piece.text.partition(": ")[2].partition("; ")[0]
     assert f"Objective of service chat, {verdict}: {figures}; " in summary.getvalue()
