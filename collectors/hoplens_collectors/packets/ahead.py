@@ -20,11 +20,13 @@ from hoplens_schemas.jit import inlined, kernel
 
 # How many frames before it is decoded a frame's own bytes are fetched.
 _HEADERS_AHEAD = 12
+_INDEX_AHEAD_BYTES = 512
 
 
 @inlined
 def decode_ahead(engine: Engine, data: Bytes, number: int) -> None:
     later = frame_at(engine.frames, min(number + _HEADERS_AHEAD, engine.frames.count - 1))
+    prefetch(bytes_of(later), _INDEX_AHEAD_BYTES)
     prefetch(data, later.offset)
     prefetch(data, later.offset + LINE_BYTES)
     frame, packet = frame_at(engine.frames, number), packet_of(engine, number)

@@ -20,7 +20,7 @@ _STEP_FRAMES = LOOK_AHEAD // 5
 
 _PORT_HEAD = offset_of(Port, "opener") + offset_of(Share, "ends") + offset_of(Ends, "server")
 _EVENT_HEAD = offset_of(Exchange, "ending")
-_TOLD, _LINKS = offset_of(Exchange, "told"), offset_of(Exchange, "following")
+_TOLD, _LINKS, _CADENCE = (offset_of(Exchange, name) for name in ("told", "following", "cadence"))
 # The processor fetches the rest of a longer segment by itself.
 _TEXT_BYTES = 512
 
@@ -113,6 +113,7 @@ def _fetch_rest(engine: Engine, packet: Packet) -> None:
             prefetch(Bytes(packet.content_address, packet.content_size), at)
     elif exchange.logged == PIECES:
         prefetch(bytes_of(exchange), LINE_BYTES)
+        prefetch(bytes_of(exchange), _CADENCE)
         _warm(log, log.size)
     else:
         prefetch(log, (exchange.logged - 1) * (log.size // PIECES))
