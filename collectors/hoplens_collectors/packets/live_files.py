@@ -40,9 +40,8 @@ def with_span(reports: Iterator[Report]) -> tuple[Iterator[Report], dict[str, st
     ahead, size = [], 0
     for report in islice(reports, _LOOK_AHEAD):
         ahead.append(report)
-        if (
-            size := size + sum(batch.table.get_total_buffer_size() for batch in report.batches)
-        ) > _MOST_HELD_BYTES:
+        size += sum(batch.table.get_total_buffer_size() for batch in report.batches)
+        if size > _MOST_HELD_BYTES:
             break
     columns = (batch.table["time"] for report in ahead for batch in report.batches if len(batch.table))
     times = [end.value for column in columns for end in pc.min_max(column).values()]

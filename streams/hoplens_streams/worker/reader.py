@@ -19,7 +19,7 @@ from hoplens_streams.worker.messages import Message, Partition
 
 MAX_BATCH_BYTES = 32 << 20
 """What a fetch may bring, and what a zstd batch may unpack to."""
-_AHEAD_BYTES = 8 << 20
+_AHEAD_BYTES = 4 << 20
 """A partition that brings so much while others are waited for is no longer fetched."""
 _SILENCE_S = 10
 _SETTINGS = {
@@ -31,9 +31,11 @@ _SETTINGS = {
     "check.crcs": True,
     "fetch.min.bytes": 1 << 16,
     "fetch.wait.max.ms": 100,
-    "fetch.max.bytes": 4 << 20,
     "fetch.queue.backoff.ms": 20,
-    "queued.max.messages.kbytes": 16 << 10,
+    # Small fetches and a short queue, since the client throws away its share of a partition that is stopped.
+    "fetch.max.bytes": 1 << 20,
+    "max.partition.fetch.bytes": 256 << 10,
+    "queued.max.messages.kbytes": 4 << 10,
     "receive.message.max.bytes": MAX_BATCH_BYTES,
 }
 
@@ -110,6 +112,9 @@ class Reader:
             for event in self._consumer.consume(2000, 0) or self._consumer.consume(1, 0.5):
                 if (own := self._buffers.get((event.topic(), event.partition()))) and own.fetching:
                     self._take(own, event)
+            for own in self._buffers.values():
+                if own.ahead_bytes > _AHEAD_BYTES:
+                    self._fetch(own, False)
             if time.monotonic() - began > _SILENCE_S:
                 self.outage.note(f"it gives nothing of {buffer.partition} at offset {end}")
         self.outage.note(None)
@@ -130,8 +135,6 @@ class Reader:
             buffer.messages.append(Message(buffer.partition, offset, appended_ns, value, _age_ms(event)))
             buffer.end += 1
             buffer.ahead_bytes += len(value) + 200
-            if buffer.ahead_bytes > _AHEAD_BYTES:
-                self._fetch(buffer, False)
 
     def _take_error(self, buffer: _Buffer, error: KafkaError) -> None:
         """The client mends by itself what is not named here."""
