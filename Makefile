@@ -46,7 +46,7 @@ docs: install
 # They need root and what .ci/run installs. SIZING holds figures from `packets` and `queries`: put in your own.
 BENCHMARKS ?= accuracy pairing queue_time capacity traces workloads kv_advice incidents packets capture \
 	overhead host live sessions queries analyze telemetry report
-SIZING ?= --packet-ns 458 --request-bytes 214
+SIZING ?= --packet-ns 398 --request-bytes 214
 COSTS := benchmarks/scratch/costs.json
 
 bench: install
