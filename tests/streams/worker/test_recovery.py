@@ -192,6 +192,18 @@ def test_bad_message_is_set_aside_and_spoils_nothing(value, reason):
     assert chain.rows == straight_run(Site(), *TAPS.values())
 
 
+def test_impossible_value_costs_only_its_message_and_leaves_no_gap():
+    batches = [Batch(EXCHANGES, exchanges("edge", 3, seed=seed)) for seed in range(5)]
+    batches[2], batches[3] = with_column("server_ip", "db.example"), Batch(EXCHANGES, EXCHANGES.empty())
+    chain, values = Chain(Site()), [message(sequence=at, batch=batch) for at, batch in enumerate(batches)]
+    for value in values:
+        chain.append("hoplens.packets", value)
+    chain.run(65)
+    assert [letter.value for letter in chain.logs[topics.DEAD_LETTERS, 0]] == [values[2]]
+    assert len(chain.rows[REQUESTS]) == 9
+    assert not any(batch.record is GAPS for batch in chain.batches)
+
+
 def test_damaged_messages_never_stop_the_chain():
     rng, chain = random.Random(5), Chain(Site(), partitions=1)
     for number in range(200):
