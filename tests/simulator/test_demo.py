@@ -12,7 +12,7 @@ def test_demo_adds_a_labelled_simulation_to_the_recording_and_its_advice_can_be_
     assert "sim-" not in real
     made_up, recorded = simulated.partition("Advice (simulated)")[2].split("Advice on the real recording")
     assert ("atlas-8b" in made_up, "sim-" in recorded) == (False, False)
-    assert "with the incident's replicas as fast as the others" in recorded
+    assert "the replicas in an incident are as fast as the others" in recorded
     sessions = query(
         demo_db,
         "SELECT startsWith(service, 'sim-') AS simulated, toUInt32(sum(requests)) AS turns, "
