@@ -198,7 +198,8 @@ def _moved(baselines: Json, budgets: Json) -> Iterator[Json]:
 
 def _alarm(old: Json) -> Alarm:
     signal = SIGNALS[old["name"]]
-    group = "" if signal.mode == "told" else old["node"] * (signal.mode != "latency") or old["subject"]
+    place = old["subject"] if signal.mode == "latency" else old["node"] or old["subject"]
+    group = "" if signal.mode == "told" else place
     alarm = Alarm(old["name"], group, old["node"], old["subject"], inherited=True)
     alarm.score, alarm.firing = FIRES if old["firing"] else SUSPECT, old["firing"]
     alarm.start_ns, alarm.last_ns, alarm.seen = old["first_ns"], old["last_ns"], old["seen"]

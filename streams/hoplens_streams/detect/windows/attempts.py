@@ -58,21 +58,25 @@ class Attempts:
         if not len(ended) and not len(opened) and not len(self._samples):
             return []
         parts = (read(own) for own, read in ((ended, _ended_reports), (opened, _open_reports)) if len(own))
-        marks = self._add(new := joined(self._reports[:0], *parts))
+        arrived, answered, current = self._add(new := joined(self._reports[:0], *parts))
         overlaps = Overlaps(self._reports, np.append(new["arrival"], floats(self._samples, "arrival")).min())
         results = []
         if len(new):
             names = pa.concat_tables(t.select(["time", "start", *NAMES]) for t in (ended, opened) if len(t))
             names = identities(names.combine_chunks(), memory, discovery)
-            windows = distinct(mix(new["replica"], new["step"]))[1]
-            counts = marks | {"prompt_bytes": marks["arrivals"] * new["bytes"]}
+            windows, still_open = distinct(mix(new["replica"], new["step"]))[1], np.zeros(len(opened), bool)
+            counts = {"arrivals": arrived, "answered": answered, "prompt_bytes": arrived * new["bytes"]}
             for name, own in _outcomes(ended, new[: len(ended)], self._reports).items():
-                counts[name] = np.concatenate([own, np.zeros(len(opened), bool)])
+                counts[name] = np.append(own, still_open)
             by_hash, sample_names = order_by(windows, mix(new["id"])), names.select(_NAMES)
-            self._choose(ended, new, sample_names, _sample(by_hash, windows, counts.pop("good")))
+            good = np.append(_is_good(ended, new[: len(ended)]), still_open)
+            self._choose(ended, new, sample_names, _sample(by_hash, windows, good))
+            given_up = np.append(equals(ended, "outcome", "timeout"), still_open)
             # As soon as an attempt has output, since under overload its end can be minutes away.
-            rows = _sample(by_hash, windows, (marks["answered"] & ~new["whole"]) | counts.pop("given_up"))
-            results.append(Batch(REPLICA_WINDOWS, _windows(new, names, windows, counts, self._reports)))
+            rows = _sample(by_hash, windows, (answered & ~new["whole"]) | given_up)
+            results.append(
+                Batch(REPLICA_WINDOWS, _windows(new, names, windows, counts, current, self._reports))
+            )
             results.append(Batch(WORK_WINDOWS, _queues(new.take(rows), sample_names.take(rows), overlaps)))
         if len(self._samples):
             due, self._samples = split(self._samples, integers(self._samples, "due") > step)
@@ -91,7 +95,7 @@ class Attempts:
         self._reports = saved.from_rows_table(REPORT, state["reports"])
         self._samples = state.get("work_samples", _NO_SAMPLES)
 
-    def _add(self, new: Reports) -> dict[str, NDArray[Any]]:
+    def _add(self, new: Reports) -> tuple[Mask, ...]:
         """Say which reports are their attempt's first, its first with output, and its last of their step."""
         again = pc.is_in(pa.array(self._reports["id"]), pa.array(new["id"])).to_numpy(zero_copy_only=False)
         reports = joined(self._reports.compress(again), new)
@@ -114,7 +118,7 @@ class Attempts:
             reports["step"] = steps[latest(~same)]
             reports = reports.compress(~np.roll(same, -1))
         self._reports = joined(self._reports.compress(~again), reports)
-        return dict(zip(("arrivals", "answered", "current"), marks[:, len(order) - len(new) :], strict=True))
+        return tuple(marks[:, len(order) - len(new) :])
 
     def _choose(self, ended: pa.Table, reports: Reports, names: pa.Table, rows: Ints) -> None:
         if not len(rows):
@@ -212,6 +216,13 @@ def _open_reports(table: pa.Table) -> Reports:
     return reports
 
 
+def _is_good(table: pa.Table, reports: Reports) -> Mask:
+    """What cannot be told apart from an error is no whole answer."""
+    partial = equals(table, "outcome", "client_left", "unknown") & ~reports["whole"]
+    good: Mask = (equals(table, "outcome", "ok") | partial) & reports["shown"]
+    return good
+
+
 def _outcomes(table: pa.Table, reports: Reports, known: Reports) -> dict[str, NDArray[Any]]:
     refused, waited = equals(table, "outcome", "refused"), reports["end"] - reports["arrival"]
     unanswered = equals(table, "outcome", "timeout", "client_left") & ~reports["shown"]
@@ -220,11 +231,7 @@ def _outcomes(table: pa.Table, reports: Reports, known: Reports) -> dict[str, ND
         unanswered[rows] = (flowing == 0) & (last < np.maximum(own["arrival"], own["end"] - LONGEST_MS))
     stream = reports["shown"] & ~reports["whole"]
     work = np.fmax(floats(table, "wait_ms") - np.fmax(floats(table, "queue_ms"), 0), 0).clip(max=1e9).round()
-    # What cannot be told apart from an error is no whole answer.
-    good = equals(table, "outcome", "ok") | (equals(table, "outcome", "client_left", "unknown") & stream)
     return {
-        "good": good & reports["shown"],
-        "given_up": equals(table, "outcome", "timeout"),
         "streams": stream,
         "stream_ms": work * stream,
         "whole_ms": work * reports["whole"],
@@ -241,9 +248,10 @@ def _windows(
     names: pa.Table,
     windows: Ints,
     counts: dict[str, NDArray[Any]],
+    current: Mask,
     known: Reports,
 ) -> pa.Table:
-    overdue, starts = is_overdue(new) & counts.pop("current"), integers(names, "at")
+    overdue, starts = is_overdue(new) & current, integers(names, "at")
     wrong = counts["failed"] | counts["refused"] | counts["unanswered"] | overdue
     order = order_by(windows, ~wrong, starts, new["id"])
     firsts = np.flatnonzero(heads(windows[order]))
